@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXTRAS := starlette,flask,redis,prometheus,otel,cli
+
+.PHONY: demo serve test lint bench scorecard bench-sharing load soak clean
+
+demo: $(VENV)/demo.stamp  ## An outage with and without a breaker, in under a minute
+	@$(BIN)/python -m examples.demo
+
+serve: $(VENV)/demo.stamp  ## The demo shop on several workers, with its dashboard
+	@$(BIN)/python -m examples.serve
+
+test: $(VENV)/test.stamp
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/bench.stamp  ## The cost of a call, beside the peers'
+	@$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+scorecard: $(VENV)/bench.stamp  ## The default settings in simulated traffic, beside the peers'
+	@$(BIN)/python -m benchmarks.scorecard $(ARGS)
+
+bench-sharing: $(VENV)/bench.stamp  ## What sharing costs a call and a store
+	@$(BIN)/python -m benchmarks.sharing $(ARGS)
+
+load: $(VENV)/bench.stamp  ## The demo's outage at a fixed request rate
+	@$(BIN)/python -m benchmarks.load $(ARGS)
+
+soak: $(VENV)/bench.stamp  ## Flapping, cancellations, killed workers and Redis restarts
+	@$(BIN)/python -m benchmarks.soak $(ARGS)
+
+clean:
+	rm -rf $(VENV)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+
+.PRECIOUS: $(VENV)/%.stamp
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+	@echo "Installing the $* dependencies into $(VENV) ..."
+	@$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]" --group $*
+	@touch $@

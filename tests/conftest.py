@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from harness.servers import serve_redis
+from recloser import Registry
+from recloser.testing import ManualClock
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """No configuration of the developer's own, and no proxy between a test and its server."""
+    for name in list(os.environ):
+        if name.upper().startswith("RECLOSER_") or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
+
+
+@pytest.fixture
+def registry(clock):
+    return Registry(clock=clock)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program that pip cannot install. Without it the test is skipped, or in CI fails."""
+
+    def find(name):
+        if (path := shutil.which(name)) is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return path
+
+    return find
+
+
+@pytest.fixture
+def redis_server(program):
+    program("redis-server")
+    with serve_redis() as server:
+        yield server

@@ -1,0 +1,32 @@
+"""The Python blocks of each page, in order, are a program or a pytest module that passes."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from harness.servers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path):
+    source = "\n\n".join(blocks(page))
+    (tmp_path / "example.py").write_text(source)
+    runner = ["-m", "pytest", "-q"] if "def test_" in source else []
+    done = subprocess.run(
+        [sys.executable, *runner, "example.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
