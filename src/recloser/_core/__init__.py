@@ -1,0 +1,1 @@
+"""One breaker in one process: no framework, no store, no I/O."""

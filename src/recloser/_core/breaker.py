@@ -1,0 +1,171 @@
+"""The breaker as users hold it."""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
+
+from . import blocks, checks
+from .checks import Duration
+from .circuit import State
+from .decorators import guard
+from .events import Kind, Listener, Observable, amend
+from .gate import Clock, Gate
+from .reading import Reading, read
+from .settings import Options, Settings
+from .tally import Tally
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def settings_of(name: str, base: Settings, options: Mapping[str, Any]) -> Settings:
+    try:
+        return base.changed(options)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"breaker {name!r}: {error}") from None
+
+
+class Controls(Observable):
+    """What a breaker and a family have in common: a name, a state, overrides and settings."""
+
+    __slots__ = ("_gate",)
+
+    _gate: Gate
+
+    @property
+    def name(self) -> str:
+        return self._gate.name
+
+    @property
+    def state(self) -> State:
+        """The state now, overrides included. Once the wait is over it is `half_open`."""
+        self._gate.join()
+        with self._gate.changing():
+            return self._gate.ruling().shown
+
+    def force_open(self, reason: str | None = None, duration: Duration | None = None) -> None:
+        """Reject every call, for `duration` seconds or until `reset`."""
+        self._force(State.OPEN, reason, duration)
+
+    def force_closed(self, reason: str | None = None, duration: Duration | None = None) -> None:
+        """Let calls through however they end, for `duration` seconds or until `reset`."""
+        self._force(State.CLOSED, reason, duration)
+
+    def reset(self) -> None:
+        """Lift any override, close, and forget past failures. The running totals stay."""
+        self._gate.force(None, None, None)
+
+    def configure(self, **settings: Unpack[Options]) -> None:
+        """Change these settings, in this process, and keep the state. None restores a default."""
+        self._use(settings_of(self.name, self._gate.settings, settings))
+
+    def _force(self, state: State, reason: str | None, duration: Duration | None) -> None:
+        seconds = None if duration is None else checks.duration("duration", duration)
+        self._gate.force(state, checks.reason(reason), seconds)
+
+    def _gates(self) -> list[Gate]:
+        """Its own gate, and those that take their settings from it."""
+        return [self._gate]
+
+    def _use(self, settings: Settings) -> None:
+        for gate in self._gates():
+            with gate.changing():
+                gate.settings = settings
+
+    def _renew(self) -> None:
+        for gate in self._gates():
+            gate.renew()
+
+    def _read(self, shared: Tally | None) -> Reading:
+        return read(self._gate, shared)
+
+    def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
+        with self._gate.changing():
+            amend(self._gate.audiences[0], kind, listener, wanted=wanted)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} {self.state}>"
+
+
+class CircuitBreaker(Controls):
+    """Stops calling a dependency while it fails, and tries it again by itself.
+
+    Use it as a decorator, with `call`, or as a `with` or `async with` block, from any thread or
+    event loop. `Registry.register` makes one that the middleware and the other workers know.
+
+    Args:
+        name: What errors, events and the log call it.
+        clock: Gives seconds that never go back. `call_timeout` always takes real time.
+        settings: What is set is obeyed exactly; what is left out tunes itself or is off.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    def __init__(
+        self, name: str, *, clock: Clock = time.monotonic, **settings: Unpack[Options]
+    ) -> None:
+        name = checks.name(name)
+        self._gate = Gate(name, settings_of(name, Settings(), settings), checks.clock(clock))
+
+    @classmethod
+    def _around(cls, gate: Gate) -> Self:
+        breaker = cls.__new__(cls)
+        breaker._gate = gate
+        return breaker
+
+    @property
+    def key(self) -> str | None:
+        """Its key, if it is one of a family."""
+        return self._gate.key
+
+    @overload
+    def __call__(self, fn: F, /, *, fallback: Callable[..., Any] | None = None) -> F: ...
+    @overload
+    def __call__(self, /, *, fallback: Callable[..., Any] | None = None) -> Callable[[F], F]: ...
+    def __call__(self, fn: Any = None, /, *, fallback: Callable[..., Any] | None = None) -> Any:
+        """Guard a function, coroutine function, generator or async generator.
+
+        Args:
+            fallback: Gets the call's arguments and gives its result, when the call is rejected,
+                times out or raises a failure.
+        """
+        if fallback is not None and not callable(fallback):
+            raise TypeError(f"fallback takes a function of the call's arguments, not {fallback!r}")
+        if fn is None:
+            return functools.partial(self, fallback=fallback)
+        if isinstance(fn, classmethod | staticmethod):
+            return type(fn)(self(fn.__func__, fallback=fallback))
+        return functools.wraps(fn)(guard(self._gate, fn, fallback))
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `fn` through the breaker. If that gives an awaitable, its outcome is what counts."""
+        result: T = guard(self._gate, fn)(*args, **kwargs)
+        return result
+
+    def __enter__(self) -> Self:
+        blocks.enter(self._gate, sys._getframe(1))
+        return self
+
+    async def __aenter__(self) -> Self:
+        await blocks.enter_async(self._gate, sys._getframe(1))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        blocks.leave(self._gate, sys._getframe(1), error, traceback)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        blocks.leave(self._gate, sys._getframe(1), error, traceback)

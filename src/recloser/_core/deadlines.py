@@ -1,0 +1,175 @@
+"""`call_timeout`: cancelling an async call, and leaving a blocking one behind."""
+
+import contextvars
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from . import loops
+from .errors import BulkheadFullError, CallTimeoutError
+from .events import log
+from .permit import Permit
+
+T = TypeVar("T")
+
+MOST_ABANDONED = 64
+
+
+class Deadline:
+    """Cancels the async code inside it after `seconds`, and raises the permit's timeout."""
+
+    __slots__ = (
+        "_cancelling",
+        "_error",
+        "_expired",
+        "_permit",
+        "_scope",
+        "_seconds",
+        "_task",
+        "_timer",
+    )
+
+    def __init__(
+        self,
+        permit: Permit,
+        seconds: float | None,
+        error: type[CallTimeoutError] = CallTimeoutError,
+    ) -> None:
+        self._permit, self._seconds, self._error = permit, seconds, error
+        self._expired = False
+        self._timer: Any = None
+        self._scope: Any = None
+
+    def __enter__(self) -> Self:
+        if self._seconds is None:
+            return self
+        if (task := loops.asyncio_task()) is not None:
+            self._task, self._cancelling = task, task.cancelling()
+            self._timer = task.get_loop().call_later(self._seconds, self._expire)
+        else:
+            self._scope = sys.modules["trio"].move_on_after(self._seconds).__enter__()
+        return self
+
+    def _expire(self) -> None:
+        self._expired = True
+        self._task.cancel()
+
+    def lift(self) -> None:
+        """Let the code run on for as long as it takes."""
+        if self._timer is not None:
+            self._timer.cancel()
+        elif self._scope is not None:
+            self._scope.deadline = float("inf")
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            if not self._expired:
+                return
+            only_ours = self._task.uncancel() <= self._cancelling
+            ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)
+        elif self._scope is not None:
+            ours = self._scope.__exit__(kind, error, traceback)
+            if not self._scope.cancel_called:
+                return
+        else:
+            return
+        timeout = self._permit.timed_out(self._error)
+        # The caller's own cancellation, and an exit, outrank the timeout.
+        if ours or error is None or isinstance(error, Exception):
+            raise timeout from error
+
+
+class _Errand(Generic[T]):
+    """A blocking call on a thread of its own, so that no queue eats its time."""
+
+    result: T
+
+    def __init__(
+        self, permit: Permit, work: Callable[[], T], discard: Callable[[T], object] | None
+    ) -> None:
+        self.permit, self.work, self.discard = permit, work, discard
+        self.error: BaseException | None = None
+        self.ended = threading.Event()
+        self.is_over = False
+
+    def run(self) -> None:
+        permit, gate = self.permit, self.permit.gate
+        permit.enter()
+        try:
+            self.result = self.work()
+        except BaseException as error:
+            self.error = error
+        with gate.section:
+            self.is_over = True
+            if abandoned := permit in gate.abandoned:
+                gate.abandoned.discard(permit)
+                gate.running.discard(permit)
+        self.ended.set()
+        if abandoned and self.discard and self.error is None:
+            try:
+                self.discard(self.result)
+            except Exception:
+                log.exception("Could not clean up after a late call through %r", gate.name)
+
+    def abandon(self) -> bool:
+        """Leave the call to run on, unless it has just ended."""
+        with self.permit.gate.section:
+            if not self.is_over:
+                self.permit.gate.abandoned.add(self.permit)
+            return not self.is_over
+
+
+def run_blocking(
+    permit: Permit,
+    work: Callable[[], T],
+    *,
+    discard: Callable[[T], object] | None = None,
+    context: contextvars.Context | None = None,
+    error: type[CallTimeoutError] = CallTimeoutError,
+) -> T:
+    """Do `work` inside the permit, and within its `call_timeout`. Only a timeout settles it.
+
+    Args:
+        discard: Takes the result of a call that ends after its caller has left.
+        context: Where a helper thread runs, if not in a new copy of the caller's context.
+        error: The kind of error for a timeout.
+    """
+    if permit.settings.call_timeout is None:
+        permit.enter()
+        try:
+            return work()
+        finally:
+            permit.leave()
+    errand = _Errand(permit, work, discard)
+    _start(errand, context or contextvars.copy_context())
+    try:
+        errand.ended.wait(permit.settings.call_timeout)
+    finally:
+        abandoned = errand.abandon()
+    if abandoned:
+        raise permit.timed_out(error)
+    if errand.error is not None:
+        raise errand.error
+    return errand.result
+
+
+def _start(errand: _Errand[T], context: contextvars.Context) -> None:
+    gate = errand.permit.gate
+    if len(gate.abandoned) < MOST_ABANDONED:
+        # A daemon, so that a call that hangs for good does not keep the process alive.
+        thread = threading.Thread(
+            target=context.run, args=(errand.run,), name="recloser-call", daemon=True
+        )
+        try:
+            return thread.start()
+        except RuntimeError:
+            log.exception("Could not start a thread for a call through %r", gate.name)
+    raise gate.revoke(errand.permit, BulkheadFullError(gate.name, key=gate.key))
