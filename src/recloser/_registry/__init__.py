@@ -1,0 +1,1 @@
+"""Breakers by name: the registry, families, and configuration from outside the code."""

@@ -1,0 +1,175 @@
+"""Settings as people type them, in the environment or an app's configuration."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pkgutil import resolve_name
+from typing import Any
+
+from .._core import checks
+from .._core.checks import Check
+from .._core.retry import Retry
+from .._core.settings import CHECKS, check_retry
+
+PREFIX = "RECLOSER_BREAKERS__"
+
+_NUMBER = r"\+?(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)"
+_UNITS = {
+    name: seconds
+    for seconds, names in (
+        (0.001, "ms msec msecs millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    )
+    for name in names.split()
+}
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_LEFT_OUT = ("", "off", "none", "null", "auto", "default")
+
+
+def spelling(name: str) -> str:
+    """A name as the environment can spell it."""
+    return re.sub(r"[\W_]", "_", name.strip().lower())
+
+
+def bare(text: str) -> str:
+    """Without the spaces and quotes that env files and Docker leave on."""
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", text.strip()).strip()
+
+
+def seconds(setting: str, text: str) -> float:
+    text = bare(text).lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    part = rf"{_NUMBER}\s*([a-z]+)\s*"
+    parts = re.findall(part, text) if len(text) < 50 and re.fullmatch(f"(?:{part})+", text) else []
+    if not parts or not all(unit in _UNITS for _, unit in parts):
+        raise ValueError(f"{setting} takes a duration such as 30, 30s, 500ms or 2m, not {text!r}")
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def flag(setting: str, value: object) -> bool:
+    text = bare(str(value)).lower()
+    if text not in _YES + _NO + _LEFT_OUT:
+        raise ValueError(f"{setting} takes true or false, on or off, not {value!r}")
+    return text in _YES
+
+
+def _count(setting: str, text: str) -> float:
+    if not re.fullmatch(r"\+?\d+(_\d+)*(\.0)?", text):
+        raise ValueError(f"{setting} takes a whole number, 1 or more, not {text!r}")
+    return float(text)
+
+
+def _share(setting: str, text: str) -> float:
+    if not (match := re.fullmatch(rf"{_NUMBER}\s*(%?)", text)):
+        raise ValueError(f"{setting} takes a share such as 50% or 0.5, not {text!r}")
+    return float(match[1]) / (100 if match[2] else 1)
+
+
+def _retry(setting: str, text: str) -> Retry:
+    return (
+        Retry() if text.lower() in _YES[:3] else Retry(checks.count(setting, _count(setting, text)))
+    )
+
+
+def _imported(setting: str, text: str) -> Any:
+    try:
+        found = [
+            resolve_name(name if re.search("[.:]", name) else f"builtins:{name}")
+            for name in text.replace(",", " ").split()
+        ]
+    except (ImportError, AttributeError, ValueError):
+        raise ValueError(
+            f"{setting} takes names to import, such as OSError or httpx.HTTPError, not {text!r}"
+        ) from None
+    return found[0] if len(found) == 1 else found
+
+
+_PARSERS: dict[Check, Callable[[str, str], Any]] = {
+    checks.count: _count,
+    checks.duration: seconds,
+    checks.share: _share,
+    checks.flag: flag,
+    checks.errors: _imported,
+    checks.predicate: _imported,
+    check_retry: _retry,
+}
+_CHECKS = {**CHECKS, "max_keys": checks.count}
+
+
+def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
+    """A setting's name and checked value. None is "left out". Errors begin with `source`."""
+    name = spelling(setting)
+    if name not in _CHECKS:
+        raise ValueError(f"{source}: there is no setting {name!r}; {checks.nearest(name, _CHECKS)}")
+    check = _CHECKS[name]
+    # Flask's `from_prefixed_env` has already made numbers and booleans of some values.
+    if isinstance(value, int) and check in (checks.flag, check_retry):
+        value = "off" if value is False else str(value)
+    try:
+        if isinstance(value, str):
+            text = bare(value)
+            value = None if text.lower() in _LEFT_OUT else _PARSERS[check](name, text)
+        return name, None if value is None else check(name, value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def from_environment() -> dict[str, dict[str, Any]]:
+    """The settings in RECLOSER_BREAKERS__<NAME>__<SETTING>, by the spelling of each name."""
+    found: dict[str, dict[str, Any]] = {}
+    for variable in os.environ:
+        if variable.upper().startswith(PREFIX[:-1]):
+            name, separator, setting = variable[len(PREFIX) :].rpartition("__")
+            if not (name and separator and variable.upper().startswith(PREFIX)):
+                form = f"{PREFIX}<NAME>__<SETTING>"
+                raise ValueError(f"{variable}: write it as {form}, with double underscores")
+            found.setdefault(spelling(name), {}).update(
+                [parse(variable, setting, os.environ[variable])]
+            )
+    return found
+
+
+def from_mapping(source: str, breakers: object) -> dict[str, dict[str, Any]]:
+    """The settings in a mapping from breakers' names to mappings of settings."""
+    if not isinstance(breakers, Mapping) or not all(
+        isinstance(settings, Mapping) for settings in breakers.values()
+    ):
+        raise ValueError(f"{source} takes a mapping such as {{'search': {{'call_timeout': 2}}}}")
+    return {
+        checks.name(name): dict(
+            parse(f"{source}[{name!r}]", str(setting), value) for setting, value in settings.items()
+        )
+        for name, settings in breakers.items()
+    }
+
+
+def variable(name: str) -> str | None:
+    """An environment variable. One that is empty counts as not set."""
+    return bare(os.environ.get(name, "")) or None
+
+
+def prefixed(values: Mapping[str, Any], prefix: str, keys: Sequence[str]) -> dict[str, Any]:
+    """The options in an app's configuration, by their names in lower case."""
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        if not (isinstance(key, str) and key.upper().startswith(prefix)):
+            continue
+        if (option := key[len(prefix) :].lower()) not in keys:
+            hint = checks.nearest(key, [prefix + each.upper() for each in keys])
+            raise ValueError(f"there is no option {key}; {hint}")
+        # `from_prefixed_env` makes a number of whatever looks like one.
+        if type(value) is int and option in ("token", "namespace"):
+            value = str(value)
+        if isinstance(value, str):
+            value = bare(value)
+        if option == "private":
+            found[option] = flag(key, value)
+        elif option == "status_path":
+            found[option] = None if str(value).lower() in ("", "off", "none", "false") else value
+        elif value not in (None, ""):
+            found[option] = value
+    return found

@@ -1,0 +1,132 @@
+"""A breaker for each key, made on demand, in bounded memory."""
+
+import weakref
+from collections import OrderedDict
+from dataclasses import replace
+from uuid import UUID
+
+from .._core.breaker import CircuitBreaker, Controls
+from .._core.circuit import CLOSED, HALF_OPEN
+from .._core.gate import Gate
+from .._core.reading import Reading, read
+from .._core.tally import Tally
+from .._sharing.sharer import Sharer
+
+LONGEST_KEY = 512
+FORGOTTEN_AFTER = 600.0  # seconds half-open with no call, after which a key counts as idle
+
+Key = str | int | UUID
+
+# Keys are evicted from the lowest rank that has any, least recently used first.
+IDLE, BUSY, TRIPPED, FORCED = RANKS = range(4)
+
+
+class Family(Controls):
+    """Breakers with the same settings, one for each key: `family[tenant]`.
+
+    They share a name, totals and listeners. An override on the family holds for every key.
+    `Registry.family` makes one.
+    """
+
+    __slots__ = ("_alive", "_max_keys", "_ranks", "_sharer")
+
+    def __init__(self, head: Gate, max_keys: int, sharer: Sharer) -> None:
+        self._gate, self._max_keys, self._sharer = head, max_keys, sharer
+        self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
+        # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
+        self._alive: weakref.WeakValueDictionary[str, Gate] = weakref.WeakValueDictionary()
+
+    def __getitem__(self, key: Key) -> CircuitBreaker:
+        """The key's breaker. A number or a UUID is the same key as its text."""
+        if not isinstance(key, Key):
+            raise TypeError(f"a key of family {self.name!r} is text, an int or a UUID, not {key!r}")
+        key = str.__str__(key) if isinstance(key, str) else str(key)
+        if len(key) > LONGEST_KEY:
+            raise ValueError(f"a key of family {self.name!r} has at most {LONGEST_KEY} characters")
+        with self._gate.section:
+            for rank in self._ranks:
+                if (breaker := rank.pop(key, None)) is not None:
+                    break
+            else:
+                if len(self) >= self._max_keys:
+                    self._sharer.drop_member(self._evict()._gate)
+                breaker = CircuitBreaker._around(self._alive.get(key) or self._make(key))
+                self._sharer.add_member(breaker._gate)
+            self._ranks[IDLE][key] = breaker
+        return breaker
+
+    def __len__(self) -> int:
+        return sum(map(len, self._ranks))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, key: object) -> bool:
+        return any(str(key) in rank for rank in self._ranks)
+
+    __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
+
+    def reset(self) -> None:
+        """Lift every override, and close every key's breaker."""
+        super().reset()
+        for gate in self._members():
+            if not gate.circuit.is_running(CLOSED) or gate.circuit.evidence.run:
+                gate.force(None, None, None)
+
+    def _members(self) -> list[Gate]:
+        with self._gate.section:
+            return list(self._alive.values())
+
+    def _gates(self) -> list[Gate]:
+        return [self._gate, *self._members()]
+
+    def _renew(self) -> None:
+        super()._renew()
+        with self._gate.section:
+            for rank in self._ranks:
+                rank.clear()
+
+    def _make(self, key: str) -> Gate:
+        head = self._gate
+        gate = self._alive[key] = Gate(head.name, head.settings, head.clock, head, key)
+        return gate
+
+    def _find(self, key: str, wanted: bool) -> Gate | None:
+        return self[key[:LONGEST_KEY]]._gate if wanted else self._alive.get(key)
+
+    def _evict(self) -> CircuitBreaker:
+        """Drop one key. Those passed over move to their rank, so that no key is looked at twice."""
+        now = self._gate.clock()
+        # The oldest of each higher rank gets a second look: it may have come to rest.
+        for rank in self._ranks[BUSY:]:
+            if rank:
+                key, breaker = next(iter(rank.items()))
+                if _rank(breaker._gate, now) == IDLE:
+                    return rank.pop(key)
+        for least, rank in enumerate(self._ranks):
+            while rank:
+                key, breaker = rank.popitem(last=False)
+                if (deserved := _rank(breaker._gate, now)) <= least:
+                    return breaker
+                self._ranks[deserved][key] = breaker
+        raise LookupError("a full family has no key")
+
+    def _read(self, shared: Tally | None) -> Reading:
+        gates = self._members()
+        for gate in gates:
+            if gate.has_late_call:
+                gate.refresh()
+        head = read(self._gate, shared)
+        troubled = [gate for gate in gates if not gate.circuit.is_running(CLOSED)]
+        members = [read(gate, head.tally) for gate in troubled]
+        return replace(head, keys=len(self), members=tuple(members))
+
+
+def _rank(gate: Gate, now: float) -> int:
+    circuit = gate.circuit
+    if circuit.override and (circuit.override.until is None or now < circuit.override.until):
+        return FORCED
+    waited = now - (circuit.since if circuit.state is HALF_OPEN else circuit.probe_at)
+    if circuit.state is not CLOSED and waited < FORGOTTEN_AFTER:
+        return TRIPPED
+    return BUSY if gate.running else IDLE

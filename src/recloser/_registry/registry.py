@@ -1,0 +1,195 @@
+"""An app's breakers, by name."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
+
+from .._core import checks
+from .._core.breaker import CircuitBreaker, settings_of
+from .._core.events import Kind, Listener, Listeners, Observable, amend, log
+from .._core.gate import Clock, Gate
+from .._core.reading import Reading
+from .._core.settings import Options, Settings
+from .._sharing.location import MEMORY, locate
+from .._sharing.sharer import Coverage, Sharer
+from . import config
+from .family import Family
+
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
+
+
+class UnknownBreakerError(KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Survey(NamedTuple):
+    coverage: Coverage
+    readings: list[Reading]
+
+
+class Registry(Observable):
+    """The breakers of one app. The middleware shows them, and the workers share them.
+
+    Args:
+        store: Where the workers share: `memory://`, `sqlite:///path`, a Redis URL or a redis-py
+            client. Left out, it is `RECLOSER_STORE`, or else a file private to the server.
+        namespace: Keeps apps on one store apart. Left out, it is `RECLOSER_NAMESPACE`.
+        clock: Gives seconds that never go back.
+    """
+
+    def __init__(
+        self,
+        store: "str | Redis | RedisCluster | None" = None,
+        *,
+        namespace: str | None = None,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self._clock = checks.clock(clock)
+        self._lock = threading.RLock()
+        self._entries: dict[str, CircuitBreaker | Family] = {}
+        self._listeners: Listeners = {}
+        # The settings from the code. An app's configuration and the environment go on top.
+        self._coded: dict[str, Mapping[str, Any]] = {}
+        self._configured: dict[str, dict[str, Any]] = {}
+        self._reported: set[str] = set()
+        config.from_environment()  # a misspelling stops start-up even if nothing is registered
+        self._given = store is not None, namespace is not None
+        location = locate(config.variable("RECLOSER_STORE") if store is None else store)
+        namespace = config.variable("RECLOSER_NAMESPACE") if namespace is None else namespace
+        self._sharer = Sharer(location, _check_namespace(namespace), clock)
+
+    def register(self, name: str, **settings: Unpack[Options]) -> CircuitBreaker:
+        """Make the breaker for one dependency. The settings are `CircuitBreaker`'s."""
+        with self._lock:
+            declared = self._entries.get(name := checks.name(name))
+            if isinstance(declared, CircuitBreaker) and name not in self._coded:
+                declared._use(self._settings(name, settings))
+                self._coded[name] = settings
+                return declared
+            breaker = self._entries[name] = CircuitBreaker._around(self._new_gate(name, settings))
+            self._coded[name] = settings
+        self._sharer.add(breaker._gate)
+        return breaker
+
+    def family(self, name: str, *, max_keys: int = 1000, **settings: Unpack[Options]) -> Family:
+        """Make a family of breakers, one for each key, which holds at most `max_keys`."""
+        with self._lock:
+            max_keys = self._outside(name := checks.name(name)).get("max_keys") or max_keys
+            max_keys = checks.count("max_keys", max_keys)
+            if name not in self._coded:  # an app's configuration took it for a plain breaker
+                self._entries.pop(name, None)
+            head = self._new_gate(name, settings)
+            family = self._entries[name] = Family(head, max_keys, self._sharer)
+            self._coded[name] = settings
+        self._sharer.add_family(head, max_keys, family._find)
+        return family
+
+    def __getitem__(self, name: str) -> CircuitBreaker:
+        """The breaker of this name. A family is found too, though not by type checkers."""
+        return cast("CircuitBreaker", self._entry(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._entries))
+
+    def close(self) -> None:
+        """Send the last counts to the store and stop sharing, until the next call.
+
+        It happens by itself when a process exits normally or an ASGI server shuts down.
+        """
+        self._sharer.stop()
+
+    def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
+        with self._lock:
+            amend(self._listeners, kind, listener, wanted=wanted)
+        for entry in list(self._entries.values()):
+            entry._gate.refresh()
+
+    def _entry(self, name: str) -> CircuitBreaker | Family:
+        if (entry := self._entries.get(name)) is None:
+            hint = checks.nearest(str(name), self)
+            raise UnknownBreakerError(f"no breaker is registered as {name!r}; {hint}")
+        return entry
+
+    def _new_gate(self, name: str, options: Mapping[str, Any]) -> Gate:
+        if name in self._entries:
+            raise ValueError(f"a breaker is already registered as {name!r}")
+        gate = Gate(name, self._settings(name, options), self._clock)
+        gate.audiences += (self._listeners,)
+        return gate
+
+    def _renew(self) -> None:
+        self._sharer.move(MEMORY, None)
+        for name, entry in list(self._entries.items()):
+            entry._renew()
+            self._reapply(name)
+
+    # Configuration
+
+    def _outside(self, name: str) -> dict[str, Any]:
+        spelt = config.spelling(name)
+        return self._configured.get(spelt, {}) | config.from_environment().get(spelt, {})
+
+    def _settings(self, name: str, coded: Mapping[str, Any]) -> Settings:
+        outside = self._outside(name)
+        outside.pop("max_keys", None)
+        if outside.get("failure_rate", True) is None:  # turning a rule off takes its details too
+            outside = {"window": None, "minimum_calls": None} | outside
+        return settings_of(name, Settings(), {**coded, **outside})
+
+    def _reapply(self, name: str) -> None:
+        self._entries[name]._use(self._settings(name, self._coded.get(name, {})))
+
+    def _configure(self, source: str, breakers: object) -> None:
+        """Take settings from an app's configuration, and declare the breakers that are new."""
+        for name, settings in config.from_mapping(source, breakers).items():
+            spelt = config.spelling(name)
+            self._configured[spelt] = settings
+            known = [each for each in self if config.spelling(each) == spelt]
+            for each in known:
+                self._reapply(each)
+            if not known:
+                del self._coded[self.register(name.lower() if name.isupper() else name).name]
+
+    def _share(self, store: object, namespace: str | None) -> None:
+        """Take from an app's configuration whichever of these the code left out."""
+        location = None if store is None or self._given[0] else locate(store)
+        namespace = None if self._given[1] else _check_namespace(namespace)
+        if location or namespace:
+            self._sharer.move(location, namespace)
+
+    def _report_strays(self) -> None:
+        """Log each override in the environment whose breaker nobody registered, once."""
+        known = {config.spelling(name) for name in self}
+        for stray in sorted(config.from_environment().keys() - known - self._reported):
+            self._reported.add(stray)
+            variable = f"{config.PREFIX}{stray.upper()}"
+            hint = checks.nearest(stray, known)
+            log.warning(
+                "%s__* has no effect: no breaker is registered as %r; %s", variable, stray, hint
+            )
+
+    # Reading
+
+    def _survey(self) -> Survey:
+        """Every breaker, across the workers. It waits briefly for the store, but not on a loop."""
+        if wait := self._sharer.survey():
+            wait.block()
+        return self._snapshot()
+
+    def _snapshot(self) -> Survey:
+        """Every breaker, as this process last heard."""
+        entries = list(self._entries.values())
+        readings = [entry._read(self._sharer.shared_tally(entry._gate)) for entry in entries]
+        return Survey(self._sharer.coverage(), readings)
+
+
+def _check_namespace(namespace: object) -> str | None:
+    if namespace is not None and not (isinstance(namespace, str) and namespace.strip()):
+        raise ValueError(f"namespace takes a name for the app, such as 'shop', not {namespace!r}")
+    return namespace

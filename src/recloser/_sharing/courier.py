@@ -1,0 +1,248 @@
+"""The background thread that carries one process's news to the store and back."""
+
+import itertools
+import math
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from .._core.events import log
+from .._core.gate import Clock
+from .._core.link import Wait
+from .location import Location
+from .merge import NotOursError, merge
+from .replica import BURST, Replica
+from .store import Store
+
+POLL = 0.1  # seconds between looks for news
+REST = 0.002  # the least between two exchanges
+RETRY = 0.25  # between tries while the store is away
+STALL = 0.25  # an answer that takes longer means that the store is unwell
+BATCH = 25
+RACES = 6
+
+# Routine counts go out once a round. A round lasts longer as the fleet grows, so that all
+# the workers together stay within these numbers of writes a second.
+ROUND = 0.6
+WRITES = 2000
+WRITES_PER_RECORD = 60
+
+
+class Roster(Protocol):
+    """The replicas that a courier serves."""
+
+    def replicas(self) -> list[Replica]: ...
+
+    def named_by(self, news: Sequence[str], store: Store) -> list[Replica]: ...
+
+
+class Courier:
+    """One process's connection to a store, and the only thread that uses it.
+
+    Attributes:
+        workers: How many share the store, this one included.
+    """
+
+    def __init__(self, store: Store, location: Location, clock: Clock) -> None:
+        self._store, self._location, self._clock = store, location, clock
+        self._id = os.urandom(6).hex()
+        self.workers = 1
+        self._parcels = itertools.count(1)
+        self._cursor = 0
+        self._lead = math.inf
+        self._polled = self._round_ends = -math.inf
+        self._failing = self._stopping = False
+        self._asked_at: float | None = None
+        self._wake = threading.Event()
+        self._due: dict[weakref.ref[Replica], float] = {}
+        self._surveys: list[Wait] = []
+        self._thread: threading.Thread | None = None
+
+    @property
+    def healthy(self) -> bool:
+        asked_at = self._asked_at
+        return not self._failing and (asked_at is None or time.monotonic() - asked_at < STALL)
+
+    def start(self, roster: Roster) -> None:
+        # The thread must not keep alive a registry that its program has dropped.
+        self._thread = threading.Thread(
+            target=self._run, args=(weakref.ref(roster),), name="recloser-sharing", daemon=True
+        )
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self._thread = None
+            self._fail(error, [])
+
+    def hurry(self, replica: Replica) -> None:
+        if not self._failing:
+            self._due[weakref.ref(replica)] = 0.0
+            self._wake.set()
+
+    def look_again(self) -> None:
+        """Hear all announcements anew, for a family that was not there to hear them."""
+        self._cursor = 0
+
+    def survey(self, patience: float) -> Wait | None:
+        """Ask for every breaker's news to be sent, and its record to be read."""
+        if not self.healthy:
+            return None
+        self._surveys.append(wait := Wait(patience))
+        self._wake.set()
+        return wait
+
+    def stop(self, patience: float) -> None:
+        """Send what is left and leave, if the store answers in time."""
+        self._stopping = True
+        self._wake.set()
+        if self._thread is not None:
+            self._thread.join(patience)
+
+    def _run(self, find_roster: Callable[[], Roster | None]) -> None:
+        while (roster := find_roster()) is not None:
+            is_last = self._stopping
+            self._wake.clear()
+            self._turn(roster, is_last=is_last)
+            del roster
+            if is_last:
+                break
+            self._pause()
+        with suppress(Exception):
+            if not self._failing:
+                self._store.leave(self._id)
+        with suppress(Exception):
+            self._store.close()
+
+    def _pause(self) -> None:
+        time.sleep(REST)
+        if self._failing:
+            self._wake.wait(RETRY)
+        else:
+            until = min(self._polled + POLL, self._round_ends, *self._due.copy().values(), math.inf)
+            self._wake.wait(until - time.monotonic())
+
+    def _turn(self, roster: Roster, *, is_last: bool) -> None:
+        now = time.monotonic()
+        surveys = [self._surveys.pop() for _ in range(len(self._surveys))]
+        due = self._take_due(now)
+        try:
+            if surveys or self._failing or now >= self._polled + POLL:
+                due += self._poll(roster)
+            if is_last or now >= self._round_ends:
+                due += self._begin_round(roster)
+            if surveys:
+                due += [each for each in roster.replicas() if not each.gate.head or each.has_news()]
+            due = list(dict.fromkeys(due))
+            while due:
+                self._exchange(due[:BATCH])
+                # What has become urgent meanwhile does not wait for the rest of a long round.
+                due = (
+                    list(dict.fromkeys([*self._take_due(now), *due[BATCH:]])) if due[BATCH:] else []
+                )
+            if self._failing:
+                self._failing = False
+                self._round_ends = -math.inf
+                log.warning("The %s store is back, and breakers share again", self._location.kind)
+        except Exception as error:
+            self._fail(error, roster.replicas())
+        finally:
+            for survey in surveys:
+                survey.answer()
+
+    def _take_due(self, now: float) -> list[Replica]:
+        ready = [ref for ref, at in self._due.copy().items() if at <= now]
+        for ref in ready:
+            del self._due[ref]
+        return [replica for ref in ready if (replica := ref()) is not None]
+
+    def _poll(self, roster: Roster) -> list[Replica]:
+        self._polled, asked = time.monotonic(), self._clock()
+        with self._asking():
+            poll = self._store.poll(self._id, 0 if self._failing else self._cursor)
+            answered = self._clock()
+            if not poll.remembered and self._cursor:
+                poll = self._store.poll(self._id, 0)._replace(now=poll.now, remembered=False)
+        # The store's clock was read between `asked` and `answered`. Move only as far as that
+        # proves necessary, so that the estimate closes in and deadlines do not wobble.
+        self._lead = min(max(self._lead, poll.now - answered), poll.now - asked)
+        self._cursor, self.workers = poll.cursor, poll.workers
+        with self._asking():
+            named = roster.named_by(poll.news, self._store)
+        replicas = roster.replicas()
+        if self._failing or not poll.remembered:
+            return [*named, *(each for each in replicas if not each.gate.head or each.is_shared)]
+        for replica in replicas:
+            replica.look_in()
+        return named
+
+    def _begin_round(self, roster: Roster) -> list[Replica]:
+        replicas = roster.replicas()
+        for replica in replicas:
+            replica.allowance = min(BURST, replica.allowance + 1)
+        due = [replica for replica in replicas if replica.has_news()]
+        crowd = self.workers * max(len(due) / WRITES, 1 / WRITES_PER_RECORD)
+        self._round_ends = time.monotonic() + max(ROUND, crowd) * random.uniform(0.9, 1.1)
+        return due
+
+    def _exchange(self, replicas: list[Replica]) -> None:
+        """Read, merge and write back each record, again if another worker got in between."""
+        for race in range(RACES):
+            time.sleep(random.uniform(0, REST * race))
+            parcels = [replica.pack(next(self._parcels)) for replica in replicas]
+            with self._asking():
+                stored = self._store.read([replica.key for replica in replicas])
+            writes = []
+            for replica, parcel, old in zip(replicas, parcels, stored, strict=True):
+                try:
+                    record, swap = merge(replica, parcel, old, self._id, self._lead)
+                except NotOursError:
+                    replica.go_without()
+                    continue
+                if swap is None:
+                    self._revisit(replica, replica.adopt(record, self._lead))
+                else:
+                    writes.append((replica, record, swap))
+            if not writes:
+                return
+            with self._asking():
+                done = self._store.swap([swap for _, _, swap in writes])
+            replicas = []
+            for (replica, record, _), won in zip(writes, done, strict=True):
+                if won:
+                    self._revisit(replica, replica.adopt(record, self._lead))
+                else:
+                    replicas.append(replica)
+            if not replicas:
+                return
+        for replica in replicas:
+            self._revisit(replica, POLL)
+
+    def _revisit(self, replica: Replica, after: float | None) -> None:
+        if after is not None:
+            self._due.setdefault(weakref.ref(replica), time.monotonic() + after)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        self._asked_at = time.monotonic()
+        try:
+            yield
+        finally:
+            self._asked_at = None
+
+    def _fail(self, error: Exception, replicas: Sequence[Replica]) -> None:
+        if not self._failing:
+            self._failing = True
+            log.warning(
+                "The %s store cannot be used, so this worker's breakers go by its own calls: %s",
+                self._location.kind,
+                self._location.explain(error),
+            )
+        for replica in replicas:
+            replica.stop_waiting()
+        with suppress(Exception):
+            self._store.close()

@@ -1,0 +1,109 @@
+"""What a worker did to its own circuit, to be done again to the shared one."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .._core.circuit import HALF_OPEN, OPEN, Circuit, Override
+from .._core.settings import Settings
+from .._core.trip import WINDOW_SLICES
+from .._core.verdicts import Outcome
+
+LONGEST = 2048
+# How far two workers' ideas of one moment may differ.
+SKEW = 0.02
+
+
+class Succeeded(NamedTuple):
+    at: float
+    calls: int
+    began: float
+
+
+class Failed(NamedTuple):
+    at: float
+    hint: float | None
+
+
+class Claimed(NamedTuple):
+    at: float
+    lease: str
+
+
+class Probed(NamedTuple):
+    at: float
+    lease: str
+    outcome: Outcome
+    hint: float | None
+
+
+class Forced(NamedTuple):
+    at: float
+    override: Override | None
+
+
+Entry = Succeeded | Failed | Claimed | Probed | Forced
+
+
+class Journal:
+    """Entries in order. While the store is away the oldest go, but never an operator's word."""
+
+    __slots__ = ("_entries", "_forced")
+
+    def __init__(self) -> None:
+        self._forced: list[Forced] = []
+        self._entries: deque[Entry] | None = None  # most breakers have none most of the time
+
+    def __len__(self) -> int:
+        return len(self._forced) + len(self._entries or ())
+
+    def entries(self) -> list[Entry]:
+        return [*self._forced, *(self._entries or ())]
+
+    def add(self, entry: Entry, settings: Settings) -> None:
+        if isinstance(entry, Forced):
+            # A reset also closes the circuit underneath, so a later override does not undo it.
+            resets = [each for each in self._forced if entry.override and not each.override]
+            self._forced, self._entries = [*resets, entry], None
+            return
+        if self._entries is None:
+            self._entries = deque(maxlen=LONGEST)
+        elif isinstance(entry, Succeeded) and isinstance(last := self._entries[-1], Succeeded):
+            width = settings.window / WINDOW_SLICES
+            if settings.failure_rate is None or entry.at - last.began < width:
+                entry = Succeeded(entry.at, last.calls + entry.calls, last.began)
+                self._entries.pop()
+        self._entries.append(entry)
+
+
+def replay(entries: Iterable[Entry], circuit: Circuit, settings: Settings, lead: float) -> None:
+    """Apply entries to a circuit whose clock is `lead` seconds ahead of theirs."""
+    for entry in entries:
+        at = entry.at + lead
+        circuit.advance(at)
+        if isinstance(entry, Forced):
+            _force(circuit, entry.override, at, lead)
+        elif isinstance(entry, Claimed):
+            if circuit.is_running(OPEN) and at + SKEW >= circuit.probe_at:
+                circuit.advance(circuit.probe_at)
+            if circuit.is_running(HALF_OPEN) and circuit.blocked_for(at, settings) is None:
+                circuit.lend(entry.lease, at, settings)
+        elif circuit.changes and at + SKEW < circuit.since:
+            continue  # it belongs to a generation that has ended
+        elif isinstance(entry, Probed):
+            circuit.probed(entry.lease, entry.outcome, at, settings, entry.hint)
+        elif isinstance(entry, Failed):
+            circuit.failed(at, settings)
+            circuit.weigh(at, settings, entry.hint)
+        else:
+            circuit.succeeded(at, entry.calls, settings)
+            circuit.weigh(at, settings)
+
+
+def _force(circuit: Circuit, override: Override | None, at: float, lead: float) -> None:
+    """The later word wins, even if the earlier was held up while its worker had no store."""
+    if any(change.at > at + SKEW and change.by_operator for change in circuit.changes):
+        return
+    if override and override.until is not None:
+        override = override._replace(until=override.until + lead)
+    circuit.force(override, at)

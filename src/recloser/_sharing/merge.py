@@ -1,0 +1,124 @@
+"""Putting a worker's parcel into a record. Both stores run this same logic."""
+
+from .._core.circuit import CLOSED, Circuit
+from .._core.events import label, log
+from .._core.tally import Tally
+from .journal import Succeeded, replay
+from .record import DamagedRecordError, NewerRecordError, Record, decode, encode, shifted
+from .replica import OVERTURNED, Parcel, Replica
+from .store import IDLE_LIFE, Swap
+
+RECEIPTS_KEPT = 32
+# Keys of a family share a bounded number of slots. These say how long one keeps its slot.
+KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
+
+
+class NotOursError(Exception):
+    """The record must be left as it is."""
+
+
+def merge(
+    replica: Replica, parcel: Parcel, stored: bytes | None, worker: str, lead: float
+) -> tuple[Record | None, Swap | None]:
+    """The record with the parcel in it, and the write that makes it so, if one is needed."""
+    gate = replica.gate
+    now = gate.clock() + lead
+    record = _read(replica, stored, now)
+    mended = record is None and (stored is not None or replica.last is not None)
+    if record is None:
+        trouble = not all(isinstance(entry, Succeeded) for entry in parcel.entries)
+        if not (mended or trouble or parcel.counts.calls or (parcel.entries and not gate.head)):
+            return None, None
+        record = Record(gate.key, now, Circuit(since=gate.circuit.since + lead))
+    mended |= _restore(record, replica.last) | _rewind(record, now)
+
+    circuit = record.circuit
+    before = circuit.changes, set(circuit.leases)
+    run, run_began, last_failure = _run_of(circuit)
+    is_new = record.receipts.get(worker) != parcel.number
+    if has_news := is_new and bool(parcel.entries or parcel.counts.calls):
+        replay(parcel.entries, circuit, gate.settings, lead)
+        record.tally.add(now, parcel.counts)
+        record.receipts.pop(worker, None)
+        receipts = [*record.receipts.items(), (worker, parcel.number)]
+        record.receipts = dict(receipts[-RECEIPTS_KEPT:])
+    if replica.overturns(circuit, lead):
+        circuit.close(now, OVERTURNED)
+    changed = before != (circuit.changes, set(circuit.leases))
+    if not (has_news or changed or mended):
+        return record, None
+
+    # The others are told when a run begins or ends too, but not of every one in a brownout.
+    running = circuit.evidence.run > 0
+    began = running and not run and now - last_failure > 1.0
+    ended = run > circuit.evidence.run and now - run_began > 0.1
+    record.written = now
+    announce = changed or mended or began or ended
+    return record, Swap(replica.key, stored, encode(record), _life(circuit, now), announce)
+
+
+def _run_of(circuit: Circuit) -> tuple[int, float, float]:
+    return circuit.evidence.run, circuit.evidence.run_began, circuit.evidence.last_failure
+
+
+def _read(replica: Replica, stored: bytes | None, now: float) -> Record | None:
+    try:
+        record = None if stored is None else decode(stored)
+    except DamagedRecordError as error:
+        _complain(replica, f"is damaged ({error}); this worker goes by its own and rewrites it")
+        return None
+    except NewerRecordError as error:
+        _complain(replica, f"is from a newer Recloser ({error}); this worker goes by its own")
+        raise NotOursError from None
+    replica.complaint = None
+    if record is None or record.key == replica.gate.key:
+        return record
+    record.circuit.advance(now)
+    kept = KEPT_WHILE_CLOSED if record.circuit.state is CLOSED else KEPT_WHILE_OPEN
+    if replica.gate.head and (record.circuit.override or now - record.written < kept):
+        raise NotOursError
+    return None
+
+
+def _complain(replica: Replica, complaint: str) -> None:
+    if complaint != replica.complaint:
+        replica.complaint = complaint
+        who = label(replica.gate.name, replica.gate.key)
+        log.error("The shared record of breaker %s %s", who, complaint)
+
+
+def _restore(record: Record, last: Record | None) -> bool:
+    """Put back what this worker saw and the store has lost, in a restart or a failover."""
+    if last is None or last.written > record.written + 60:  # that was before its clock stepped
+        return False
+    restored = _changed_at(last.circuit) > _changed_at(record.circuit) and (
+        last.circuit.changes[-1] not in record.circuit.changes
+    )
+    if restored:
+        record.circuit = shifted(last.circuit, 0.0)
+    total, seen = record.tally.total, last.tally.total
+    if any(total.calls.get(outcome, 0) < calls for outcome, calls in seen.calls.items()):
+        newer, record.tally = total, last.tally.copy()
+        for outcome, calls in newer.calls.items():
+            record.tally.total.calls[outcome] = max(calls, seen.calls.get(outcome, 0))
+        return True
+    return restored
+
+
+def _changed_at(circuit: Circuit) -> float:
+    return circuit.changes[-1].at if circuit.changes else 0.0
+
+
+def _rewind(record: Record, now: float) -> bool:
+    """If the store's clock has stepped back, bring the record's times back with it."""
+    if record.written <= now + 1.0:
+        return False
+    record.circuit = shifted(record.circuit, now - record.written)
+    record.tally, record.written = Tally(record.tally.total), now
+    return True
+
+
+def _life(circuit: Circuit, now: float) -> float | None:
+    if circuit.override and circuit.override.until is None:
+        return None
+    return IDLE_LIFE + max(0.0, (circuit.next_change or now) - now)

@@ -1,0 +1,184 @@
+"""One breaker as a store holds it. docs/record.md describes the format."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from .._core.circuit import Change, Circuit, Override, State
+from .._core.tally import BOUNDS, PLOTTED, Counts, Tally
+from .._core.trip import Evidence
+
+VERSION = 1
+LARGEST = 256 * 1024
+
+
+class DamagedRecordError(ValueError):
+    pass
+
+
+class NewerRecordError(ValueError):
+    pass
+
+
+@dataclass(slots=True)
+class Record:
+    """Every time in it is on the store's clock.
+
+    Attributes:
+        receipts: For its latest writers, the number of their last parcel. A worker that never
+            heard the answer to a write looks here, so that it counts nothing twice.
+    """
+
+    key: str | None
+    written: float
+    circuit: Circuit
+    tally: Tally = field(default_factory=Tally)
+    receipts: dict[str, int] = field(default_factory=dict)
+
+
+def shifted(circuit: Circuit, by: float) -> Circuit:
+    """A copy of a circuit for a clock that is `by` seconds ahead."""
+    evidence, override = circuit.evidence, circuit.override
+    if override and override.until is not None:
+        override = override._replace(until=override.until + by)
+    return replace(
+        circuit,
+        since=circuit.since + by,
+        override=override,
+        outage_began=circuit.outage_began + by,
+        probe_at=circuit.probe_at + by,
+        leases={lease: expiry + by for lease, expiry in circuit.leases.items()},
+        changes=tuple(Change(at + by, state, cause) for at, state, cause in circuit.changes),
+        evidence=Evidence(
+            evidence.run,
+            evidence.run_began + by,
+            evidence.last_failure + by,
+            evidence.last_success + by,
+            evidence.error_rate,
+            [[start + by, calls, failures] for start, calls, failures in evidence.window],
+        ),
+    )
+
+
+def encode(record: Record) -> bytes:
+    circuit, evidence, tally = record.circuit, record.circuit.evidence, record.tally
+    document = {
+        "version": VERSION,
+        "key": record.key,
+        "written": record.written,
+        "state": circuit.state,
+        "since": circuit.since,
+        "override": circuit.override and circuit.override._asdict(),
+        "tripped_by": circuit.tripped_by,
+        "outage_began": circuit.outage_began,
+        "probe_at": circuit.probe_at,
+        "probes_passed": circuit.probes_passed,
+        "leases": circuit.leases,
+        "changes": circuit.changes,
+        "run": evidence.run,
+        "run_began": evidence.run_began,
+        "last_failure": max(evidence.last_failure, 0),
+        "last_success": max(evidence.last_success, 0),
+        "error_rate": evidence.error_rate,
+        "window": evidence.window,
+        "calls": tally.total.calls,
+        "latency": tally.total.latency,
+        "seconds": tally.total.seconds,
+        "last_error": tally.total.last_error,
+        "steps": tally.steps,
+        "spans": tally.spans,
+        "receipts": record.receipts,
+    }
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def decode(stored: bytes) -> Record:
+    """Read a record, trusting nothing in it: its values end up on the path of every call."""
+    if len(stored) > LARGEST:
+        raise NewerRecordError(f"it is larger than the {LARGEST} bytes that this Recloser reads")
+    try:
+        document = json.loads(stored)
+        if (version := _count(document["version"])) == VERSION:
+            return _record(document)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise DamagedRecordError(type(error).__name__) from None
+    if version < VERSION:
+        raise DamagedRecordError(f"there is no version {version}")
+    raise NewerRecordError(f"it has version {version}, and this Recloser reads {VERSION}")
+
+
+def _record(it: Any) -> Record:
+    evidence = Evidence(
+        run=_count(it["run"]),
+        run_began=_number(it["run_began"]),
+        last_failure=_number(it["last_failure"]),
+        last_success=_number(it["last_success"]),
+        error_rate=min(abs(_number(it["error_rate"])), 1.0),
+        window=[[_number(at), _count(calls), _count(bad)] for at, calls, bad in it["window"]],
+    )
+    circuit = Circuit(
+        state=State(it["state"]),
+        since=_number(it["since"]),
+        override=None if it["override"] is None else _override(**it["override"]),
+        tripped_by=None if it["tripped_by"] is None else _text(it["tripped_by"]),
+        outage_began=_number(it["outage_began"]),
+        probe_at=_number(it["probe_at"]),
+        probes_passed=_count(it["probes_passed"]),
+        leases={lease: _number(expiry) for lease, expiry in it["leases"].items()},
+        changes=tuple(Change(_number(at), State(to), _text(why)) for at, to, why in it["changes"]),
+        evidence=evidence,
+    )
+    error = it["last_error"]
+    total = Counts(
+        calls={outcome: _count(calls) for outcome, calls in it["calls"].items()},
+        latency=_buckets(it["latency"]),
+        seconds=_number(it["seconds"]),
+        last_error=None if error is None else (_text(error[0]), _text(error[1])),
+    )
+    steps = {
+        int(slot): [_count(step[column]) for column in range(len(PLOTTED))]
+        for slot, step in it["steps"].items()
+    }
+    spans = {int(slot): _buckets(span) for slot, span in it["spans"].items()}
+    return Record(
+        key=None if it["key"] is None else _text(it["key"]),
+        written=_number(it["written"]),
+        circuit=circuit,
+        tally=Tally(total, steps, spans),
+        receipts={worker: _count(parcel) for worker, parcel in it["receipts"].items()},
+    )
+
+
+def _override(state: str, until: object, reason: object) -> Override:
+    if State(state) is State.HALF_OPEN:
+        raise ValueError(state)
+    return Override(
+        State(state),
+        None if until is None else _number(until),
+        None if reason is None else _text(reason),
+    )
+
+
+def _buckets(it: Any) -> dict[int, int]:
+    buckets = {int(bucket): _count(calls) for bucket, calls in it.items()}
+    if not all(0 <= bucket <= len(BOUNDS) and calls for bucket, calls in buckets.items()):
+        raise ValueError(buckets)
+    return buckets
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(value)
+    return value
+
+
+def _number(value: Any) -> float:
+    if not abs(value) < 1e11:  # NaN fails this too
+        raise ValueError(value)
+    return float(value)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value

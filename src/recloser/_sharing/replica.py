@@ -1,0 +1,260 @@
+"""One gate's side of sharing: what it has to tell, and how it takes in what it hears."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from .._core.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override
+from .._core.gate import Gate
+from .._core.link import Wait
+from .._core.tally import Counts, Tally
+from .._core.verdicts import FAILURE, Outcome
+from .journal import (
+    LONGEST,
+    SKEW,
+    Claimed,
+    Entry,
+    Failed,
+    Forced,
+    Journal,
+    Probed,
+    Succeeded,
+    replay,
+)
+from .record import Record, shifted
+
+PATIENCE = 0.08  # the longest that a call waits for the store
+BURST = 8  # failures that may each go to the store at once, before they are sent in batches
+
+# One worker's trouble is not everyone's. A worker whose last calls all succeeded holds off
+# another's trip for a moment, and overturns it if its own calls go on succeeding.
+WITNESS_STREAK = 3
+WITNESS_WITHIN = 1.0
+GRACE = 0.15
+OVERTURNED = "another worker's calls still succeed"
+
+
+class Post(Protocol):
+    """Who carries a replica's news."""
+
+    @property
+    def healthy(self) -> bool: ...
+
+    def start(self) -> bool: ...
+
+    def hurry(self, replica: "Replica") -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """News on its way to the store. It never changes, so its number can stand for it."""
+
+    number: int
+    entries: list[Entry]
+    counts: Counts
+    claims: list[Wait]
+
+
+class Replica:
+    """The `Link` of a gate. The gate's lock guards all of it.
+
+    Attributes:
+        last: The record as the store last had it.
+        parcel: What has been packed, and is not yet known to have arrived.
+        alone: Whether its circuit is open for trouble that the other workers do not have.
+        complaint: What was last logged about its record.
+    """
+
+    __slots__ = (
+        "__weakref__", "_claims", "_failures", "_joining", "_journal", "_last_success", "_post",
+        "_streak", "_streak_began", "allowance", "alone", "complaint", "gate", "joined", "key",
+        "last", "parcel",
+    )  # fmt: skip
+
+    def __init__(self, gate: Gate, key: str, post: Post) -> None:
+        self.gate, self.key, self._post = gate, key, post
+        self.joined = gate.head is not None
+        self.last: Record | None = None
+        self.parcel: Parcel | None = None
+        self.alone = False
+        self.allowance = BURST
+        self.complaint: str | None = None
+        self._journal = Journal()
+        self._joining: Wait | None = None
+        self._claims: list[Wait] = []
+        self._failures = self._streak = 0  # this worker's own, each in a row
+        self._streak_began = self._last_success = -math.inf
+
+    # What the gate says
+
+    def join(self) -> Wait | None:
+        if self.gate.head is not None:
+            return self.gate.head.link.join() if self.gate.head.link else None
+        if self.joined:
+            return None
+        if self._post.start():
+            self._joining = self._joining or Wait(PATIENCE)
+            self._post.hurry(self)
+            if self._post.healthy and not (self.joined or self._joining.overdue):
+                return self._joining
+        self.stop_waiting()
+        return None
+
+    def succeeded(self, at: float, calls: int) -> None:
+        if not self._streak:
+            self._streak_began = at
+        self._streak += calls
+        self._failures, self._last_success = 0, at
+        self._note(Succeeded(at, calls, at), pressing=self.sees_run)
+
+    def failed(self, at: float, hint: float | None) -> None:
+        self._failures, self._streak = self._failures + 1, 0
+        self._note(Failed(at, hint), pressing=True)
+
+    def claim(self, at: float, lease: str) -> Wait | None:
+        self._note(Claimed(at, lease))
+        if self.alone or not self._post.healthy:
+            return None
+        self._claims = [*(each for each in self._claims if not each.overdue), Wait(PATIENCE)]
+        return self._claims[-1]
+
+    def probed(self, at: float, lease: str, outcome: Outcome, hint: float | None) -> None:
+        self._failures = self._failures + 1 if outcome is FAILURE else 0
+        self._note(Probed(at, lease, outcome, hint))
+        self.alone = self.alone and self.gate.circuit.state is not CLOSED
+
+    def forced(self, at: float, override: Override | None) -> None:
+        self.alone = False
+        self._note(Forced(at, override))
+
+    def _note(self, entry: Entry, *, pressing: bool = False) -> None:
+        if self.alone:
+            return
+        gate = self.gate
+        self._journal.add(entry, gate.settings)
+        is_count = isinstance(entry, Succeeded | Failed) and gate.circuit.state is CLOSED
+        if is_count and len(self._journal) != LONGEST // 2:
+            payer = gate.head.link if gate.head else self
+            if not (pressing and isinstance(payer, Replica) and payer.allowance):
+                return
+            payer.allowance -= 1
+        gate.section.afterwards(lambda: self._post.hurry(self))
+
+    # What the courier asks
+
+    @property
+    def sees_run(self) -> bool:
+        """Whether a success here would end a run of failures in the store."""
+        last = self.last
+        return last is not None and last.circuit.state is CLOSED and last.circuit.evidence.run > 0
+
+    @property
+    def is_shared(self) -> bool:
+        return self.last is not None or self.has_news()
+
+    @property
+    def is_delivered(self) -> bool:
+        with self.gate.section:
+            waiting = self._journal.entries() + (self.parcel.entries if self.parcel else [])
+        return self.last is not None and not any(isinstance(each, Forced) for each in waiting)
+
+    def look_in(self) -> None:
+        """Have the gate count what the others should not have to wait a round for."""
+        gate = self.gate
+        if gate.has_late_call or (gate.durations and self.sees_run):
+            gate.refresh()
+
+    def has_news(self) -> bool:
+        gate = self.gate
+        if self.parcel or gate.has_uncounted:
+            return True
+        if gate.head is None:
+            return bool(self._journal) or gate.meter.has_unsent
+        # A family's key has no record until it has trouble.
+        return bool(self._journal) and (self.last is not None or self._failures > 0)
+
+    def pack(self, number: int) -> Parcel:
+        gate = self.gate
+        with gate.changing():
+            if self.parcel is None:
+                counts = Counts() if gate.head else gate.meter.take_unsent()
+                self.parcel = Parcel(number, self._journal.entries(), counts, self._claims)
+                self._journal, self._claims = Journal(), []
+            return self.parcel
+
+    def overturns(self, circuit: Circuit, lead: float) -> bool:
+        """Whether this worker's calls have gone on succeeding through a trip in the store."""
+        began = circuit.outage_began - lead
+        return self._is_witness(circuit, began) and self._last_success > began + SKEW
+
+    def _is_witness(self, circuit: Circuit, began: float) -> bool:
+        return (
+            circuit.state is not CLOSED
+            and circuit.override is None
+            and self.gate.circuit.is_running(CLOSED)
+            and self._streak >= WITNESS_STREAK
+            and self._streak_began < began < self._last_success + WITNESS_WITHIN
+        )
+
+    def adopt(self, record: Record | None, lead: float) -> float | None:
+        """Take the record that the parcel went into. Says how soon to look again, if at all."""
+        gate, again = self.gate, None
+        with gate.changing() as now:
+            parcel, self.parcel = self.parcel, None
+            if record is not None:
+                if gate.head is None:
+                    self._adopt_tally(record.tally, lead, now)
+                began = record.circuit.outage_began - lead
+                if self._is_witness(record.circuit, began) and now < began + GRACE + 4 * SKEW:
+                    # Success may have come since the parcel was packed: then look again at once.
+                    again = 0.0 if self.overturns(record.circuit, lead) else began + GRACE - now
+                    again = None if again < 0 else min(again, SKEW)
+                if again is None:
+                    self._adopt_circuit(shifted(record.circuit, -lead), now)
+                self.last = record
+            self.joined = True
+        self.stop_waiting()
+        for claim in parcel.claims if parcel else ():
+            claim.answer()
+        return 0.0 if self._claims else again
+
+    def go_without(self) -> None:
+        """Carry on locally, because the record is not this gate's to write."""
+        with self.gate.changing():
+            if self.parcel and self.gate.head is None:
+                self.gate.meter.unsent.add(self.parcel.counts)
+            self.parcel = self.last = None
+        self.stop_waiting()
+
+    def stop_waiting(self) -> None:
+        if not self.joined:
+            with self.gate.changing():
+                self.joined = True
+        joining, self._joining = self._joining, None
+        if joining is not None:
+            joining.answer()
+
+    def _adopt_tally(self, tally: Tally, lead: float, now: float) -> None:
+        meter = self.gate.meter
+        meter.file()
+        meter.tally, meter.offset = tally.copy(), lead
+        meter.tally.add(now + lead, meter.unsent)
+
+    def _adopt_circuit(self, shared: Circuit, now: float) -> None:
+        gate, own = self.gate, self.gate.circuit
+        overturned = any(change.cause == OVERTURNED for change in shared.changes[-1:])
+        if overturned and own.shown is not CLOSED and not own.override and self._failures:
+            self.alone = self.alone or shared.since > own.outage_began
+        reset = any(each.by_operator and each.at > own.outage_began for each in shared.changes)
+        self.alone = self.alone and shared.is_running(CLOSED) and not reset
+        if self.alone:
+            self._journal = Journal()
+            return
+        replay(self._journal.entries(), shared, gate.settings, 0.0)
+        shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
+        # The others' failures trip it by way of the store, which knows if their run has ended.
+        shared.evidence.run = min(shared.evidence.run, self._failures)
+        is_same = (shared.state, shared.shown) == (own.state, own.shown)
+        is_same = is_same and (shared.override is None) == (own.override is None)
+        shared.generation = own.generation + (not is_same)
+        gate.circuit = shared

@@ -1,0 +1,95 @@
+"""How the workers of one server find each other."""
+
+import os
+import signal
+import socket
+import stat
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_MULTIPROCESSING_SERVERS = {"uvicorn", "hypercorn", "granian"}
+
+
+def master_pid() -> int | None:
+    """The master of the server that this process is a worker of, if it is one.
+
+    A bare parent pid or process group would also join the children of any script or pool.
+    """
+    if (gunicorn := sys.modules.get("gunicorn.workers.base")) is not None:
+        # A worker's methods handle its signals, and those can be seen from any thread or greenlet.
+        for number in signal.Signals:
+            worker = getattr(signal.getsignal(number), "__self__", None)
+            if isinstance(worker, gunicorn.Worker) and worker.pid == os.getpid():
+                return int(worker.ppid)
+    if (multiprocessing := sys.modules.get("multiprocessing")) is not None:
+        parent = multiprocessing.parent_process()
+        target = getattr(multiprocessing.current_process(), "_target", None)
+        package = str(getattr(target, "__module__", "")).partition(".")[0]
+        if parent and parent.pid == os.getppid() and package in _MULTIPROCESSING_SERVERS:
+            return int(parent.pid)
+    return None
+
+
+def when_gunicorn_worker_runs(start: Callable[[], None]) -> None:
+    """Just after a fork: if gunicorn is making a worker, call `start` once that is set up.
+
+    With `--preload` none of our code runs in a worker before its first request, and a thread
+    started at the fork would come before gevent's patching and gunicorn's change of user.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "gunicorn.arbiter":
+        frame = frame.f_back
+    worker: Any = frame and frame.f_locals.get("worker")
+    if worker is not None and hasattr(worker, "run") and not getattr(worker, "booted", True):
+        run = worker.run
+
+        def start_and_run() -> Any:
+            start()
+            return run()
+
+        worker.run = start_and_run
+
+
+def file_of(master: int) -> Path:
+    """The server's file, in this user's private directory, which is cleared of dead servers'."""
+    directory = _private_directory()
+    # Containers may share a temporary directory, but not their pids.
+    host = socket.gethostname().encode().hex()[:128]
+    for path in directory.glob(f"{host}-*"):
+        with suppress(OSError, ValueError):
+            _, pid, born = path.name.partition(".")[0].split("-")
+            if _birth(int(pid)) != born:
+                path.unlink()
+    return directory / f"{host}-{master}-{_birth(master)}.sqlite"
+
+
+def _private_directory() -> Path:
+    if sys.platform == "win32":  # where the temporary directory is the user's own
+        (directory := Path(tempfile.gettempdir(), "recloser")).mkdir(exist_ok=True)
+        return directory
+    directory = Path(tempfile.gettempdir(), f"recloser-{os.geteuid()}")
+    directory.mkdir(mode=0o700, exist_ok=True)
+    found = directory.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise PermissionError(f"{directory} is not a directory that only this user can use")
+    return directory
+
+
+def _birth(pid: int) -> str | None:
+    """What tells a process from a later one with its pid, or None if it has ended."""
+    if sys.platform == "linux":
+        with suppress(FileNotFoundError, ProcessLookupError):
+            state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return None if state == b"Z" else fields[18].decode()
+        return None
+    if sys.platform != "win32":  # where signal 0 would interrupt the process
+        try:
+            os.kill(pid, 0)
+        except OSError:
+            return None
+    return "0"

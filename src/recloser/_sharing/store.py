@@ -1,0 +1,41 @@
+"""What a store must do. It knows nothing about breakers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+HEARTBEAT = 1.0  # seconds between a worker's signs of life
+PRESENCE = 3.0  # seconds after the last one that it still counts
+IDLE_LIFE = 24 * 3600.0
+
+
+class Poll(NamedTuple):
+    now: float  # the store's clock, near Unix time, which every time in a record is on
+    cursor: int
+    news: list[str]  # the keys that were announced after the cursor given
+    workers: int
+    remembered: bool  # False if the store has lost this worker, and so perhaps everything
+
+
+class Swap(NamedTuple):
+    key: str
+    old: bytes | None
+    new: bytes
+    life: float | None  # seconds until it expires
+    announce: bool
+
+
+class Store(Protocol):
+    """Small records in one namespace. Any method may raise; only one thread calls them."""
+
+    def poll(self, worker: str, cursor: int) -> Poll:
+        """Count the worker as present, and say what is new."""
+
+    def read(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    def swap(self, swaps: Sequence[Swap]) -> list[bool]:
+        """Replace each record, atomically, if it is still `old`."""
+
+    def leave(self, worker: str) -> None: ...
+
+    def close(self) -> None:
+        """Let go of the connection. The next call makes a new one."""

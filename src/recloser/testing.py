@@ -1,0 +1,77 @@
+"""For the tests of programs that use Recloser."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from ._core import checks
+from ._core.breaker import Controls
+from ._core.checks import Duration
+from ._core.events import KINDS, Event, Kind
+from ._registry.registry import Registry
+
+__all__ = ["ManualClock", "collect_events", "held_open", "renew", "skip_retry_waits"]
+
+
+class ManualClock:
+    """A clock for `clock=` that moves only when it is told to."""
+
+    def __init__(self, start: float = 0.0) -> None:
+        self._now = float(start)
+
+    def __call__(self) -> float:
+        return self._now
+
+    def advance(self, seconds: Duration) -> None:
+        if seconds not in (0, timedelta(0)):
+            self._now += checks.duration("advance", seconds)
+
+
+@contextmanager
+def held_open(breaker: Controls) -> Iterator[None]:
+    """Have a breaker or a family reject every call in the block, then be as it was."""
+    gate = breaker._gate
+    with gate.changing():
+        before = gate.circuit.override
+    breaker.force_open("held open by a test")
+    try:
+        yield
+    finally:
+        with gate.changing() as now:
+            gate.circuit.restore(before, now)
+            if gate.link:
+                gate.link.forced(now, before)
+
+
+@contextmanager
+def collect_events(source: Registry | Controls, *kinds: Kind) -> Iterator[list[Event]]:
+    """Gather the events of the block in a list: those of these kinds, or else all."""
+    events: list[Event] = []
+    with ExitStack() as stack:
+        for kind in kinds or KINDS:
+            stack.callback(source.off, kind, source.on(kind, lambda event: events.append(event)))
+        yield events
+
+
+@contextmanager
+def skip_retry_waits(source: Registry | Controls) -> Iterator[None]:
+    """Retry at once in the block. The number of attempts is unchanged."""
+    breakers = [source[name] for name in source] if isinstance(source, Registry) else [source]
+    gates = {breaker._gate.head or breaker._gate for breaker in breakers}
+    before = {gate: gate.skips_waits for gate in gates}
+    for gate in gates:
+        gate.skips_waits = True
+    try:
+        yield
+    finally:
+        for gate, skipped in before.items():
+            gate.skips_waits = skipped
+
+
+def renew(registry: Registry) -> None:
+    """Make every breaker as it was when it was registered, and stop sharing.
+
+    States, overrides, counts, retry budgets, families' keys and `configure` are undone. The
+    breakers are the same objects, so decorated functions go on working, and listeners stay.
+    """
+    registry._renew()
