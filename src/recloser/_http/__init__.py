@@ -1,0 +1,1 @@
+"""Every HTTP decision, with no framework. The adapters only translate."""

@@ -1,0 +1,59 @@
+"""An operator's order to open, close or reset a breaker."""
+
+import json
+from typing import NamedTuple
+
+from .._core import checks
+from .._core.breaker import Controls
+from .._core.events import log
+from .._registry import config
+
+LARGEST_BODY = 16 * 1024
+ACTIONS = ("open", "close", "reset")
+
+
+class Order(NamedTuple):
+    action: str
+    reason: str | None
+    duration: float | None
+
+
+def parse(body: bytes) -> Order:
+    """Read a request's body, or raise a ValueError that says what is wrong with it."""
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the body is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError('the body must be a JSON object, such as {"action": "open"}')
+    for field in fields:
+        if field not in Order._fields:
+            raise ValueError(f"there is no field {field!r}; {checks.nearest(field, Order._fields)}")
+    action = str(fields.get("action")).strip().lower()
+    if action not in ACTIONS:
+        raise ValueError(f"action takes open, close or reset, not {fields.get('action')!r}")
+    duration = fields.get("duration")
+    if isinstance(duration, str):
+        duration = config.seconds("duration", duration) if duration.strip() else None
+    if action == "reset" and duration is not None:
+        raise ValueError("reset takes no duration; it lifts an override at once")
+    try:
+        seconds = None if duration is None else checks.duration("duration", duration)
+        return Order(action, checks.reason(fields.get("reason")) or None, seconds)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def carry_out(order: Order, breaker: Controls) -> None:
+    log.warning(
+        "Operator's order for breaker %r: %s, duration %s, reason %r",
+        breaker.name,
+        order.action,
+        order.duration,
+        order.reason,
+    )
+    if order.action == "reset":
+        breaker.reset()
+    else:
+        force = breaker.force_open if order.action == "open" else breaker.force_closed
+        force(order.reason, order.duration)

@@ -1,0 +1,171 @@
+"""The status route: who may ask it what, and in which form it answers."""
+
+import hmac
+from collections.abc import Generator
+from typing import NamedTuple
+from urllib.parse import parse_qs
+
+from .._core import checks
+from .._core.link import Wait
+from .._core.reading import Reading
+from .._registry import config
+from .._registry.registry import Registry, Survey
+from . import control, dashboard, status
+from .replies import Reply, json_reply, problem, reply, retry_after
+
+FORMATS = ("json", "html", "prometheus")
+_CHALLENGE = {"WWW-Authenticate": 'Bearer realm="recloser"'}
+_VARY = {"Vary": "Accept, Authorization"}
+
+
+class Request(NamedTuple):
+    """Headers are latin-1 text, and empty if absent. `path` has no mount prefix."""
+
+    method: str
+    path: str
+    query: str
+    accept: str
+    authorization: str
+    content_length: str
+
+
+# An adapter drives this. For a Wait it waits and sends b"". For a number it sends up to that many
+# bytes of the request's body.
+Conversation = Generator[Wait | int, bytes, Reply]
+
+
+class Endpoint:
+    def __init__(self, registry: Registry, path: str, token: str | None, *, private: bool) -> None:
+        if not (isinstance(path, str) and path.startswith("/") and path.strip("/")):
+            raise ValueError(
+                f"status_path takes a path such as '/_breakers', or None, not {path!r}"
+            )
+        if token is not None and not isinstance(token, str):
+            raise TypeError(f"token takes text, not {type(token).__name__}")
+        token = config.variable("RECLOSER_TOKEN") if token is None else token.strip()
+        if checks.flag("private", private) and not token:
+            raise ValueError("private=True needs a token: pass token=, or set RECLOSER_TOKEN")
+        self.path = path.rstrip("/")
+        self._registry, self._private = registry, private
+        self._token = token.encode() if token else None
+
+    def owns(self, path: str) -> bool:
+        return path == self.path or path.startswith(self.path + "/")
+
+    def answer(self, request: Request) -> Conversation:
+        name = request.path[len(self.path) + 1 :]
+        if name not in self._registry:
+            name = name.removesuffix("/")
+        methods = ("GET", "HEAD", "POST") if name and self._token else ("GET", "HEAD")
+        if request.method not in methods:
+            off = request.method == "POST" and not self._token
+            detail = "The controls are off: no token is set." if off else "Use another method."
+            return problem(405, detail, {"Allow": ", ".join(methods)})
+        if request.method == "POST":
+            return (yield from self._control(request, name))
+        answer = yield from self._read(request, name)
+        return answer._replace(body=b"") if request.method == "HEAD" else answer
+
+    def _is_trusted(self, request: Request) -> bool:
+        scheme, _, given = request.authorization.strip().partition(" ")
+        if self._token is None or scheme.lower() != "bearer":
+            return False
+        return hmac.compare_digest(given.strip(" ").encode("latin-1", "replace"), self._token)
+
+    def _survey(self) -> Generator[Wait, bytes, Survey]:
+        if wait := self._registry._sharer.survey():
+            yield wait
+        return self._registry._snapshot()
+
+    def _read(self, request: Request, name: str) -> Conversation:
+        query = parse_qs(request.query, keep_blank_values=True)
+        form = query.get("format", [""])[-1].strip().lower() or _preferred(request.accept)
+        trusted = self._is_trusted(request)
+        if self._private and not trusted:
+            # The page holds no data, and is where a person types the token.
+            return dashboard.page(401, _CHALLENGE | _VARY) if form == "html" else _unauthorized()
+        if form not in FORMATS:
+            return problem(400, f"There is no format {form!r}; {checks.nearest(form, FORMATS)}")
+        if name and name not in self._registry:
+            return _unknown(name)
+        if form == "html" and not name:
+            return dashboard.page(200, _VARY)
+        coverage, readings = yield from self._survey()
+        readings = [reading for reading in readings if reading.name == name or not name]
+        if form == "prometheus":
+            return _metrics(Survey(coverage, readings), request.accept)
+        detail = "detail" in query
+        breakers = {r.name: status.describe(r, trusted=trusted, detail=detail) for r in readings}
+        document = {"status": status.overall(readings), **status.covering(coverage)}
+        if detail:
+            document |= {"controls": self._token is not None, "authorized": trusted}
+        document |= {"name": name, **breakers[name]} if name else {"breakers": breakers}
+        if down := [reading for reading in readings if status.is_down(reading)]:
+            wait = max(reading.retry_after or 0 for reading in down)
+            return json_reply(503, document, _VARY | retry_after(wait))
+        return json_reply(200, document, _VARY)
+
+    def _control(self, request: Request, name: str) -> Conversation:
+        if not self._is_trusted(request):
+            return _unauthorized()
+        if name not in self._registry:
+            return _unknown(name)
+        length, limit = request.content_length.strip(), control.LARGEST_BODY
+        if length and not length.isdecimal():
+            return problem(400, "Content-Length is not a number.")
+        if float(length or 0) > limit or len(body := (yield limit + 1)) > limit:
+            return problem(413, f"The body is over {limit} bytes.")
+        try:
+            order = control.parse(body)
+        except ValueError as error:
+            return problem(400, str(error))
+        breaker = self._registry[name]
+        control.carry_out(order, breaker)
+        coverage, readings = yield from self._survey()
+        reading: Reading = next(each for each in readings if each.name == name)
+        shared = self._registry._sharer.is_delivered(breaker._gate)
+        if shared:
+            detail = "The store has it, and so every worker will in a moment."
+        elif coverage.store == "memory":
+            detail = "It holds in this process, which shares with no other."
+        else:
+            detail = "It did not reach the other workers: the store cannot be used. It holds here."
+        document = {"name": name, "action": order.action, "shared": shared, "detail": detail}
+        document |= status.covering(coverage) | status.describe(reading, trusted=True)
+        return json_reply(200, document)
+
+
+def _preferred(accept: str) -> str:
+    """The format that an Accept header ranks highest; of equals, the first."""
+    best, form = 0.0, "json"
+    for offer in accept.lower().replace(" ", "").split(","):
+        media, *parameters = offer.split(";")
+        options = dict(parameter.partition("=")[::2] for parameter in parameters)
+        weight = options.get("q", "1")
+        quality = float(weight) if weight.replace(".", "", 1).isdecimal() else 0.0
+        offered = {
+            "application/json": "json",
+            "text/html": "html",
+            "application/openmetrics-text": "prometheus",
+            "text/plain": "prometheus" if "version" in options else None,
+        }.get(media)
+        if offered and quality > best:
+            best, form = quality, offered
+    return form
+
+
+def _metrics(survey: Survey, accept: str) -> Reply:
+    try:
+        from .exposition import expose
+    except ModuleNotFoundError as error:
+        return problem(501, str(error))
+    content_type, body = expose(survey, accept)
+    return reply(200, content_type, body, _VARY)
+
+
+def _unauthorized() -> Reply:
+    return problem(401, "Send the token as Authorization: Bearer <token>.", _CHALLENGE)
+
+
+def _unknown(name: str) -> Reply:
+    return problem(404, f"No breaker is registered as {name!r}.")

@@ -1,0 +1,80 @@
+"""The options that all four adapters take, checked once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
+
+from .._core.errors import BreakerError
+from .._core.events import log
+from .._registry.family import Family
+from .._registry.registry import Registry, UnknownBreakerError
+from .endpoint import Endpoint
+from .routes import Routes
+
+STATUS_PATH = "/_breakers"
+ANY = "*"
+
+
+class AdapterOptions(TypedDict, total=False):
+    """The options besides `fallbacks`, whose type depends on the adapter."""
+
+    routes: Mapping[str, str] | None
+    status_path: str | None
+    token: str | None
+    private: bool
+
+
+class Policy:
+    def __init__(
+        self,
+        registry: Registry,
+        fallbacks: Mapping[str, Callable[..., Any]] | None,
+        *,
+        routes: Mapping[str, str] | None = None,
+        status_path: str | None = STATUS_PATH,
+        token: str | None = None,
+        private: bool = False,
+    ) -> None:
+        if not isinstance(registry, Registry):
+            raise TypeError(f"registry takes a recloser.Registry, not {registry!r}")
+        for option, given in (("fallbacks", fallbacks), ("routes", routes)):
+            if given is not None and not isinstance(given, Mapping):
+                raise TypeError(f"{option} takes a dict, not {given!r}")
+        self.registry = registry
+        self._fallbacks: dict[str, Callable[..., Any]] = {}
+        for name, fallback in (fallbacks or {}).items():
+            self.add_fallback(name, fallback)
+        gates = {}
+        for route, name in (routes or {}).items():
+            self._check_name("routes", name)
+            if isinstance(registry._entry(name), Family):
+                raise TypeError(f"routes: {name!r} is a family, and a route has no key for it")
+            gates[route] = registry[name]._gate
+        self.routes = Routes(gates) if gates else None
+        self.endpoint = None
+        if status_path is not None:
+            self.endpoint = Endpoint(registry, status_path, token, private=private)
+        registry._report_strays()
+
+    def add_fallback(self, name: str, fallback: Callable[..., Any]) -> None:
+        if name != ANY:
+            self._check_name("fallbacks", name)
+        if not callable(fallback):
+            raise TypeError(f"the fallback for {name!r} must be a function, not {fallback!r}")
+        self._fallbacks[name] = fallback
+
+    def take_fallback(self, error: BreakerError) -> Callable[..., Any] | None:
+        """The fallback for this error, if there is one. Listeners are told that it runs."""
+        fallback = self._fallbacks.get(error.name, self._fallbacks.get(ANY))
+        if fallback is not None and error.name in self.registry:
+            self.registry[error.name]._gate.fell_back(error)
+        return fallback
+
+    def _check_name(self, option: str, name: str) -> None:
+        try:
+            self.registry._entry(name)
+        except UnknownBreakerError as error:
+            raise ValueError(f"{option}: {error}") from None
+
+
+def log_broken_fallback(error: BreakerError) -> None:
+    log.exception("The fallback for breaker %r raised", error.name)

@@ -1,0 +1,68 @@
+"""The responses that Recloser makes itself."""
+
+import json
+import math
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from .._core.errors import BreakerError, CallTimeoutError, CircuitOpenError, leaves
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: list[tuple[str, str]]
+    body: bytes
+
+    @property
+    def status_line(self) -> str:
+        return f"{self.status} {HTTPStatus(self.status).phrase}"
+
+
+def reply(
+    status: int, content_type: str, body: bytes, headers: Mapping[str, str] | None = None
+) -> Reply:
+    always = {
+        "Content-Type": content_type,
+        "Content-Length": str(len(body)),
+        "Cache-Control": "no-store",
+        "X-Content-Type-Options": "nosniff",
+    }
+    return Reply(status, [*always.items(), *(headers or {}).items()], body)
+
+
+def json_reply(status: int, document: Any, headers: Mapping[str, str] | None = None) -> Reply:
+    return reply(status, "application/json", json.dumps(document).encode() + b"\n", headers)
+
+
+def problem(
+    status: int, detail: str, headers: Mapping[str, str] | None = None, **members: object
+) -> Reply:
+    """An RFC 9457 problem."""
+    title = HTTPStatus(status).phrase
+    document = {"type": "about:blank", "title": title, "status": status, "detail": detail}
+    body = json.dumps(document | members).encode() + b"\n"
+    return reply(status, "application/problem+json", body, headers)
+
+
+def retry_after(seconds: float | None) -> dict[str, str]:
+    # Rounding first keeps a float's last digit from making 30 s into 31.
+    return {"Retry-After": str(max(1, math.ceil(round(seconds or 0, 6))))}
+
+
+def refusal(error: BreakerError) -> Reply:
+    """The answer to a breaker error that has no fallback. It says nothing of the error's own."""
+    if isinstance(error, CallTimeoutError):
+        return problem(504, "A dependency did not answer in time.", breaker=error.name)
+    if isinstance(error, CircuitOpenError):
+        detail, wait = "A dependency is unavailable.", error.retry_after
+    else:
+        detail, wait = "A dependency has too many calls in progress.", None
+    return problem(503, detail, retry_after(wait), breaker=error.name)
+
+
+def breaker_error(error: BaseException | None) -> BreakerError | None:
+    """The breaker error to answer for, if that is all there is to this exception or group."""
+    found = [] if error is None else leaves(error)
+    ours = [leaf for leaf in found if isinstance(leaf, BreakerError)]
+    return ours[0] if ours and len(ours) == len(found) else None

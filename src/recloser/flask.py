@@ -1,0 +1,189 @@
+"""The Flask extension."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeVar, Unpack
+from weakref import WeakSet
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from ._core.deadlines import run_blocking
+from ._core.errors import BreakerError
+from ._core.permit import Permit
+from ._core.verdicts import SUCCESS
+from ._extras import needs
+from ._http.endpoint import Endpoint
+from ._http.policy import AdapterOptions, Policy, log_broken_fallback
+from ._http.replies import breaker_error, refusal
+from ._http.routes import Routes, responded
+from ._registry import config
+from ._registry.registry import Registry
+from .wsgi import GuardedBody, path_of, serve_status
+
+with needs("flask"):
+    from flask import Flask, Response, request
+    from flask.typing import ResponseReturnValue
+    from werkzeug.exceptions import HTTPException
+
+__all__ = ["Recloser"]
+
+Fallback = Callable[[BreakerError], ResponseReturnValue | Awaitable[ResponseReturnValue]]
+F = TypeVar("F", bound=Fallback)
+
+_KEYS = ("breakers", "store", "namespace", "fallbacks", *AdapterOptions.__annotations__)
+_PERMIT, _ERROR = "recloser.permit", "recloser.error"
+
+
+class Recloser:
+    """Turns breaker errors into responses, guards routes, and serves the status route.
+
+    An option that is left out is read from `app.config`, as `RECLOSER_` and its name in capitals.
+
+    Args:
+        registry: Left out, the extension makes its own.
+        fallbacks: For a breaker's name, or `"*"` for the rest, a function of the error that
+            gives whatever a view may return.
+        routes: For a path such as `"/reports/<id>"`, the breaker that its requests go through.
+        status_path: Where the status is served. None turns it off.
+        token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
+        private: Whether reading the status takes the token too.
+    """
+
+    def __init__(
+        self,
+        registry: Registry | None = None,
+        *,
+        app: Flask | None = None,
+        fallbacks: Mapping[str, Fallback] | None = None,
+        **options: Unpack[AdapterOptions],
+    ) -> None:
+        if isinstance(registry, Flask):
+            raise TypeError("the first argument is the registry; pass the app as Recloser(app=app)")
+        self.registry = Registry() if registry is None else registry
+        self._fallbacks, self._options = dict(fallbacks or {}), options
+        self._policies: WeakSet[Policy] = WeakSet()
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Flask) -> None:
+        """Protect an app. The breakers that the fallbacks and routes name must exist by now."""
+        if "recloser" in app.extensions:
+            raise RuntimeError("this app has a Recloser already; give it one, once")
+        options: dict[str, Any] = {**_configure(self.registry, app.config), **self._options}
+        fallbacks = {**options.pop("fallbacks", {}), **self._fallbacks}
+        policy = Policy(self.registry, fallbacks, **options)
+        self._policies.add(policy)
+        app.extensions["recloser"] = self
+        _answer_errors(app, policy)
+        if policy.routes:
+            _guard_routes(app, policy.routes)
+        if policy.endpoint:
+            _serve_status(app, policy.endpoint)
+
+    def fallback(self, name: str) -> Callable[[F], F]:
+        """Decorate the function that answers for this breaker, or with `"*"` for the rest."""
+        if not isinstance(name, str):
+            raise TypeError('fallback takes a breaker\'s name, as in @breakers.fallback("search")')
+
+        def register(fallback: F) -> F:
+            for policy in self._policies:
+                policy.add_fallback(name, fallback)
+            self._fallbacks[name] = fallback
+            return fallback
+
+        return register
+
+
+def _configure(registry: Registry, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the registry its part of `app.config`, and return the adapter's options from it."""
+    found = config.prefixed(settings, "RECLOSER_", _KEYS)
+    registry._share(found.pop("store", None), found.pop("namespace", None))
+    registry._configure("RECLOSER_BREAKERS", found.pop("breakers", {}))
+    return found
+
+
+def _answer_errors(app: Flask, policy: Policy) -> None:
+    """Step in ahead of the handlers, since a blueprint's catch-all would beat one of ours."""
+    handle = app.handle_user_exception
+
+    def handle_user_exception(raised: Exception) -> Any:
+        if (error := breaker_error(raised)) is None:
+            return handle(raised)
+        if permit := request.environ.get(_PERMIT):
+            permit.raised(raised)
+        if handler := _own_handler(app, error):
+            return app.ensure_sync(handler)(error)
+        if fallback := policy.take_fallback(error):
+            try:
+                return app.make_response(app.ensure_sync(fallback)(error))
+            except Exception:
+                log_broken_fallback(error)
+        status, headers, body = refusal(error)
+        return app.response_class(body, status, headers)
+
+    app.handle_user_exception = handle_user_exception  # type: ignore[method-assign,assignment]
+
+
+def _own_handler(app: Flask, error: BreakerError) -> Callable[..., Any] | None:
+    """The app's handler for breaker errors in particular, found in Flask's order."""
+    for blueprint in (*request.blueprints, None):
+        handlers = app.error_handler_spec[blueprint][None]
+        for kind in type(error).__mro__:
+            if issubclass(kind, BreakerError) and kind in handlers:
+                return handlers[kind]
+    return None
+
+
+def _guard_routes(app: Flask, routes: Routes) -> None:
+    """Admit around the view, and judge the response that the handlers make of it."""
+    dispatch, dispatch_fully = app.dispatch_request, app.full_dispatch_request
+
+    def dispatch_request() -> ResponseReturnValue:
+        current = request._get_current_object()  # type: ignore[attr-defined]
+        if (gate := routes.match(current.path)) is None:
+            return dispatch()
+        permit = current.environ[_PERMIT] = gate.admit()
+        try:
+            return run_blocking(permit, dispatch)
+        except Exception as error:
+            if not isinstance(error, HTTPException):
+                current.environ[_ERROR] = error
+            raise
+
+    def full_dispatch_request() -> Response:
+        environ = request._get_current_object().environ  # type: ignore[attr-defined]
+        try:
+            response = dispatch_fully()
+        except BaseException as error:
+            if permit := environ.get(_PERMIT):
+                permit.raised(error)
+            raise
+        finally:
+            permit, handled = environ.pop(_PERMIT, None), environ.pop(_ERROR, None)
+        if permit is not None:
+            _judge(permit, response, handled)
+        return response
+
+    app.dispatch_request = dispatch_request  # type: ignore[method-assign]
+    app.full_dispatch_request = full_dispatch_request  # type: ignore[method-assign]
+
+
+def _judge(permit: Permit, response: Response, handled: Exception | None) -> None:
+    if handled is not None and response.status_code >= 500:
+        permit.raised(handled)  # so that `ignore` holds under a catch-all handler too
+    responded(permit, response.status_code)
+    if response.is_streamed and not response.direct_passthrough and not permit.done:
+        response.response = GuardedBody(response.response, permit)
+    else:
+        permit.settle(SUCCESS)
+
+
+def _serve_status(app: Flask, endpoint: Endpoint) -> None:
+    """Answer ahead of Flask, so that its sessions, logins and CSRF checks do not get in the way."""
+    wsgi_app = app.wsgi_app
+
+    def with_status(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if endpoint.owns(path_of(environ)):
+            return serve_status(endpoint, environ, start_response)
+        return wsgi_app(environ, start_response)
+
+    with_status.app = app  # type: ignore[attr-defined]
+    app.wsgi_app = with_status  # type: ignore[method-assign]
