@@ -1,6 +1,7 @@
 """`call_timeout`: cancelling an async call, and leaving a blocking one behind."""
 
 import contextvars
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from . import loops
+from .alarm import Alarm
 from .errors import BulkheadFullError, CallTimeoutError
 from .events import log
 from .permit import Permit
@@ -20,16 +22,9 @@ MOST_ABANDONED = 64
 class Deadline:
     """Cancels the async code inside it after `seconds`, and raises the permit's timeout."""
 
-    __slots__ = (
-        "_cancelling",
-        "_error",
-        "_expired",
-        "_permit",
-        "_scope",
-        "_seconds",
-        "_task",
-        "_timer",
-    )
+    _expired = False
+    _alarm: Alarm | None = None
+    _scope: Any = None
 
     def __init__(
         self,
@@ -37,31 +32,37 @@ class Deadline:
         seconds: float | None,
         error: type[CallTimeoutError] = CallTimeoutError,
     ) -> None:
-        self._permit, self._seconds, self._error = permit, seconds, error
-        self._expired = False
-        self._timer: Any = None
-        self._scope: Any = None
+        self._permit = permit
+        self._seconds = seconds
+        self._error = error
 
     def __enter__(self) -> Self:
-        if self._seconds is None:
+        if (seconds := self._seconds) is None:
             return self
-        if (task := loops.asyncio_task()) is not None:
-            self._task, self._cancelling = task, task.cancelling()
-            self._timer = task.get_loop().call_later(self._seconds, self._expire)
-        else:
-            self._scope = sys.modules["trio"].move_on_after(self._seconds).__enter__()
+        if (task := loops.asyncio_task()) is None:
+            self._scope = sys.modules["trio"].move_on_after(seconds).__enter__()
+            return self
+        alarm, loop = self._permit.gate.alarm, task.get_loop()
+        if alarm is None or alarm.loop is not loop or alarm.seconds != seconds:
+            alarm = Alarm(loop, seconds)
+            if seconds == self._permit.settings.call_timeout:
+                self._permit.gate.alarm = alarm
+        self._task, self._cancelling, self._alarm = task, task.cancelling(), alarm
+        alarm.add(self)
         return self
 
-    def _expire(self) -> None:
+    def expire(self) -> None:
         self._expired = True
         self._task.cancel()
 
     def lift(self) -> None:
         """Let the code run on for as long as it takes."""
-        if self._timer is not None:
-            self._timer.cancel()
+        if (alarm := self._alarm) is not None:
+            alarm.pending.pop(self, None)
+            if alarm is not self._permit.gate.alarm and not alarm.pending:
+                alarm.stop()
         elif self._scope is not None:
-            self._scope.deadline = float("inf")
+            self._scope.deadline = math.inf
 
     def __exit__(
         self,
@@ -69,18 +70,15 @@ class Deadline:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            if not self._expired:
-                return
-            only_ours = self._task.uncancel() <= self._cancelling
-            ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)
-        elif self._scope is not None:
+        if self._scope is not None:
             ours = self._scope.__exit__(kind, error, traceback)
             if not self._scope.cancel_called:
                 return
+        elif self._expired:
+            only_ours = self._task.uncancel() <= self._cancelling
+            ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)
         else:
-            return
+            return self.lift()
         timeout = self._permit.timed_out(self._error)
         # The caller's own cancellation, and an exit, outrank the timeout.
         if ours or error is None or isinstance(error, Exception):

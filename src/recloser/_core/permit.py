@@ -1,15 +1,16 @@
 """The right to make one call. It is settled once, in the generation that admitted it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from .errors import CallTimeoutError
 from .link import Wait
 from .nesting import Enclosure, enclosures
 from .settings import Settings
-from .verdicts import FAILURE, Outcome, judge_error, judge_result, retry_after_of
+from .verdicts import FAILURE, SUCCESS, Outcome, judge_error, judge_result, retry_after_of
 
 if TYPE_CHECKING:
     from .gate import Gate
+    from .keeper import Keeper
 
 BATCH = 512
 
@@ -48,7 +49,10 @@ class Permit(Enclosure):
         self.started = started
 
     def returned(self, result: object) -> None:
-        self.settle(judge_result(self.settings, result), result)
+        if self.settings.fail_if is None:
+            self.gate.settle(self, SUCCESS, None)
+        else:
+            self.settle(judge_result(self.settings, result), result)
 
     def raised(self, error: BaseException) -> None:
         if not self.done:
@@ -91,8 +95,8 @@ class Lane:
 
     __slots__ = ("clock", "durations", "expires", "failures", "gate", "generation", "latest")
 
-    def __init__(self, gate: "Gate", generation: int, failures: int, now: float) -> None:
-        self.gate = gate
+    def __init__(self, gate: "Keeper", generation: int, failures: int, now: float) -> None:
+        self.gate = cast("Gate", gate)
         self.clock = gate.clock
         self.durations = gate.durations
         self.generation = generation
@@ -105,7 +109,7 @@ class Lane:
             self.latest = now
             self.durations.append(now - started)
         else:
-            self.permit(started).settle(Outcome.SUCCESS)
+            self.permit(started).settle(SUCCESS)
 
     def permit(self, started: float) -> Permit:
         permit = Permit(self.gate, self.generation, started)

@@ -166,8 +166,10 @@ class Replica:
 
     def has_news(self) -> bool:
         gate = self.gate
-        if self.parcel or gate.has_uncounted:
+        if self.parcel:
             return True
+        if gate.has_uncounted:
+            gate.refresh()
         if gate.head is None:
             return bool(self._journal) or gate.meter.has_unsent
         # A family's key has no record until it has trouble.
