@@ -10,8 +10,10 @@ from .settings import Settings
 
 # The self-tuned threshold: the shortest run with these odds at the recent error rate.
 ODDS = 1e-6
-SHORTEST_RUN, LONGEST_RUN = 5, 16
-MEMORY = 0.99  # what each call leaves of the error rate before it: about the last 100 calls count
+SHORTEST_RUN, LONGEST_RUN = 5, 15
+# What each call leaves of the error rate before it, over about the last 20 calls and the last 100.
+# The higher rate counts: the first is quick to see a brownout begin, and the second is steady.
+MEMORIES = (0.95, 0.99)
 
 SHORTEST_WAIT, LONGEST_WAIT = 1.0, 60.0
 JITTER = 0.1
@@ -30,21 +32,21 @@ class Evidence:
     run_began: float = 0.0
     last_failure: float = -math.inf
     last_success: float = -math.inf
-    # Leaves out the run in progress, which is on trial and must not raise its own bar.
-    error_rate: float = 0.0
+    # These leave out the run in progress, which is on trial and must not raise its own bar.
+    error_rates: tuple[float, ...] = (0.0,) * len(MEMORIES)
     # [start, calls, failures] for each slice of the window that saw a call, oldest first.
     window: list[list[float]] = field(default_factory=list)
 
     def succeeded(self, at: float, calls: int, settings: Settings) -> None:
         if self.run and at >= self.run_began:
             self._end_run(at)
-        self.error_rate *= MEMORY**calls
+        self._average(0.0, calls)
         self.last_success = max(self.last_success, at)
         self._slide(at, calls, 0, settings)
 
     def failed(self, at: float, settings: Settings) -> None:
         if at < self.last_success:
-            self._excuse(1)
+            self._average(1.0, 1)
         else:
             self.run_began = min(self.run_began, at) if self.run else at
             self.run += 1
@@ -57,7 +59,7 @@ class Evidence:
             if self.run >= settings.failure_threshold:
                 return f"{self.run} failures in a row" if self.run > 1 else "1 failure"
         elif settings.failure_rate is None and self.run >= self.tuned_threshold():
-            rate = f"{self.error_rate:.0%}"
+            rate = f"{max(self.error_rates):.0%}"
             return f"{self.run} failures in a row, too many for a recent error rate of {rate}"
         if settings.failure_rate is not None:
             calls, failures = self._window_totals()
@@ -66,7 +68,7 @@ class Evidence:
         return None
 
     def tuned_threshold(self) -> int:
-        rate = min(max(self.error_rate, ODDS), 0.5)
+        rate = min(max(*self.error_rates, ODDS), 0.5)
         return min(max(math.ceil(math.log(ODDS, rate)), SHORTEST_RUN), LONGEST_RUN)
 
     def is_on_brink(self, settings: Settings) -> bool:
@@ -87,11 +89,12 @@ class Evidence:
         if at < self.last_failure:
             later = (self.last_failure - at) / (self.last_failure - self.run_began)
             after = math.ceil(later * (self.run - 1))
-        self._excuse(self.run - after)
+        self._average(1.0, self.run - after)
         self.run, self.run_began = after, at
 
-    def _excuse(self, failures: int) -> None:
-        self.error_rate = 1 - (1 - self.error_rate) * MEMORY**failures
+    def _average(self, value: float, calls: int) -> None:
+        pairs = zip(self.error_rates, MEMORIES, strict=True)
+        self.error_rates = tuple(value + (rate - value) * memory**calls for rate, memory in pairs)
 
     def _slide(self, at: float, calls: int, failures: int, settings: Settings) -> None:
         if settings.failure_rate is None:
@@ -115,6 +118,7 @@ def open_wait(settings: Settings, outage: float, retry_after: float | None = Non
         return settings.open_timeout
     if retry_after is not None:
         return min(max(retry_after, SHORTEST_WAIT), LONGEST_WAIT)
-    # The square root balances the probes that an outage costs against the delay after it.
-    wait = max(SHORTEST_WAIT, min(outage / 5, math.sqrt(max(outage, 0.0)), LONGEST_WAIT))
+    # Fast growth saves probes at first. Slow growth after that keeps recovery prompt, even when
+    # a probe or two are unlucky.
+    wait = max(SHORTEST_WAIT, min(outage / 4, 4 + outage / 25, LONGEST_WAIT))
     return min(wait * random.uniform(1 - JITTER, 1 + JITTER), LONGEST_WAIT)

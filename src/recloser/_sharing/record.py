@@ -6,7 +6,7 @@ from typing import Any
 
 from .._core.circuit import Change, Circuit, Override, State
 from .._core.tally import BOUNDS, PLOTTED, Counts, Tally
-from .._core.trip import Evidence
+from .._core.trip import MEMORIES, Evidence
 
 VERSION = 1
 LARGEST = 256 * 1024
@@ -54,7 +54,7 @@ def shifted(circuit: Circuit, by: float) -> Circuit:
             evidence.run_began + by,
             evidence.last_failure + by,
             evidence.last_success + by,
-            evidence.error_rate,
+            evidence.error_rates,
             [[start + by, calls, failures] for start, calls, failures in evidence.window],
         ),
     )
@@ -79,7 +79,7 @@ def encode(record: Record) -> bytes:
         "run_began": evidence.run_began,
         "last_failure": max(evidence.last_failure, 0),
         "last_success": max(evidence.last_success, 0),
-        "error_rate": evidence.error_rate,
+        "error_rates": evidence.error_rates,
         "window": evidence.window,
         "calls": tally.total.calls,
         "latency": tally.total.latency,
@@ -113,7 +113,7 @@ def _record(it: Any) -> Record:
         run_began=_number(it["run_began"]),
         last_failure=_number(it["last_failure"]),
         last_success=_number(it["last_success"]),
-        error_rate=min(abs(_number(it["error_rate"])), 1.0),
+        error_rates=tuple(_share(it["error_rates"][each]) for each in range(len(MEMORIES))),
         window=[[_number(at), _count(calls), _count(bad)] for at, calls, bad in it["window"]],
     )
     circuit = Circuit(
@@ -174,6 +174,12 @@ def _count(value: object) -> int:
 
 def _number(value: Any) -> float:
     if not abs(value) < 1e11:  # NaN fails this too
+        raise ValueError(value)
+    return float(value)
+
+
+def _share(value: Any) -> float:
+    if not 0 <= value <= 1:
         raise ValueError(value)
     return float(value)
 
