@@ -1,0 +1,162 @@
+"""An aiohttp `ClientSession`. It returns at the headers, so every body is followed."""
+
+import asyncio
+import weakref
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from traceback import walk_tb
+from typing import Any
+
+import aiohttp
+from aiohttp.http import HttpProcessingError
+
+from .._core.deadlines import Deadline
+from .._core.verdicts import FAILURE, IGNORED, SUCCESS, Outcome
+from ._exchange import Breaker, Errors, Exchange
+
+
+def adapt(_library: object, session: Any, breaker: Breaker) -> Callable[..., Any]:
+    def send(unguarded: Callable[..., Any], method: str, str_or_url: Any, **options: Any) -> Any:
+        try:
+            url = session._build_url(str_or_url)
+        except (TypeError, ValueError):
+            return unguarded(method, str_or_url, **options)  # which says what is wrong with it
+        return _Exchange(breaker, session, method, url, options).through(unguarded, str_or_url)
+
+    return send
+
+
+class _Exchange(Exchange):
+    errors = Errors(
+        refusal=aiohttp.ClientConnectionError,
+        timeout=aiohttp.ServerTimeoutError,
+        status=aiohttp.ClientResponseError,
+        faults=(aiohttp.ClientError, HttpProcessingError),
+        mistakes=(aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError),
+    )
+
+    def __init__(
+        self, breaker: Breaker, session: Any, method: str, url: object, options: dict[str, Any]
+    ) -> None:
+        super().__init__(breaker, method, url, self._send)
+        asked = options.get("raise_for_status")
+        self._check = session.raise_for_status if asked is None else asked
+        self._options = options
+        self.replayable = _in_memory(options.get("data")) and not options.get("upload_tracker")
+        self._refused: Any = None
+        self._reading = False
+
+    def through(self, unguarded: Callable[..., Any], url: object) -> Any:
+        self._request = partial(unguarded, self.method, url, **self._options)
+        return self.call_async()
+
+    async def _send(self) -> Any:
+        self._refused = None
+        try:
+            return await self._request(**{"raise_for_status": self._vet} if self._check else {})
+        except BaseException as error:
+            self.limit.queued = _was_queued(error)
+            raise
+
+    async def _vet(self, response: aiohttp.ClientResponse) -> None:
+        """`raise_for_status`, but keeping the response, which aiohttp's error does not."""
+        try:
+            await self._check(response) if callable(self._check) else response.raise_for_status()
+        except Exception:
+            self._refused = response
+            raise
+
+    def status_of(self, response: Any) -> int:
+        return int(response.status)
+
+    def response_in(self, error: BaseException) -> Any:
+        return self._refused
+
+    def judge_error(self, error: BaseException) -> Outcome:
+        cause = error.__cause__
+        # aiohttp wraps what the caller's own request body raises in its plainest error.
+        own_body = type(error) is aiohttp.ClientConnectionError and not isinstance(cause, OSError)
+        if self.limit.queued or (own_body and cause is not None):
+            return IGNORED
+        outcome = super().judge_error(error)
+        # These carry a 4xx that is no answer from the dependency.
+        unanswered = isinstance(cause or error, HttpProcessingError | aiohttp.ClientHttpProxyError)
+        return FAILURE if outcome is SUCCESS and unanswered else outcome
+
+    def follow(self, response: Any) -> Any:
+        connection, content = response.connection, response.content
+        if connection is None or content.is_eof() or response.status == 101:
+            self.finish()
+            return response
+        self._left = self.limit.left()
+        content.on_eof(self.finish)
+        connection.add_callback(partial(self._released, content, self.closed))
+        asyncio.get_running_loop().call_soon(self._stop_clock)
+        handle = object.__new__(_handle_kind(type(response)))  # type: ignore[arg-type,var-annotated]
+        handle.__dict__, handle._guarded = vars(response), (response, self)
+        dropped = partial(self.permit.settle, IGNORED)
+        weakref.finalize(handle, self._released, content, dropped).atexit = False
+        return handle
+
+    def _stop_clock(self) -> None:
+        if not self._reading and not self.permit.done:  # so the caller streams the body
+            self.permit.answered()
+
+    def _released(self, content: Any, otherwise: Callable[[], None]) -> None:
+        if self._reading or self.permit.done:
+            return
+        error = content.exception()
+        if getattr(content._timer, "_cancelled", False):  # the session's own total timeout
+            self.broke(TimeoutError())
+        elif error is not None and type(error) is not aiohttp.ClientConnectionError:
+            self.broke(error)  # the plain kind is only how aiohttp marks a released body
+        else:
+            otherwise()
+
+    async def read(self, response: Any) -> Any:
+        """Read the whole body, in the time that was left at the headers."""
+        left = None if response.content.is_eof() else self._left
+        self._reading = True
+        try:
+            with Deadline(self.permit, left, error=self.limit.error):
+                return await response.read()
+        except BaseException as error:
+            self.broke(error)
+            raise
+        finally:
+            self._reading = False
+
+
+@cache
+def _handle_kind(kind: type) -> type:
+    """A second face for a response whose body is still arriving, with the same attributes.
+
+    aiohttp holds on to such a response itself, so only this can tell when the caller drops it.
+    """
+
+    async def read(handle: Any) -> Any:
+        response, exchange = handle._guarded
+        return await exchange.read(response)
+
+    members = {"__slots__": ("_guarded",), "read": read, "__del__": lambda handle: None}
+    return type(kind.__name__, (kind,), members)
+
+
+def _in_memory(data: object) -> bool:
+    if isinstance(data, Mapping):
+        data = list(data.values())
+    if isinstance(data, list | tuple):
+        return all(map(_in_memory, data))
+    return isinstance(data, bytes | bytearray | memoryview | str | int | float | None)
+
+
+def _was_queued(error: BaseException | None) -> bool:
+    """Whether it ended a wait for the session's own pool, which has no error of its own."""
+    for _ in range(4):  # a timeout wraps the cancellation, and aiohttp wraps that
+        if error is None:
+            break
+        names = {frame.f_code.co_name for frame, _line in walk_tb(error.__traceback__)}
+        if "_wait_for_available_connection" in names:
+            return True
+        error = error.__cause__
+    return False

@@ -1,0 +1,35 @@
+"""Our errors, as errors of a client's own kind too."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from .._core.errors import BreakerError
+
+Ours = TypeVar("Ours", bound=BreakerError)
+
+# What the clients' own constructors set. None of it is pickled: a request may hold anything.
+_THEIR_FIELDS = ("request", "_request", "response")
+
+
+def blend(error: Ours, theirs: type[Exception], request: object = None) -> Ours:
+    """A copy of `error` that `except theirs` catches as well."""
+    blended: Ours = _revive(type(error), theirs, vars(error))
+    blended.request = request  # type: ignore[attr-defined]
+    return blended
+
+
+def _revive(ours: type, theirs: type, fields: dict[str, Any]) -> Any:
+    error = _kind(ours, theirs)(fields["name"])
+    vars(error).update(fields)
+    return error
+
+
+@cache
+def _kind(ours: type, theirs: type) -> type:
+    def reduce(error: BreakerError) -> tuple[Any, ...]:
+        fields = {name: value for name, value in vars(error).items() if name not in _THEIR_FIELDS}
+        return _revive, (ours, theirs, fields)
+
+    blanks = {name: None for name in _THEIR_FIELDS if not hasattr(theirs, name)}
+    members = {**blanks, "__reduce__": reduce, "__module__": __package__}
+    return type(ours.__name__, (ours, theirs), members)
