@@ -22,9 +22,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def settings_of(name: str, base: Settings, options: Mapping[str, Any]) -> Settings:
+def settings_of(name: str, base: Settings, *layers: Mapping[str, Any]) -> Settings:
     try:
-        return base.changed(options)
+        return base.changed(*layers)
     except (TypeError, ValueError) as error:
         raise type(error)(f"breaker {name!r}: {error}") from None
 
@@ -61,7 +61,8 @@ class Controls(Observable):
 
     def configure(self, **settings: Unpack[Options]) -> None:
         """Change these settings, in this process, and keep the state. None restores a default."""
-        self._use(settings_of(self.name, self._gate.settings, settings))
+        with self._gate.section:
+            self._use(settings_of(self.name, self._gate.settings, settings))
 
     def _force(self, state: State, reason: str | None, duration: Duration | None) -> None:
         seconds = None if duration is None else checks.duration("duration", duration)

@@ -5,7 +5,8 @@ import inspect
 import math
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 Duration = float | timedelta
 Check = Callable[[str, Any], Any]
@@ -63,6 +64,8 @@ def predicate(setting: str, value: Any) -> Any:
 
 
 def errors(setting: str, value: Any) -> Any:
+    if get_origin(value) in (Union, UnionType):
+        value = get_args(value)
     if _is_predicate(value) and not isinstance(value, type):
         return value
     types = tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)

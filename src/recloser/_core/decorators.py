@@ -1,12 +1,14 @@
 """Choosing the guard that suits a callable, and putting a value fallback around it."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from . import loops
 from .calls import Function, guard_coroutine_function, guard_function, is_awaitable
-from .errors import BreakerError
+from .errors import BreakerError, leaves
 from .gate import Gate
 from .generators import guard_async_generator_function, guard_generator_function
 from .verdicts import FAILURE, judge_error
@@ -29,7 +31,7 @@ def guard(gate: Gate, fn: Function, fallback: Function | None = None) -> Functio
         guarded = guard_coroutine_function(gate, fn)
         return guarded if fallback is None else _falling_back_async(gate, guarded, fallback)
     guarded = guard_function(gate, fn)
-    return guarded if fallback is None else _falling_back(gate, guarded, fallback)
+    return guarded if fallback is None else _falling_back(gate, fn, guarded, fallback)
 
 
 def _kind(fn: Any) -> int:
@@ -45,26 +47,43 @@ def _kind(fn: Any) -> int:
 
 
 def _falls_back(gate: Gate, error: Exception) -> bool:
-    own = isinstance(error, BreakerError) and (error.name, error.key) == (gate.name, gate.key)
+    own = all(
+        isinstance(leaf, BreakerError) and (leaf.name, leaf.key) == (gate.name, gate.key)
+        for leaf in leaves(error)
+    )
     if own or judge_error(gate.settings, error) is FAILURE:
         gate.fell_back(error)
         return True
     return False
 
 
-def _falling_back(gate: Gate, guarded: Function, fallback: Function) -> Function:
+def _falling_back(gate: Gate, fn: Function, guarded: Function, fallback: Function) -> Function:
+    # A rejected call gives no result to show whether its caller is going to await one.
+    wraps_async = inspect.iscoroutinefunction(inspect.unwrap(fn))
+    gave_awaitable = False
+
     def or_fallback(*args: Any, **kwargs: Any) -> Any:
+        nonlocal gave_awaitable
         try:
             result = guarded(*args, **kwargs)
         except Exception as error:
             if not _falls_back(gate, error):
                 raise
-            return fallback(*args, **kwargs)
-        if is_awaitable(result):
-            return _falling_back_async(gate, lambda *_, **__: result, fallback)(*args, **kwargs)
-        return result
+            value = fallback(*args, **kwargs)
+            awaited = gave_awaitable or (wraps_async and loops.on_event_loop())
+            return _resolved(value) if awaited else value
+        if not (gave_awaitable := is_awaitable(result)):
+            return result
+        coroutine = _falling_back_async(gate, lambda *_, **__: result, fallback)(*args, **kwargs)
+        # A task that is cancelled at birth never awaits the result.
+        weakref.finalize(coroutine, result.close).atexit = False
+        return coroutine
 
     return or_fallback
+
+
+async def _resolved(value: Any) -> Any:
+    return await value if is_awaitable(value) else value
 
 
 def _falling_back_async(gate: Gate, guarded: Function, fallback: Function) -> Function:
@@ -74,8 +93,7 @@ def _falling_back_async(gate: Gate, guarded: Function, fallback: Function) -> Fu
         except Exception as error:
             if not _falls_back(gate, error):
                 raise
-            value = fallback(*args, **kwargs)
-            return await value if is_awaitable(value) else value
+            return await _resolved(fallback(*args, **kwargs))
 
     return or_fallback
 

@@ -1,16 +1,37 @@
 """Guarding generators. The call begins at the first item and ends with the last."""
 
-from collections.abc import AsyncGenerator, Callable, Generator
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
 from .calls import Function
 from .deadlines import Deadline
 from .gate import Gate
-from .nesting import innermost
+from .nesting import Enclosure, innermost
+from .permit import Permit
 from .verdicts import SUCCESS
 
 # Gives the items to yield in place of an error, or None if the error should be raised.
 Rescue = Callable[[Exception, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Steps:
+    """Puts a generator's own steps inside its permit, and leaves its consumer's code outside."""
+
+    __slots__ = ("_inside", "_outside")
+
+    def __init__(self, permit: Permit) -> None:
+        self._inside: Enclosure | None = permit
+
+    def __enter__(self) -> None:
+        self._outside = innermost.set(self._inside)
+
+    def __exit__(self, *_: object) -> None:
+        self._inside = innermost.get()  # a block of its own may span the yield
+        try:  # noqa: SIM105 (`suppress` is too slow to run for every item)
+            innermost.reset(self._outside)
+        except ValueError:
+            pass  # it is being collected unfinished, in some other context
 
 
 def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) -> Function:
@@ -18,23 +39,21 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
         permit, began = None, False
         try:
             permit = gate.admit(interruptible=False)
-            inner = fn(*args, **kwargs)
+            steps, inner = _Steps(permit), fn(*args, **kwargs)
             step, given = inner.send, None
             while True:
-                # Only the generator's own steps are inside the permit, not its consumer's.
-                token = innermost.set(permit)
                 try:
-                    item = step(given)
+                    with steps:
+                        item = step(given)
                 except StopIteration as stop:
                     permit.settle(SUCCESS)
                     return stop.value
-                finally:
-                    innermost.reset(token)
                 began = True
                 try:
                     step, given = inner.send, (yield item)
                 except GeneratorExit:
-                    inner.close()
+                    with steps:
+                        inner.close()
                     raise
                 except BaseException as thrown:
                     step, given = inner.throw, thrown
@@ -45,7 +64,7 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
                 raise
             if (items := rescue(error, args, kwargs)) is None:
                 raise
-        yield from items
+        return (yield from items)
 
     return guarded
 
@@ -55,27 +74,27 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
         permit, began = None, False
         try:
             permit = await gate.admit_async()
-            inner = fn(*args, **kwargs)
-            step, given = inner.asend, None
-            while True:
-                token = innermost.set(permit)
-                try:
+            steps, inner = _Steps(permit), fn(*args, **kwargs)
+            step = _first_step(inner)
+            try:
+                while True:
                     # A deadline cannot span a yield: it would cancel the consumer.
-                    with Deadline(permit, permit.time_left()):
-                        item = await step(given)
-                except StopAsyncIteration:
-                    permit.settle(SUCCESS)
-                    return
-                finally:
-                    innermost.reset(token)
-                began = True
-                try:
-                    step, given = inner.asend, (yield item)
-                except GeneratorExit:
-                    await inner.aclose()
-                    raise
-                except BaseException as thrown:
-                    step, given = inner.athrow, thrown
+                    with steps, Deadline(permit, permit.time_left()):
+                        item = await step
+                    began = True
+                    try:
+                        step = inner.asend((yield item))
+                    except GeneratorExit:
+                        raise
+                    except BaseException as thrown:
+                        step = inner.athrow(thrown)
+            except StopAsyncIteration:
+                permit.settle(SUCCESS)
+                return
+            finally:
+                if not inner.ag_running:  # as it is if its task is collected unfinished
+                    with steps:
+                        await inner.aclose()
         except BaseException as error:
             if permit is not None:
                 permit.raised(error)
@@ -83,19 +102,23 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
                 raise
             if (items := rescue(error, args, kwargs)) is None:
                 raise
-        async for item in _each(items):
-            yield item
+        if hasattr(items, "__await__"):
+            items = await items
+        if hasattr(items, "__aiter__"):
+            async for item in items:
+                yield item
+        else:
+            for item in () if items is None else items:
+                yield item
 
     return guarded
 
 
-async def _each(items: Any) -> AsyncGenerator[Any, None]:
-    """The items of an iterable, an async iterable, or an awaitable of either."""
-    if hasattr(items, "__await__"):
-        items = await items
-    if hasattr(items, "__aiter__"):
-        async for item in items:
-            yield item
-    else:
-        for item in items or ():
-            yield item
+def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+    """Start a generator unknown to the loop, which would close it while its guard does too."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return inner.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)

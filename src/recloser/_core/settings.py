@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import Any, Self, TypedDict
 
 from . import checks
@@ -10,6 +11,7 @@ from .retry import Retry
 
 Predicate = Callable[[Any], object]
 ErrorFilter = tuple[type[BaseException], ...] | Predicate
+Errors = type[BaseException] | Collection[type[BaseException]] | UnionType | Predicate
 
 
 class Options(TypedDict, total=False):
@@ -25,8 +27,8 @@ class Options(TypedDict, total=False):
     call_timeout: Duration | None
     slow_call: Duration | None
     max_concurrency: int | None
-    fail_on: type[BaseException] | Collection[type[BaseException]] | Predicate | None
-    ignore: type[BaseException] | Collection[type[BaseException]] | Predicate | None
+    fail_on: Errors | None
+    ignore: Errors | None
     fail_if: Predicate | None
     retry: Retry | None
     shadow: bool | None
@@ -57,6 +59,13 @@ CHECKS: dict[str, Check] = {
     "shadow": checks.flag,
     "critical": checks.flag,
 }
+_RATE_DETAILS = ("window", "minimum_calls")
+
+
+def _checked(setting: str, value: object) -> Any:
+    if setting not in CHECKS:
+        raise TypeError(f"there is no setting {setting!r}; {checks.nearest(setting, CHECKS)}")
+    return None if value is None else CHECKS[setting](setting, value)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,17 +90,14 @@ class Settings:
     critical: bool = False
     given: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
-    def changed(self, options: Mapping[str, Any]) -> Self:
-        """These settings with `options` on top."""
-        for setting in options:
-            if setting not in CHECKS:
-                hint = checks.nearest(setting, CHECKS)
-                raise TypeError(f"there is no setting {setting!r}; {hint}")
-        given = {
-            setting: CHECKS[setting](setting, value)
-            for setting, value in {**self.given, **options}.items()
-            if value is not None
-        }
+    def changed(self, *layers: Mapping[str, Any]) -> Self:
+        """These settings with each layer of options on top. Only the sum has to be consistent."""
+        given = dict(self.given)
+        for options in layers:
+            if "failure_rate" in given and options.get("failure_rate", True) is None:
+                given |= dict.fromkeys(_RATE_DETAILS)  # they go with their rule
+            given |= {setting: _checked(setting, value) for setting, value in options.items()}
+            given = {setting: value for setting, value in given.items() if value is not None}
         settings = type(self)(given=given, **given)
         if contradiction := settings._contradiction():
             raise ValueError(contradiction)
@@ -104,7 +110,7 @@ class Settings:
         return not limited and self.fail_if is None
 
     def _contradiction(self) -> str | None:
-        for setting in ("window", "minimum_calls"):
+        for setting in _RATE_DETAILS:
             if setting in self.given and self.failure_rate is None:
                 return f"{setting} has no effect without failure_rate; set both or neither"
         if self.slow_call and self.call_timeout and self.slow_call >= self.call_timeout:

@@ -40,7 +40,9 @@ def judge_error(settings: Settings, error: BaseException) -> Outcome:
     if isinstance(error, BaseExceptionGroup):
         outcomes = {judge_error(settings, leaf) for leaf in leaves(error)}
         return next(worst for worst in (FAILURE, IGNORED, SUCCESS) if worst in outcomes)
-    if not isinstance(error, Exception) or isinstance(error, REJECTIONS):
+    if not isinstance(error, Exception):
+        return FAILURE if _is_named(settings.fail_on, error) else IGNORED
+    if isinstance(error, REJECTIONS):
         return IGNORED
     counted = _matches(settings.fail_on, error, on_error=True)
     if not counted:
@@ -56,6 +58,12 @@ def _matches(wanted: ErrorFilter, error: BaseException, *, on_error: bool) -> bo
     except Exception:
         log.exception("A fail_on or ignore predicate raised, so it is passed over")
         return on_error
+
+
+def _is_named(fail_on: ErrorFilter, error: BaseException) -> bool:
+    """Whether `fail_on` asks for this interruption by its own type, as with `gevent.Timeout`."""
+    kinds = fail_on if isinstance(fail_on, tuple) else ()
+    return any(kind is not BaseException and isinstance(error, kind) for kind in kinds)
 
 
 def _singled_out(fail_on: ErrorFilter, error: Exception) -> bool:
@@ -91,7 +99,7 @@ def retry_after_of(carrier: object) -> float | None:
     with suppress(Exception):  # a missing or malformed header asks for nothing
         for holder in (carrier, getattr(carrier, "response", None)):
             if (headers := getattr(holder, "headers", None)) is not None:
-                return _seconds_until(headers.get("Retry-After") or headers["retry-after"])
+                return _seconds_until(str(headers.get("Retry-After") or headers["retry-after"]))
     return None
 
 
