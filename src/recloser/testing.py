@@ -8,6 +8,7 @@ from ._core import checks
 from ._core.breaker import Controls
 from ._core.checks import Duration
 from ._core.events import KINDS, Event, Kind
+from ._core.gate import Gate
 from ._registry.registry import Registry
 
 __all__ = ["ManualClock", "collect_events", "held_open", "renew", "skip_retry_waits"]
@@ -56,16 +57,25 @@ def collect_events(source: Registry | Controls, *kinds: Kind) -> Iterator[list[E
 @contextmanager
 def skip_retry_waits(source: Registry | Controls) -> Iterator[None]:
     """Retry at once in the block. The number of attempts is unchanged."""
-    breakers = [source[name] for name in source] if isinstance(source, Registry) else [source]
-    gates = {breaker._gate.head or breaker._gate for breaker in breakers}
-    before = {gate: gate.skips_waits for gate in gates}
-    for gate in gates:
+    registry = source if isinstance(source, Registry) else None
+
+    def gates() -> list[Gate]:
+        breakers = [source[name] for name in source] if isinstance(source, Registry) else [source]
+        return [breaker._gate.head or breaker._gate for breaker in breakers]
+
+    before = {gate: gate.skips_waits for gate in gates()}
+    newcomers = registry is not None and registry._skips_waits
+    for gate in before:
         gate.skips_waits = True
+    if registry is not None:
+        registry._skips_waits = True
     try:
         yield
     finally:
-        for gate, skipped in before.items():
-            gate.skips_waits = skipped
+        for gate in gates():
+            gate.skips_waits = before.get(gate, newcomers)
+        if registry is not None:
+            registry._skips_waits = newcomers
 
 
 def renew(registry: Registry) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -26,7 +26,7 @@ _UNITS = {
     for name in names.split()
 }
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-_LEFT_OUT = ("", "off", "none", "null", "auto", "default")
+_LEFT_OUT = ("off", "false", "no", "none", "null", "auto", "default")
 
 
 def spelling(name: str) -> str:
@@ -52,15 +52,15 @@ def seconds(setting: str, text: str) -> float:
 
 def flag(setting: str, value: object) -> bool:
     text = bare(str(value)).lower()
-    if text not in _YES + _NO + _LEFT_OUT:
+    if text not in ("", *_YES, *_NO, *_LEFT_OUT):
         raise ValueError(f"{setting} takes true or false, on or off, not {value!r}")
     return text in _YES
 
 
-def _count(setting: str, text: str) -> float:
+def _count(setting: str, text: str) -> int:
     if not re.fullmatch(r"\+?\d+(_\d+)*(\.0)?", text):
         raise ValueError(f"{setting} takes a whole number, 1 or more, not {text!r}")
-    return float(text)
+    return checks.count(setting, int(text.partition(".")[0]))
 
 
 def _share(setting: str, text: str) -> float:
@@ -70,9 +70,13 @@ def _share(setting: str, text: str) -> float:
 
 
 def _retry(setting: str, text: str) -> Retry:
-    return (
-        Retry() if text.lower() in _YES[:3] else Retry(checks.count(setting, _count(setting, text)))
-    )
+    if text.lower() in ("true", "yes", "on"):
+        return Retry()
+    try:
+        return Retry(_count(setting, text))
+    except ValueError:
+        takes = "on, off, or the number of attempts in all"
+        raise ValueError(f"{setting} takes {takes}, not {text!r}") from None
 
 
 def _imported(setting: str, text: str) -> Any:
@@ -107,8 +111,8 @@ def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
         raise ValueError(f"{source}: there is no setting {name!r}; {checks.nearest(name, _CHECKS)}")
     check = _CHECKS[name]
     # Flask's `from_prefixed_env` has already made numbers and booleans of some values.
-    if isinstance(value, int) and check in (checks.flag, check_retry):
-        value = "off" if value is False else str(value)
+    if value is False or (isinstance(value, int) and check in (checks.flag, check_retry)):
+        value = str(value)
     try:
         if isinstance(value, str):
             text = bare(value)
@@ -118,19 +122,35 @@ def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
         raise ValueError(f"{source}: {error}") from None
 
 
-def from_environment() -> dict[str, dict[str, Any]]:
-    """The settings in RECLOSER_BREAKERS__<NAME>__<SETTING>, by the spelling of each name."""
-    found: dict[str, dict[str, Any]] = {}
-    for variable in os.environ:
-        if variable.upper().startswith(PREFIX[:-1]):
-            name, separator, setting = variable[len(PREFIX) :].rpartition("__")
-            if not (name and separator and variable.upper().startswith(PREFIX)):
+def _overrides() -> Iterator[tuple[str, str, str]]:
+    """Each RECLOSER_BREAKERS__<NAME>__<SETTING> that is set, its name's spelling and setting."""
+    for source in list(os.environ):
+        if source.upper().startswith("RECLOSER_BREAKER") and variable(source):
+            name, _, setting = source[len(PREFIX) :].rpartition("__")
+            if not (name and source.upper().startswith(PREFIX)):
                 form = f"{PREFIX}<NAME>__<SETTING>"
-                raise ValueError(f"{variable}: write it as {form}, with double underscores")
-            found.setdefault(spelling(name), {}).update(
-                [parse(variable, setting, os.environ[variable])]
-            )
-    return found
+                raise ValueError(f"{source}: write it as {form}, with double underscores")
+            yield source, spelling(name), setting
+
+
+def check_environment() -> set[str]:
+    """Check every override, and give the spellings of the breakers that they name."""
+    named = set()
+    for source, spelt, setting in _overrides():
+        named.add(spelt)
+        # A module to import may need the registry, so it waits until its breaker is registered.
+        if _PARSERS.get(_CHECKS.get(spelling(setting), flag)) is not _imported:
+            parse(source, setting, os.environ[source])
+    return named
+
+
+def from_environment(name: str) -> dict[str, Any]:
+    """The settings that the environment has for one breaker."""
+    return dict(
+        parse(source, setting, os.environ[source])
+        for source, spelt, setting in _overrides()
+        if spelt == spelling(name)
+    )
 
 
 def from_mapping(source: str, breakers: object) -> dict[str, dict[str, Any]]:
@@ -141,7 +161,9 @@ def from_mapping(source: str, breakers: object) -> dict[str, dict[str, Any]]:
         raise ValueError(f"{source} takes a mapping such as {{'search': {{'call_timeout': 2}}}}")
     return {
         checks.name(name): dict(
-            parse(f"{source}[{name!r}]", str(setting), value) for setting, value in settings.items()
+            parse(f"{source}[{name!r}]", str(setting), value)
+            for setting, value in settings.items()
+            if not isinstance(value, str) or bare(value)
         )
         for name, settings in breakers.items()
     }

@@ -28,10 +28,11 @@ class Family(Controls):
     `Registry.family` makes one.
     """
 
-    __slots__ = ("_alive", "_max_keys", "_ranks", "_sharer")
+    __slots__ = ("_alive", "_coded_max_keys", "_max_keys", "_ranks", "_sharer")
 
     def __init__(self, head: Gate, max_keys: int, sharer: Sharer) -> None:
-        self._gate, self._max_keys, self._sharer = head, max_keys, sharer
+        self._gate, self._coded_max_keys, self._sharer = head, max_keys, sharer
+        self._max_keys = 0  # until `_resize`
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
         self._alive: weakref.WeakValueDictionary[str, Gate] = weakref.WeakValueDictionary()
@@ -40,16 +41,14 @@ class Family(Controls):
         """The key's breaker. A number or a UUID is the same key as its text."""
         if not isinstance(key, Key):
             raise TypeError(f"a key of family {self.name!r} is text, an int or a UUID, not {key!r}")
-        key = str.__str__(key) if isinstance(key, str) else str(key)
-        if len(key) > LONGEST_KEY:
+        if len(key := _text(key)) > LONGEST_KEY:
             raise ValueError(f"a key of family {self.name!r} has at most {LONGEST_KEY} characters")
         with self._gate.section:
             for rank in self._ranks:
                 if (breaker := rank.pop(key, None)) is not None:
                     break
             else:
-                if len(self) >= self._max_keys:
-                    self._sharer.drop_member(self._evict()._gate)
+                self._shrink(self._max_keys - 1)
                 breaker = CircuitBreaker._around(self._alive.get(key) or self._make(key))
                 self._sharer.add_member(breaker._gate)
             self._ranks[IDLE][key] = breaker
@@ -62,7 +61,8 @@ class Family(Controls):
         return True
 
     def __contains__(self, key: object) -> bool:
-        return any(str(key) in rank for rank in self._ranks)
+        with self._gate.section:
+            return isinstance(key, Key) and any(_text(key) in rank for rank in self._ranks)
 
     __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
 
@@ -83,8 +83,19 @@ class Family(Controls):
     def _renew(self) -> None:
         super()._renew()
         with self._gate.section:
-            for rank in self._ranks:
-                rank.clear()
+            self._shrink(0)
+
+    def _resize(self, max_keys: int | None) -> None:
+        """Hold at most this many keys, or with None as many as the code asked for."""
+        if (max_keys := max_keys or self._coded_max_keys) != self._max_keys:
+            with self._gate.section:
+                self._max_keys = max_keys
+                self._shrink(max_keys)
+            self._sharer.add_family(self._gate, max_keys, self._find)
+
+    def _shrink(self, keys: int) -> None:
+        for _ in range(len(self) - keys):
+            self._sharer.drop_member(self._evict()._gate)
 
     def _make(self, key: str) -> Gate:
         head = self._gate
@@ -120,6 +131,10 @@ class Family(Controls):
         troubled = [gate for gate in gates if not gate.circuit.is_running(CLOSED)]
         members = [read(gate, head.tally) for gate in troubled]
         return replace(head, keys=len(self), members=tuple(members))
+
+
+def _text(key: Key) -> str:
+    return str.__str__(key) if isinstance(key, str) else str(key)  # a str enum's text, not label
 
 
 def _rank(gate: Gate, now: float) -> int:

@@ -55,7 +55,8 @@ class Registry(Observable):
         self._coded: dict[str, Mapping[str, Any]] = {}
         self._configured: dict[str, dict[str, Any]] = {}
         self._reported: set[str] = set()
-        config.from_environment()  # a misspelling stops start-up even if nothing is registered
+        self._skips_waits = False
+        config.check_environment()  # a misspelling stops start-up even if nothing is registered
         self._given = store is not None, namespace is not None
         location = locate(config.variable("RECLOSER_STORE") if store is None else store)
         namespace = config.variable("RECLOSER_NAMESPACE") if namespace is None else namespace
@@ -64,27 +65,26 @@ class Registry(Observable):
     def register(self, name: str, **settings: Unpack[Options]) -> CircuitBreaker:
         """Make the breaker for one dependency. The settings are `CircuitBreaker`'s."""
         with self._lock:
-            declared = self._entries.get(name := checks.name(name))
-            if isinstance(declared, CircuitBreaker) and name not in self._coded:
-                declared._use(self._settings(name, settings))
-                self._coded[name] = settings
-                return declared
-            breaker = self._entries[name] = CircuitBreaker._around(self._new_gate(name, settings))
+            breaker = self._entries.get(name := checks.name(name))
+            if "max_keys" in config.from_environment(name):
+                raise ValueError(f"breaker {name!r}: max_keys is only for families")
+            if isinstance(breaker, CircuitBreaker) and name not in self._coded:
+                breaker._use(self._settings(name, settings))
+            else:
+                breaker = self._add(name, settings)
             self._coded[name] = settings
-        self._sharer.add(breaker._gate)
         return breaker
 
     def family(self, name: str, *, max_keys: int = 1000, **settings: Unpack[Options]) -> Family:
         """Make a family of breakers, one for each key, which holds at most `max_keys`."""
         with self._lock:
-            max_keys = self._outside(name := checks.name(name)).get("max_keys") or max_keys
-            max_keys = checks.count("max_keys", max_keys)
+            name, max_keys = checks.name(name), checks.count("max_keys", max_keys)
             if name not in self._coded:  # an app's configuration took it for a plain breaker
                 self._entries.pop(name, None)
             head = self._new_gate(name, settings)
             family = self._entries[name] = Family(head, max_keys, self._sharer)
             self._coded[name] = settings
-        self._sharer.add_family(head, max_keys, family._find)
+            family._resize(self._max_keys(name))
         return family
 
     def __getitem__(self, name: str) -> CircuitBreaker:
@@ -116,11 +116,17 @@ class Registry(Observable):
             raise UnknownBreakerError(f"no breaker is registered as {name!r}; {hint}")
         return entry
 
+    def _add(self, name: str, options: Mapping[str, Any]) -> CircuitBreaker:
+        breaker = self._entries[name] = CircuitBreaker._around(self._new_gate(name, options))
+        self._sharer.add(breaker._gate)
+        return breaker
+
     def _new_gate(self, name: str, options: Mapping[str, Any]) -> Gate:
         if name in self._entries:
             raise ValueError(f"a breaker is already registered as {name!r}")
         gate = Gate(name, self._settings(name, options), self._clock)
         gate.audiences += (self._listeners,)
+        gate.skips_waits = self._skips_waits
         return gate
 
     def _renew(self) -> None:
@@ -131,30 +137,47 @@ class Registry(Observable):
 
     # Configuration
 
-    def _outside(self, name: str) -> dict[str, Any]:
-        spelt = config.spelling(name)
-        return self._configured.get(spelt, {}) | config.from_environment().get(spelt, {})
+    def _outside(self, name: str) -> list[dict[str, Any]]:
+        """What an app's configuration says of a breaker, then what the environment says."""
+        return [
+            dict(self._configured.get(config.spelling(name), {})),
+            config.from_environment(name),
+        ]
+
+    def _max_keys(self, name: str) -> int | None:
+        configured, environment = self._outside(name)
+        return (configured | environment).get("max_keys")
 
     def _settings(self, name: str, coded: Mapping[str, Any]) -> Settings:
         outside = self._outside(name)
-        outside.pop("max_keys", None)
-        if outside.get("failure_rate", True) is None:  # turning a rule off takes its details too
-            outside = {"window": None, "minimum_calls": None} | outside
-        return settings_of(name, Settings(), {**coded, **outside})
+        for layer in outside:
+            layer.pop("max_keys", None)
+        try:
+            return settings_of(name, Settings(), coded, *outside)
+        except ValueError as error:
+            if overridden := ", ".join(outside[0] | outside[1]):
+                raise ValueError(f"{error} (RECLOSER_BREAKERS sets {overridden})") from None
+            raise
 
     def _reapply(self, name: str) -> None:
-        self._entries[name]._use(self._settings(name, self._coded.get(name, {})))
+        entry = self._entries[name]
+        entry._use(self._settings(name, self._coded.get(name, {})))
+        if isinstance(entry, Family):
+            entry._resize(self._max_keys(name))
 
     def _configure(self, source: str, breakers: object) -> None:
         """Take settings from an app's configuration, and declare the breakers that are new."""
+        # `from_prefixed_env` puts its own spelling of a name beside the app's, so they add up.
+        found: dict[str, tuple[str, dict[str, Any]]] = {}
         for name, settings in config.from_mapping(source, breakers).items():
-            spelt = config.spelling(name)
+            found.setdefault(config.spelling(name), (name, {}))[1].update(settings)
+        for spelt, (name, settings) in found.items():
             self._configured[spelt] = settings
             known = [each for each in self if config.spelling(each) == spelt]
             for each in known:
                 self._reapply(each)
             if not known:
-                del self._coded[self.register(name.lower() if name.isupper() else name).name]
+                self._add(name.lower() if name.isupper() else name, {})  # the code may yet claim it
 
     def _share(self, store: object, namespace: str | None) -> None:
         """Take from an app's configuration whichever of these the code left out."""
@@ -166,7 +189,7 @@ class Registry(Observable):
     def _report_strays(self) -> None:
         """Log each override in the environment whose breaker nobody registered, once."""
         known = {config.spelling(name) for name in self}
-        for stray in sorted(config.from_environment().keys() - known - self._reported):
+        for stray in sorted(config.check_environment() - known - self._reported):
             self._reported.add(stray)
             variable = f"{config.PREFIX}{stray.upper()}"
             hint = checks.nearest(stray, known)
