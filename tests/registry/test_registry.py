@@ -1,0 +1,43 @@
+import pytest
+
+from recloser import CircuitBreaker, Registry
+from tests.core.scenes import fail, on_threads
+
+
+def test_a_breaker_is_found_by_name(registry):
+    breaker, family = registry.register("b"), registry.family("a")
+    assert isinstance(breaker, CircuitBreaker)
+    assert (registry["b"], registry["a"], list(registry)) == (breaker, family, ["b", "a"])
+    assert ("b" in registry, "c" in registry) == (True, False)
+
+
+def test_an_unknown_name_is_an_error_that_offers_the_nearest(registry):
+    registry.register("search")
+    with pytest.raises(KeyError, match="'serach'; did you mean 'search'"):
+        registry["serach"]
+
+
+@pytest.mark.parametrize("first", [Registry.register, Registry.family])
+@pytest.mark.parametrize("second", [Registry.register, Registry.family])
+def test_a_repeated_name_is_an_error_and_the_first_stands(registry, first, second):
+    made = first(registry, "dep")
+    with pytest.raises(ValueError, match="already registered as 'dep'"):
+        second(registry, "dep")
+    assert registry["dep"] is made
+
+
+def test_of_threads_that_register_one_name_one_succeeds(registry):
+    results = on_threads(16, lambda: registry.register("dep"))
+    assert [each for each in results if not isinstance(each, ValueError)] == [registry["dep"]]
+
+
+def test_breakers_and_registries_keep_to_themselves(registry):
+    others = [registry.register("other"), Registry().register("dep"), CircuitBreaker("dep")]
+    fail(registry.register("dep"), 5)
+    assert [other.state for other in others] == ["closed"] * 3
+
+
+@pytest.mark.parametrize("given", [{"clock": 0}, {"namespace": ""}, {"namespace": 1}])
+def test_a_bad_option_is_refused(given):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(given))} takes"):
+        Registry(**given)
