@@ -123,6 +123,7 @@ async def _attempt_async(
 
 def _hand_over(attempts: Attempts, work: Function, awaitable: Any) -> Coroutine[Any, Any, Any]:
     """Let the awaitable that a plain function returned decide the call's outcome."""
+    attempts.permit.lane = None  # from here on it marks its context
 
     async def finish() -> Any:
         attempts.permit.outer = next(iter(enclosures()), None)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self
 
 from .circuit import CLOSED, HALF_OPEN, Circuit
 from .errors import BreakerError, BulkheadFullError, CircuitOpenError
@@ -103,8 +103,7 @@ class Gate(Keeper):
         late = settings.slow_call or (None if interruptible else settings.call_timeout)
         outer = kin = permit = None
         if innermost.get() is not None and (around := enclosures()):
-            outer = around[0]
-            kin = cast("Permit | None", next((each for each in around if each.gate is self), None))
+            outer, kin = around[0], self._kin()
         if lane is not None and kin is None:
             permit = Permit(self, lane.generation, self.clock())
             if (late or settings.max_concurrency) and not self._seat_on_lane(permit, late):
@@ -115,6 +114,11 @@ class Gate(Keeper):
                 self._watch(permit, late)
         permit.outer = outer
         return permit
+
+    def _kin(self) -> Permit | None:
+        """The call through this gate that the current code runs inside."""
+        kin = (each for each in enclosures() if isinstance(each, Permit) and each.gate is self)
+        return next(kin, None)
 
     def _seat_on_lane(self, permit: Permit, late: float | None) -> bool:
         """Seat a call if there is room, and no call has become late since the last decision."""
@@ -139,8 +143,7 @@ class Gate(Keeper):
     def _consult(self, now: float, kin: Permit | None) -> Permit:
         circuit, settings = self.ruling(), self.settings
         permit = Permit(self, self.circuit.generation, now)
-        if kin and kin.outcome is None and kin.generation == permit.generation:
-            permit.parent, permit.weighed = kin, kin.weighed
+        if permit.join(kin):
             return permit
         refusal: BreakerError | None = None
         if (wait := circuit.blocked_for(now, settings)) is not None:
@@ -215,6 +218,8 @@ class Gate(Keeper):
             gate, number = _last_failure.get()
             if permit.lane and gate == id(self) and number > permit.lane.failures:
                 permit.outcome = FAILURE  # a call inside it failed, and was counted for both
+            elif permit.lane and outcome is FAILURE:
+                permit.join(self._kin())
             if timeout:
                 self.tell("timeout", error=error, duration=now - permit.started)
             self._count(permit, outcome, now, error, told)

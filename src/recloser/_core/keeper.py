@@ -53,7 +53,8 @@ class Keeper:
         self.link: Link | None = None
         self.circuit = Circuit(since=clock())
         self._announced = CLOSED
-        self._failures = 0  # the number of its last failure, in one series for all gates
+        # The number of its last failure, in one series for all gates, since ids are reused.
+        self._failures = next(_failure_numbers)
 
         self.encloses = False
         self.express: Lane | None = None
@@ -199,6 +200,7 @@ class Keeper:
             self._shut_until = min(until, circuit.probe_at)
         clear = steady and circuit.is_running(CLOSED) and not self.hears("success")
         clear = clear and not circuit.evidence.is_on_brink(settings)
+        clear = clear and (self.link is None or self.link.knows_of_success)
         if lane and not (
             clear and lane.generation == circuit.generation and lane.failures == self._failures
         ):

@@ -45,6 +45,10 @@ class Link(Protocol):
     def joined(self) -> bool:
         """Whether the gate has stopped waiting for its first word from the store."""
 
+    @property
+    def knows_of_success(self) -> bool:
+        """If not, the next success must be told as it happens, and cannot go by the lane."""
+
     def join(self) -> Wait | None: ...
 
     def succeeded(self, at: float, calls: int) -> None: ...

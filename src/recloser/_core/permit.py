@@ -48,6 +48,12 @@ class Permit(Enclosure):
         self.generation = generation
         self.started = started
 
+    def join(self, kin: "Permit | None") -> bool:
+        """Become part of the call around it, if that has yet to be counted."""
+        if kin and kin.outcome is None and kin.generation == self.generation:
+            self.parent, self.weighed = kin, kin.weighed
+        return self.parent is not None
+
     def returned(self, result: object) -> None:
         if self.settings.fail_if is None:
             self.gate.settle(self, SUCCESS, None)
