@@ -61,7 +61,7 @@ FLAKY = [
     blips(3, 60),
     blips(6, 120),
 ]
-OUTAGES = [outage(60), outage(180), outage(60, 0.2), outage(60, 0.4), outage(180, 0.4)]
+OUTAGES = [outage(60), outage(90), outage(180), outage(90, 0.2), outage(60, 0.4), outage(180, 0.4)]
 
 
 class Score(NamedTuple):

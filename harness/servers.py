@@ -123,10 +123,11 @@ def serve(
 
 
 @contextmanager
-def serve_redis(*arguments: str) -> Iterator[Server]:
+def serve_redis(*arguments: str, config: Path | None = None) -> Iterator[Server]:
     """Run a redis-server that keeps nothing on disk."""
     port = free_port()
-    command = ["redis-server", "--bind", HOST, "--port", str(port), "--save", "", *arguments]
+    options = ["--bind", HOST, "--port", str(port), "--save", "", *arguments]
+    command = ["redis-server", *([str(config)] if config else []), *options]
     with tempfile.TemporaryDirectory(prefix="recloser-redis-") as directory:
         server = Server(command, port, {}, Path(directory))
         server.url = f"redis://{HOST}:{port}"

@@ -5,10 +5,12 @@ from .._core.events import label, log
 from .._core.tally import Tally
 from .journal import Succeeded, replay
 from .record import DamagedRecordError, NewerRecordError, Record, decode, encode, shifted
-from .replica import OVERTURNED, Parcel, Replica
+from .replica import Parcel, Replica
 from .store import IDLE_LIFE, Swap
+from .witness import OVERTURNED
 
 RECEIPTS_KEPT = 32
+QUIET = 0.2  # seconds with no failure, after which the next is news
 # Keys of a family share a bounded number of slots. These say how long one keeps its slot.
 KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
 
@@ -42,7 +44,7 @@ def merge(
         record.receipts.pop(worker, None)
         receipts = [*record.receipts.items(), (worker, parcel.number)]
         record.receipts = dict(receipts[-RECEIPTS_KEPT:])
-    if replica.overturns(circuit, lead):
+    if replica.witness.overturns(circuit, gate.circuit, lead):
         circuit.close(now, OVERTURNED)
     changed = before != (circuit.changes, set(circuit.leases))
     if not (has_news or changed or mended):
@@ -50,8 +52,8 @@ def merge(
 
     # The others are told when a run begins or ends too, but not of every one in a brownout.
     running = circuit.evidence.run > 0
-    began = running and not run and now - last_failure > 1.0
-    ended = run > circuit.evidence.run and now - run_began > 0.1
+    began = running and not run and now - last_failure > QUIET
+    ended = run > circuit.evidence.run and now - run_began > QUIET / 2
     record.written = now
     announce = changed or mended or began or ended
     return record, Swap(replica.key, stored, encode(record), _life(circuit, now), announce)

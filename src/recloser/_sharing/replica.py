@@ -1,6 +1,5 @@
 """One gate's side of sharing: what it has to tell, and how it takes in what it hears."""
 
-import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +7,7 @@ from .._core.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override
 from .._core.gate import Gate
 from .._core.link import Wait
 from .._core.tally import Counts, Tally
-from .._core.verdicts import FAILURE, Outcome
+from .._core.verdicts import FAILURE, SUCCESS, Outcome
 from .journal import (
     LONGEST,
     SKEW,
@@ -22,16 +21,10 @@ from .journal import (
     replay,
 )
 from .record import Record, shifted
+from .witness import Witness
 
 PATIENCE = 0.08  # the longest that a call waits for the store
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
-
-# One worker's trouble is not everyone's. A worker whose last calls all succeeded holds off
-# another's trip for a moment, and overturns it if its own calls go on succeeding.
-WITNESS_STREAK = 3
-WITNESS_WITHIN = 1.0
-GRACE = 0.15
-OVERTURNED = "another worker's calls still succeed"
 
 
 class Post(Protocol):
@@ -66,9 +59,8 @@ class Replica:
     """
 
     __slots__ = (
-        "__weakref__", "_claims", "_failures", "_joining", "_journal", "_last_success", "_post",
-        "_streak", "_streak_began", "allowance", "alone", "complaint", "gate", "joined", "key",
-        "last", "parcel",
+        "__weakref__", "_claims", "_hurried", "_joining", "_journal", "_post", "allowance", "alone",
+        "complaint", "gate", "joined", "key", "last", "parcel", "witness",
     )  # fmt: skip
 
     def __init__(self, gate: Gate, key: str, post: Post) -> None:
@@ -76,16 +68,19 @@ class Replica:
         self.joined = gate.head is not None
         self.last: Record | None = None
         self.parcel: Parcel | None = None
-        self.alone = False
+        self.alone = self._hurried = False
         self.allowance = BURST
         self.complaint: str | None = None
         self._journal = Journal()
         self._joining: Wait | None = None
         self._claims: list[Wait] = []
-        self._failures = self._streak = 0  # this worker's own, each in a row
-        self._streak_began = self._last_success = -math.inf
+        self.witness = Witness()
 
     # What the gate says
+
+    @property
+    def knows_of_success(self) -> bool:
+        return self.witness.successes > 0
 
     def join(self) -> Wait | None:
         if self.gate.head is not None:
@@ -101,14 +96,11 @@ class Replica:
         return None
 
     def succeeded(self, at: float, calls: int) -> None:
-        if not self._streak:
-            self._streak_began = at
-        self._streak += calls
-        self._failures, self._last_success = 0, at
+        self.witness.succeeded(at, calls)
         self._note(Succeeded(at, calls, at), pressing=self.sees_run)
 
     def failed(self, at: float, hint: float | None) -> None:
-        self._failures, self._streak = self._failures + 1, 0
+        self.witness.failed()
         self._note(Failed(at, hint), pressing=True)
 
     def claim(self, at: float, lease: str) -> Wait | None:
@@ -119,7 +111,10 @@ class Replica:
         return self._claims[-1]
 
     def probed(self, at: float, lease: str, outcome: Outcome, hint: float | None) -> None:
-        self._failures = self._failures + 1 if outcome is FAILURE else 0
+        if outcome is FAILURE:
+            self.witness.failed()
+        elif outcome is SUCCESS:
+            self.witness.succeeded(at, 1)
         self._note(Probed(at, lease, outcome, hint))
         self.alone = self.alone and self.gate.circuit.state is not CLOSED
 
@@ -135,9 +130,10 @@ class Replica:
         is_count = isinstance(entry, Succeeded | Failed) and gate.circuit.state is CLOSED
         if is_count and len(self._journal) != LONGEST // 2:
             payer = gate.head.link if gate.head else self
-            if not (pressing and isinstance(payer, Replica) and payer.allowance):
+            if self._hurried or not (pressing and isinstance(payer, Replica) and payer.allowance):
                 return
             payer.allowance -= 1
+        self._hurried = True
         gate.section.afterwards(lambda: self._post.hurry(self))
 
     # What the courier asks
@@ -173,7 +169,7 @@ class Replica:
         if gate.head is None:
             return bool(self._journal) or gate.meter.has_unsent
         # A family's key has no record until it has trouble.
-        return bool(self._journal) and (self.last is not None or self._failures > 0)
+        return bool(self._journal) and (self.last is not None or self.witness.failures > 0)
 
     def pack(self, number: int) -> Parcel:
         gate = self.gate
@@ -181,22 +177,8 @@ class Replica:
             if self.parcel is None:
                 counts = Counts() if gate.head else gate.meter.take_unsent()
                 self.parcel = Parcel(number, self._journal.entries(), counts, self._claims)
-                self._journal, self._claims = Journal(), []
+                self._journal, self._claims, self._hurried = Journal(), [], False
             return self.parcel
-
-    def overturns(self, circuit: Circuit, lead: float) -> bool:
-        """Whether this worker's calls have gone on succeeding through a trip in the store."""
-        began = circuit.outage_began - lead
-        return self._is_witness(circuit, began) and self._last_success > began + SKEW
-
-    def _is_witness(self, circuit: Circuit, began: float) -> bool:
-        return (
-            circuit.state is not CLOSED
-            and circuit.override is None
-            and self.gate.circuit.is_running(CLOSED)
-            and self._streak >= WITNESS_STREAK
-            and self._streak_began < began < self._last_success + WITNESS_WITHIN
-        )
 
     def adopt(self, record: Record | None, lead: float) -> float | None:
         """Take the record that the parcel went into. Says how soon to look again, if at all."""
@@ -206,19 +188,16 @@ class Replica:
             if record is not None:
                 if gate.head is None:
                     self._adopt_tally(record.tally, lead, now)
-                began = record.circuit.outage_began - lead
-                if self._is_witness(record.circuit, began) and now < began + GRACE + 4 * SKEW:
-                    # Success may have come since the parcel was packed: then look again at once.
-                    again = 0.0 if self.overturns(record.circuit, lead) else began + GRACE - now
-                    again = None if again < 0 else min(again, SKEW)
-                if again is None:
+                if self.witness.holds_off(record.circuit, gate.circuit, lead, now):
+                    again = SKEW
+                else:
                     self._adopt_circuit(shifted(record.circuit, -lead), now)
                 self.last = record
             self.joined = True
         self.stop_waiting()
         for claim in parcel.claims if parcel else ():
             claim.answer()
-        return 0.0 if self._claims else again
+        return 0.0 if self._hurried else again
 
     def go_without(self) -> None:
         """Carry on locally, because the record is not this gate's to write."""
@@ -244,9 +223,7 @@ class Replica:
 
     def _adopt_circuit(self, shared: Circuit, now: float) -> None:
         gate, own = self.gate, self.gate.circuit
-        overturned = any(change.cause == OVERTURNED for change in shared.changes[-1:])
-        if overturned and own.shown is not CLOSED and not own.override and self._failures:
-            self.alone = self.alone or shared.since > own.outage_began
+        self.alone = self.alone or self.witness.stands_alone(shared, own)
         reset = any(each.by_operator and each.at > own.outage_began for each in shared.changes)
         self.alone = self.alone and shared.is_running(CLOSED) and not reset
         if self.alone:
@@ -255,7 +232,7 @@ class Replica:
         replay(self._journal.entries(), shared, gate.settings, 0.0)
         shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
         # The others' failures trip it by way of the store, which knows if their run has ended.
-        shared.evidence.run = min(shared.evidence.run, self._failures)
+        shared.evidence.run = min(shared.evidence.run, self.witness.failures)
         is_same = (shared.state, shared.shown) == (own.state, own.shown)
         is_same = is_same and (shared.override is None) == (own.override is None)
         shared.generation = own.generation + (not is_same)

@@ -1,0 +1,86 @@
+"""An app for real servers. Its dependency's health, and all that happens, go through files."""
+
+import asyncio
+import json
+import os
+import time
+from pathlib import Path
+
+from recloser import Registry
+from recloser import asgi as asgi_adapter
+from recloser import wsgi as wsgi_adapter
+
+SCENE = Path(os.environ["SCENE"])
+TOKEN = "secret"
+
+
+def note(what):
+    line = json.dumps({"what": what, "pid": os.getpid(), "at": time.monotonic()})
+    with (SCENE / "diary").open("a") as diary:
+        diary.write(line + "\n")
+
+
+registry = Registry()
+dependency = registry.register("dependency", failure_threshold=5, open_timeout=1)
+for kind in ("open", "close"):
+    dependency.on(kind, lambda event: note(event.kind))
+
+# A second registry, with a breaker of the same name that no request touches.
+other = Registry(namespace=os.environ.get("RECLOSER_STORE") and "other")
+other.register("dependency").on("open", lambda event: note("other opened"))
+
+
+def visit():
+    """Gives how long to take, and notes the call."""
+    note("began")
+    delay, _, health = (SCENE / "health").read_text().partition(" ")
+    return float(delay), health
+
+
+def depart(health):
+    note("ended")
+    if health == "dead":
+        raise ConnectionError
+
+
+@dependency
+def call():
+    delay, health = visit()
+    time.sleep(delay)
+    depart(health)
+
+
+@dependency
+async def call_async():
+    delay, health = visit()
+    await asyncio.sleep(delay)
+    depart(health)
+
+
+def plain_wsgi(environ, start_response):
+    try:
+        call()
+    except ConnectionError:
+        start_response("502 Bad Gateway", [("Content-Length", "0")])
+    else:
+        start_response("200 OK", [("Content-Length", "0")])
+    return []
+
+
+async def plain_asgi(scope, receive, send):
+    while scope["type"] == "lifespan":
+        step = (await receive())["type"]
+        await send({"type": f"{step}.complete"})
+        if step == "lifespan.shutdown":
+            return
+    try:
+        await call_async()
+        status = 200
+    except ConnectionError:
+        status = 502
+    await send({"type": "http.response.start", "status": status, "headers": []})
+    await send({"type": "http.response.body", "body": b""})
+
+
+wsgi = wsgi_adapter.CircuitBreakerMiddleware(plain_wsgi, registry, token=TOKEN)
+asgi = asgi_adapter.CircuitBreakerMiddleware(plain_asgi, registry, token=TOKEN)

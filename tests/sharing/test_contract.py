@@ -1,0 +1,458 @@
+"""What both stores must do."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import anyio
+import pytest
+
+from harness.servers import wait_for
+from recloser import BreakerError, CircuitOpenError
+from recloser._sharing.location import locate
+from recloser._sharing.store import Swap
+from recloser.testing import collect_events
+from tests.sharing.fleet import exchange, fail, is_rejected
+
+KEY = "breaker:dependency"
+VERSION_1 = Path(__file__).with_name("record-version-1.json")
+
+
+@contextmanager
+def traffic(*calls, every=0.005):
+    """Make each call over and over, on a thread of its own. Gives their [made, rejected]."""
+    stop, tallies = threading.Event(), [[0, 0] for _ in calls]
+
+    def drive(call, tally):
+        while not stop.wait(every):
+            tally[0] += 1
+            try:
+                call()
+            except BreakerError:
+                tally[1] += 1
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        drivers = [pool.submit(drive, *pair) for pair in zip(calls, tallies, strict=True)]
+        try:
+            yield tallies
+        finally:
+            stop.set()
+        for driver in drivers:
+            driver.result()
+
+
+def test_of_racing_swaps_one_wins(store):
+    def swap(number):
+        connection = locate(store.url).open("default")
+        barrier.wait()
+        [won] = connection.swap([Swap("key", None, b"%d" % number, 60, False)])
+        [held] = connection.read(["key"])
+        connection.close()
+        return won, int(held)
+
+    barrier = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as pool:
+        wins, held = zip(*pool.map(swap, range(8)), strict=True)
+    assert sum(wins) == 1
+    assert set(held) == {wins.index(True)}
+
+
+def test_a_record_is_gone_after_its_life(store):
+    connection = locate(store.url).open("default")
+    connection.swap([Swap("brief", None, b"1", 0.2, False), Swap("kept", None, b"2", None, False)])
+    assert connection.read(["brief", "kept"]) == [b"1", b"2"]
+    wait_for(lambda: connection.read(["brief", "kept"]) == [None, b"2"])
+    connection.close()
+
+
+# The counts that trip
+
+
+def test_failures_on_different_workers_add_up(workers):
+    fleet = workers(4, failure_threshold=4, open_timeout=30)
+    for worker in fleet[:3]:
+        worker.fail()
+    exchange(*fleet)
+    assert [worker.breaker.state for worker in fleet] == ["closed"] * 4
+    fleet[3].fail()
+    for worker in fleet:
+        worker.becomes("open")
+        assert worker.shown()["cause"] == "4 failures in a row"
+
+
+def test_a_success_on_another_worker_ends_the_run(workers):
+    a, b = workers(2, failure_threshold=5)
+    with collect_events(a.registry, "open") as opened:
+        for _ in range(3):
+            a.fail(4)
+            time.sleep(0.3)
+            b.succeed()
+            time.sleep(0.3)
+        a.fail(4)
+        exchange(a, b)
+    assert opened == []
+
+
+def test_a_success_from_before_a_run_does_not_end_it_by_arriving_late(workers):
+    a, b = workers(2, failure_threshold=4, open_timeout=30)
+    b.succeed(2)
+    a.fail(2)
+    exchange(a, b)
+    b.fail(2)
+    a.becomes("open")
+
+
+def test_the_failure_rate_is_of_all_workers_calls(workers):
+    a, b = workers(2, failure_rate=0.5, minimum_calls=20, open_timeout=30)
+    b.succeed(30)
+    exchange(b, a)
+    a.fail(29)
+    exchange(a, b)
+    assert (a.breaker.state, b.breaker.state) == ("closed", "closed")
+    b.fail()
+    a.becomes("open")
+    assert a.shown()["cause"] == "30 of 60 calls failed within 30 s"
+
+
+def test_a_new_worker_knows_the_error_rate(workers):
+    [a] = workers(1)
+    for _ in range(60):
+        a.fail()
+        a.succeed(2)
+    exchange(a)
+    [b] = workers(1)
+    b.fail(8)
+    exchange(b, a)
+    assert b.breaker.state == "closed"
+    with suppress(CircuitOpenError):
+        b.fail(7)
+    b.becomes("open")
+
+
+def test_a_hung_call_opens_the_others_with_no_further_call(workers):
+    a, b = workers(2, failure_threshold=1, slow_call=0.1, open_timeout=30)
+    with a.breaker:
+        b.becomes("open")
+
+
+# State
+
+
+def test_a_worker_that_starts_later_is_open_and_overwrites_nothing(workers, store, hire):
+    [a] = workers(1, failure_threshold=2, open_timeout=30)
+    a.fail(2)
+    exchange(a)
+    b = hire(store.url, join=False, failure_threshold=2, open_timeout=30)
+    with pytest.raises(CircuitOpenError) as rejection:
+        b.succeed()
+    assert 25 < rejection.value.retry_after <= 30
+    exchange(b, a)
+    assert a.breaker.state == "open"
+
+
+@pytest.mark.anyio
+async def test_an_async_call_joins_too(workers, store, hire):
+    [a] = await anyio.to_thread.run_sync(workers, 1)
+    a.breaker.force_open()
+    await anyio.to_thread.run_sync(exchange, a)
+    with pytest.raises(CircuitOpenError):
+        await hire(store.url, join=False).breaker.call(anyio.sleep, 0)
+
+
+def test_a_clock_that_is_a_minute_fast_waits_the_same(workers, store, hire):
+    [a] = workers(1, failure_threshold=1, open_timeout=30)
+    b = hire(store.url, clock=lambda: time.monotonic() + 60, failure_threshold=1, open_timeout=30)
+    b.fail()
+    exchange(b, a)
+    assert a.shown()["retry_after"] == pytest.approx(b.shown()["retry_after"], abs=0.5)
+    assert a.shown()["retry_after"] > 25
+
+
+def test_a_step_of_the_wall_clock_moves_no_deadline(workers, monkeypatch):
+    [a] = workers(1, failure_threshold=1, open_timeout=30)
+    a.fail()
+    exchange(a)
+    wall = time.time
+    monkeypatch.setattr(time, "time", lambda: wall() + 3600)
+    [b] = workers(1, failure_threshold=1, open_timeout=30)
+    assert 25 < b.shown()["retry_after"] <= 30
+
+
+def test_a_record_from_before_the_stores_clock_stepped_back_keeps_its_wait(workers, store):
+    [a] = workers(1, failure_threshold=1, open_timeout=30)
+    a.fail()
+    a.registry.close()
+    record = json.loads(store.records()[KEY])
+    for field in ("written", "since", "probe_at", "outage_began"):
+        record[field] += 3600
+    store.put(KEY, json.dumps(record))
+    [b] = workers(1)
+    assert 25 < b.shown()["retry_after"] <= 30
+
+
+def test_names_and_namespaces_are_separate(store, hire):
+    tripped = hire(store.url, name="b:c", namespace="a", failure_threshold=1, open_timeout=30)
+    others = [
+        hire(store.url, name="b:d", namespace="a"),
+        hire(store.url, name="b:c", namespace="z"),
+        hire(store.url, name="c", namespace="a:b"),
+    ]
+    tripped.fail()
+    exchange(tripped, *others)
+    assert [worker.breaker.state for worker in others] == ["closed"] * 3
+
+
+def test_overrides_reach_every_worker(workers):
+    a, b = workers(2)
+    a.breaker.force_open("maintenance")
+    b.becomes("open")
+    assert b.shown()["reason"] == "maintenance"
+    b.breaker.force_closed()
+    a.becomes("closed")
+    a.fail(20)
+    assert a.order("reset")["shared"] is True
+    wait_for(lambda: b.shown()["override"] is None)
+    a.breaker.force_open(duration=0.5)
+    b.becomes("open")
+    b.becomes("closed")
+
+
+def test_idle_records_expire_but_an_override_does_not(workers, store):
+    [a] = workers(1)
+    for act, life in [
+        (a.succeed, pytest.approx(86400, abs=60)),
+        (a.breaker.force_open, None),
+        (lambda: a.breaker.force_open(duration=7 * 86400), pytest.approx(8 * 86400, abs=60)),
+        (a.breaker.reset, pytest.approx(86400, abs=60)),
+    ]:
+        act()
+        exchange(a)
+        assert store.life(KEY) == life
+
+
+# Probes
+
+
+def test_one_probe_goes_at_a_time_in_all(workers):
+    fleet = workers(4, failure_threshold=1, open_timeout=0.5, call_timeout=10)
+    fleet[0].fail()
+    for worker in fleet:
+        worker.becomes("open")
+    for worker in fleet:
+        worker.becomes("half_open")
+    reached, go_on, barrier = [], threading.Event(), threading.Barrier(20)
+
+    def probe(worker):
+        barrier.wait()
+        worker.breaker.call(lambda: (reached.append(worker), go_on.wait(10)))
+
+    with ThreadPoolExecutor(20) as pool:
+        calls = [pool.submit(probe, worker) for worker in fleet * 5]
+        wait_for(lambda: sum(call.done() for call in calls) + len(reached) == 20)
+        go_on.set()
+    assert len(reached) == 1
+    # The second success may come from any worker.
+    other = next(worker for worker in fleet if worker is not reached[0])
+    wait_for(lambda: not is_rejected(other.breaker))
+    for worker in fleet:
+        worker.becomes("closed")
+
+
+def test_the_lease_of_a_probe_that_never_reports_expires_under_traffic(workers):
+    a, b = workers(2, failure_threshold=1, open_timeout=0.6)
+    a.fail()
+    b.becomes("open")
+    a.becomes("half_open")
+    with ExitStack() as hung:
+        hung.enter_context(a.breaker)
+        assert is_rejected(b.breaker)
+        wait_for(lambda: not is_rejected(b.breaker), 3, every=0.001)
+
+
+def test_a_failed_probe_reopens_everyone(workers):
+    a, b = workers(2, failure_threshold=1, open_timeout=0.7)
+    a.fail()
+    b.becomes("open")
+    b.becomes("half_open")
+    a.becomes("half_open")
+    b.fail()
+    a.becomes("open")
+
+
+# Totals
+
+
+def test_totals_are_exact_from_any_worker_and_outlive_one(workers, store):
+    fleet = workers(3)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda worker: worker.succeed(5000), fleet * 2))
+    fleet[0].fail(2)
+    time.sleep(1)
+    expected = {"success": 30000, "failure": 2, "ignored": 0, "rejected": 0}
+    assert fleet[2].shown()["calls"] == expected
+    assert fleet[2].status().items() >= {"scope": store.scope, "workers": 3}.items()
+    fleet[0].succeed()
+    fleet[0].registry.close()
+    [late] = workers(1)
+    assert late.shown()["calls"]["success"] == 30001
+    assert late.shown()["latency"]["p50"] > 0
+    assert late.status()["workers"] == 3
+
+
+def test_a_write_whose_answer_is_lost_counts_once(workers, store, monkeypatch):
+    [a] = workers(1)
+    kind = type(locate(store.url).open("default"))
+    swap = kind.swap
+
+    def swap_unheard(self, swaps):
+        monkeypatch.undo()
+        swap(self, swaps)
+        raise TimeoutError
+
+    monkeypatch.setattr(kind, "swap", swap_unheard)
+    a.succeed(7)
+    wait_for(lambda: kind.swap is swap)
+    a.succeed(3)
+    wait_for(lambda: a.status()["store"]["healthy"] and a.shown()["calls"]["success"] >= 10)
+    assert a.shown()["calls"]["success"] == 10
+
+
+def test_the_workers_put_back_what_the_store_loses(workers, store):
+    a, b = workers(2)
+    a.succeed(5)
+    a.breaker.force_open("maintenance")
+    exchange(a, b)
+    store.lose_everything()
+    [late] = workers(1)
+    late.becomes("open")
+    wait_for(lambda: late.status()["workers"] == 3)
+    assert late.shown()["calls"]["success"] == 5
+    late.breaker.reset()
+    a.becomes("closed")
+
+
+# One worker's trouble
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"failure_threshold": 5, "open_timeout": 30}, {"failure_rate": 0.2, "open_timeout": 30}],
+    ids=["tuned", "threshold", "rate"],
+)
+@pytest.mark.parametrize("latency", [0, 0.03])
+def test_one_sick_worker_costs_the_others_little(workers, settings, latency):
+    sick, *well = workers(4, **settings)
+    calls = [lambda worker=worker: worker.breaker.call(time.sleep, latency) for worker in well]
+    with traffic(*calls) as tallies:
+        time.sleep(0.3)
+        with traffic(sick.fail, every=0.001):
+            time.sleep(2.5)
+    made, rejected = map(sum, zip(*tallies, strict=True))
+    assert rejected / made < 0.05
+    assert sick.breaker.state != "closed"
+
+
+def test_a_sick_worker_rejoins_when_it_mends(workers):
+    sick, well = workers(2, failure_threshold=3, open_timeout=0.6)
+    with traffic(well.succeed):
+        time.sleep(0.2)
+        sick.fail(3)
+        time.sleep(0.4)
+        assert (sick.breaker.state, well.breaker.state) == ("open", "closed")
+        wait_for(lambda: not is_rejected(sick.breaker) and sick.breaker.state == "closed")
+    well.fail(3)
+    sick.becomes("open")
+
+
+def test_a_worker_that_was_busy_follows_a_real_outage(workers):
+    a, b = workers(2, failure_threshold=3, open_timeout=30)
+    b.succeed(100)
+    a.fail(3)
+    b.becomes("open")
+
+
+# Records
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b"\xff\xfe{", b"[]", b'{"version": 1}', b"[" * 50000], ids=len
+)
+def test_a_damaged_record_is_reported_and_replaced(workers, store, caplog, damage):
+    workers(1)
+    store.put(KEY, damage)
+    a, b = workers(2, failure_threshold=1, open_timeout=30)
+    a.fail()
+    b.becomes("open")
+    assert caplog.text.count("shared record of breaker 'dependency' is damaged") == 1
+
+
+def test_a_newer_record_is_reported_and_never_overwritten(workers, store, caplog):
+    workers(1)
+    store.put(KEY, newer := b'{"version": 2, "anything": true}')
+    [a] = workers(1, failure_threshold=2, open_timeout=0.2)
+    a.fail(2)
+    assert a.breaker.state == "open"
+    wait_for(lambda: not is_rejected(a.breaker) and a.breaker.state == "closed")
+    assert a.order("open")["shared"] is False
+    assert a.shown()["calls"]["failure"] == 2
+    assert store.records()[KEY] == newer
+    assert caplog.text.count("is from a newer Recloser (it has version 2") == 1
+
+
+def test_a_record_of_version_1_opens_whole(workers, store):
+    workers(1)
+    store.put(KEY, VERSION_1.read_bytes())
+    [a] = workers(1)
+    shown = a.shown()
+    assert (shown["state"], shown["reason"]) == ("open", "maintenance")
+    assert shown["calls"] == {"success": 120, "failure": 3, "ignored": 0, "rejected": 41}
+    assert (shown["since"], shown["last_error"]) == ("2026-01-01T00:00:09Z", "ConnectionError")
+
+
+# Families
+
+
+def test_a_familys_key_is_one_breaker_across_workers(workers):
+    a, b = workers(2)
+    hosts_a, hosts_b = (
+        w.registry.family("hosts", failure_threshold=2, open_timeout=30) for w in (a, b)
+    )
+    fail(hosts_a["x"])
+    fail(hosts_b["x"])
+    fail(hosts_a["y"], 2)
+    hosts_b["z"].call(int)
+    wait_for(lambda: hosts_a["x"].state == hosts_b["x"].state == "open")
+    wait_for(lambda: "y" in hosts_b and hosts_b["y"].state == "open")
+    exchange(a, b)
+    assert a.shown("hosts")["calls"] == {"success": 1, "failure": 4, "ignored": 0, "rejected": 0}
+
+    [late] = workers(1)
+    hosts_late = late.registry.family("hosts", failure_threshold=2, open_timeout=30)
+    wait_for(lambda: hosts_late["y"].state == "open")
+    hosts_late.reset()
+    wait_for(lambda: hosts_a["y"].state == "closed")
+    hosts_a.force_open()
+    wait_for(lambda: is_rejected(hosts_b["never seen"]))
+
+
+def test_a_familys_records_are_bounded(workers, store):
+    [a] = workers(1)
+    hosts = a.registry.family("hosts", max_keys=10, failure_threshold=1, open_timeout=30)
+    for key in range(400):
+        fail(hosts[key])
+        time.sleep(0.001)
+    exchange(a)
+    assert 10 < len(store.records()) <= 4 * 10 + 1
+    assert a.shown("hosts")["calls"]["failure"] == 400
+
+
+def test_healthy_keys_have_no_record(workers, store):
+    [a] = workers(1)
+    hosts = a.registry.family("hosts")
+    for key in range(50):
+        hosts[key].call(int)
+    exchange(a)
+    assert list(store.records()) == ["breaker:hosts"]
