@@ -1,7 +1,111 @@
 """The status in Prometheus's terms."""
 
+import math
+import os
+from collections.abc import Iterator
+
+from .._core.circuit import State
+from .._core.reading import Reading
+from .._core.tally import BOUNDS, OUTCOMES, Counts
+from .._extras import needs
 from .._registry.registry import Survey
+from .._sharing.sharer import Coverage
+
+with needs("prometheus"):
+    from prometheus_client import CollectorRegistry
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        InfoMetricFamily,
+        Metric,
+    )
+    from prometheus_client.exposition import choose_encoder
+    from prometheus_client.utils import floatToGoString
+
+# Each bound is a series for every breaker. These are among the tally's, so their counts are exact.
+BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, math.inf)
+_LAST_OF = {floatToGoString(le): (*BOUNDS, math.inf).index(le) for le in BUCKETS}  # type: ignore[no-untyped-call]
+_OPENMETRICS = "application/openmetrics-text"
+
+
+class Exposition:
+    """One survey, as a collector."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+
+    def collect(self) -> Iterator[Metric]:
+        coverage, readings = self._survey
+        yield from _totals(coverage, readings)
+        yield from _states(readings)
+        yield from _sharing(coverage)
 
 
 def expose(survey: Survey, accept: str) -> tuple[str, bytes]:
-    raise NotImplementedError
+    """The content type and the body for a scraper with this Accept header."""
+    registry = CollectorRegistry()
+    registry.register(Exposition(survey))
+    # Given the header itself, the library would copy the client's text into the content type.
+    encode, content_type = choose_encoder(_OPENMETRICS if _OPENMETRICS in accept.lower() else "")
+    return content_type, encode(registry)
+
+
+def _totals(coverage: Coverage, readings: list[Reading]) -> Iterator[Metric]:
+    # Without the store each worker has totals of its own. In one series they would go up and down
+    # with whichever worker answered, and Prometheus would take each fall for a restart.
+    own = {} if coverage.healthy else {"worker": str(os.getpid())}
+    labels = [*own, "breaker"]
+    calls = CounterMetricFamily("recloser_calls", "Calls, by outcome.", labels=[*labels, "outcome"])
+    spared = CounterMetricFamily(
+        "recloser_would_reject", "Calls that only shadow mode let through.", labels=labels
+    )
+    durations = HistogramMetricFamily(
+        "recloser_call_duration_seconds", "How long calls took to succeed or fail.", labels=labels
+    )
+    for reading in readings:
+        who, total = [*own.values(), reading.name], reading.tally.total
+        for outcome in OUTCOMES:
+            calls.add_metric([*who, outcome], total.calls.get(outcome, 0))
+        if reading.settings.shadow:
+            spared.add_metric(who, total.calls.get("would_reject", 0))
+        durations.add_metric(who, _buckets(total), total.seconds)
+    yield from (calls, spared, durations)
+
+
+def _buckets(total: Counts) -> list[tuple[str, float]]:
+    return [
+        (le, sum(calls for bucket, calls in total.latency.items() if bucket <= last))
+        for le, last in _LAST_OF.items()
+    ]
+
+
+def _states(readings: list[Reading]) -> Iterator[Metric]:
+    states = _gauge("state", "1 for the state that the breaker is in.", "state")
+    forced = _gauge("forced", "1 while an override sets the state.")
+    shadow = _gauge("shadow", "1 if the breaker rejects nothing, whatever its state.")
+    keys = _gauge("family_keys", "The family's keys in the worker that answered.")
+    tripped = _gauge("family_tripped", "The family's keys that are open or half-open.")
+    for reading in readings:
+        who = [reading.name]
+        for state in State:
+            states.add_metric([*who, state.value], reading.state is state)
+        forced.add_metric(who, reading.override is not None)
+        shadow.add_metric(who, reading.settings.shadow)
+        if reading.keys is not None:
+            keys.add_metric(who, reading.keys)
+            tripped.add_metric(who, sum(each.state is not State.CLOSED for each in reading.members))
+    yield from (states, forced, shadow, keys, tripped)
+
+
+def _gauge(name: str, documentation: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"recloser_{name}", documentation, labels=["breaker", *labels])
+
+
+def _sharing(coverage: Coverage) -> Iterator[Metric]:
+    covered = {"scope": coverage.scope, "store": coverage.store}
+    yield InfoMetricFamily("recloser_sharing", "Whose calls the figures take in.", covered)
+    yield GaugeMetricFamily("recloser_workers", "The workers that they take in.", coverage.workers)
+    yield GaugeMetricFamily(
+        "recloser_store_healthy", "0 while the store cannot be used.", coverage.healthy
+    )

@@ -1,0 +1,1 @@
+"""Metrics for an app that has its own: `recloser.metrics.prometheus` and `.otel`."""

@@ -1,0 +1,42 @@
+"""A collector for an app's own Prometheus registry."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from .._core.loops import on_event_loop
+from .._http.exposition import Exposition
+from .._registry.registry import Registry, Survey
+from .._sharing.sharer import Coverage
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+__all__ = ["BreakerCollector"]
+
+
+class BreakerCollector:
+    """The status route's metrics, across workers: `REGISTRY.register(BreakerCollector(registry))`.
+
+    A scrape waits for one exchange with the store, 0.3 s at most. Calls cost nothing more.
+    """
+
+    def __init__(self, registry: Registry) -> None:
+        if not isinstance(registry, Registry):
+            raise TypeError(f"BreakerCollector takes a recloser.Registry, not {registry!r}")
+        self._registry = registry
+
+    def collect(self) -> Iterator["Metric"]:
+        return Exposition(self._survey()).collect()
+
+    def describe(self) -> Iterator["Metric"]:
+        """The names alone. Without this, registering at import would connect to the store."""
+        return Exposition(Survey(Coverage("", 0, "", healthy=True), [])).collect()
+
+    def _survey(self) -> Survey:
+        if not on_event_loop():
+            return self._registry._survey()
+        # prometheus_client's ASGI app collects on the loop, where a survey does not wait. A worker
+        # that answered from memory could give lower totals than the last one did.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._registry._survey).result()
