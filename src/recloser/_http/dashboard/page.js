@@ -1,0 +1,226 @@
+// Asks the status route, keeps the page up to date, and sends an operator's orders.
+
+const POLL = 1000;
+const TICK = 250;
+const PATIENCE = 4000;
+const ROUTE = location.origin + location.pathname.replace(/\/+$/, "");
+
+const $ = (id) => document.getElementById(id);
+const rows = new Map();
+// The token stays in this variable: in the browser's storage the app's own pages could read it.
+let token = "";
+let heard = null; // the last document, with when it came
+let asked = 0; // the number of the latest poll; the answer to an earlier one is stale
+let nextPoll;
+
+async function ask(url, body) {
+  const headers = { Accept: "application/json" };
+  // The server compares UTF-8, and a header is sent a byte to a character.
+  if (token) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
+  if (body) headers["Content-Type"] = "application/json";
+  const response = await fetch(url, {
+    method: body ? "POST" : "GET",
+    body: body && JSON.stringify(body),
+    headers,
+    redirect: "error",
+    signal: AbortSignal.timeout(PATIENCE),
+  });
+  return { status: response.status, answer: (await response.json().catch(() => null)) ?? {} };
+}
+
+async function poll() {
+  clearTimeout(nextPoll);
+  const number = ++asked;
+  const began = performance.now();
+  const { status, answer } = await ask(`${ROUTE}?format=json&detail`).catch(() => ({ answer: {} }));
+  if (number !== asked) return;
+  // A server that is slow to answer is asked less often, and a tab in the background seldom.
+  const rest = Math.min(5 * POLL, Math.max(POLL, 3 * (performance.now() - began)));
+  nextPoll = setTimeout(poll, document.hidden ? 10 * POLL : rest);
+  if (answer.store && "authorized" in answer) show(answer); // a critical breaker's 503 has it too
+  else if (status === 401) showLocked();
+  else showLost(status ? `The server answered ${status}` : "The server does not answer");
+}
+
+function showContact(contact, word, title) {
+  document.body.dataset.contact = contact;
+  setText($("contact"), word);
+  $("lost").hidden = contact !== "lost";
+  document.title = `${title} · Recloser`;
+}
+
+function show(status) {
+  const isFirst = !heard;
+  heard = { status, at: performance.now(), date: new Date() };
+  const breakers = new Map(status.breakers ? Object.entries(status.breakers) : [[status.name, status]]);
+  const summary = headline([...breakers.values()]);
+  showContact("live", "Live", summary);
+  setText($("headline"), summary);
+  setText($("coverage"), coverage(status));
+  $("unshared").hidden = status.store.healthy;
+  setText($("unshared"), `The ${status.store.kind} store cannot be used. Each worker decides alone, these figures are from whichever one answered, and an order reaches only one.`);
+  showAccess(status);
+  showRows(breakers, status.authorized);
+  const worst = [...rows.values()].find((row) => row.element === $("breakers").firstChild);
+  if (isFirst && worst && (rows.size === 1 || isTripped(worst.breaker))) worst.element.open = true;
+}
+
+function showLocked() {
+  heard = null;
+  showContact("locked", "Locked", "Private");
+  setText($("headline"), "This status is private");
+  setText($("coverage"), "");
+  setText($("why-token"), "Enter the app’s token to see its breakers.");
+  showRows(new Map(), false);
+  $("order").close();
+  document.querySelector("main").hidden = $("lock").hidden = $("unshared").hidden = $("result").hidden = true;
+  if ($("unlock").hidden) askForToken();
+  if (token) refuseToken();
+}
+
+function showLost(why) {
+  showContact("lost", "No contact", "Lost contact");
+  const age = heard ? ` What you see is from ${moment(heard.date)}.` : "";
+  setText($("lost"), `Lost contact. ${why}; still trying.${age}`);
+}
+
+// The list
+
+function showRows(breakers, authorized) {
+  for (const [name, row] of rows) {
+    if (!breakers.has(name)) {
+      row.element.remove();
+      rows.delete(name);
+    }
+  }
+  for (const [name, breaker] of breakers) {
+    if (!rows.has(name)) rows.set(name, new Row(name, askForOrder));
+    rows.get(name).show(breaker, authorized);
+  }
+  const byName = new Intl.Collator("en", { numeric: true }).compare;
+  const sorted = [...rows.values()].sort((a, b) => a.rank - b.rank || byName(a.name, b.name));
+  arrange($("breakers"), sorted.map((row) => row.element));
+  document.querySelector("main").hidden = false;
+  applyFilter();
+}
+
+// An element that is moved loses focus, so the one that has it stays and the others go round it.
+function arrange(list, elements) {
+  elements.forEach((element, index) => {
+    if (element.contains(document.activeElement)) {
+      while (list.children[index] !== element) list.append(list.children[index]);
+    } else if (list.children[index] !== element) {
+      list.insertBefore(element, list.children[index] ?? null);
+    }
+  });
+}
+
+function applyFilter() {
+  const wanted = $("filter").value.trim().toLowerCase();
+  for (const [name, row] of rows) row.element.hidden = !name.toLowerCase().includes(wanted);
+  const isEmpty = [...rows.values()].every((row) => row.element.hidden);
+  $("tools").hidden = rows.size === 0;
+  $("breakers").hidden = isEmpty;
+  $("nothing").hidden = !isEmpty;
+  setText($("nothing"), rows.size ? "No breaker’s name has that in it." : "A breaker shows here as soon as the app registers it.");
+}
+
+function tick() {
+  if (document.body.dataset.contact !== "live") return;
+  for (const row of rows.values()) {
+    if (row.breaker.state === "open" || row.breaker.override) row.tick((performance.now() - heard.at) / 1000);
+  }
+}
+
+// The token
+
+function showAccess({ controls, authorized }) {
+  $("lock").hidden = !controls;
+  setText($("lock"), authorized ? "Lock" : "Unlock controls");
+  setText($("why-token"), "The app’s token turns on the controls, and shows errors’ text and families’ keys.");
+  if (authorized || !controls) {
+    $("unlock").hidden = true;
+    $("token").value = "";
+  } else if (token) {
+    refuseToken();
+  }
+}
+
+function askForToken() {
+  $("unlock").hidden = false;
+  $("token").focus();
+}
+
+function refuseToken() {
+  token = "";
+  $("unlock").hidden = false;
+  setText($("token-error"), "The server refused that token.");
+}
+
+function useToken(given) {
+  token = given;
+  setText($("token-error"), "");
+  poll();
+}
+
+function toggleLock() {
+  if (heard.status.authorized) useToken("");
+  else if ($("unlock").hidden) askForToken();
+  else $("unlock").hidden = true;
+}
+
+// Orders. The dialog names the breaker, since rows may move between a look and a click.
+
+function askForOrder(name, action) {
+  const [label, effect] = ORDERS[action];
+  const { shadow, family } = rows.get(name).breaker;
+  const caveats = [family && "It holds for every key.", shadow && action === "open" && "In shadow mode, though, nothing is rejected."];
+  $("order").firstElementChild.reset();
+  setText($("order-title"), `${label}: ${name}`);
+  setText($("order-effect"), [effect, ...caveats].filter(Boolean).join(" "));
+  setText($("order-error"), "");
+  setText($("confirm"), label);
+  $("term").hidden = action === "reset";
+  $("order").onsubmit = (event) => {
+    event.preventDefault();
+    sendOrder(name, { action, reason: $("reason").value, duration: $("duration").value });
+  };
+  $("order").showModal();
+}
+
+async function sendOrder(name, order) {
+  const url = heard.status.breakers ? `${ROUTE}/${encodeURIComponent(name)}` : ROUTE;
+  $("confirm").disabled = true;
+  const { status, answer } = await ask(url, order).catch(() => ({ answer: {} }));
+  $("confirm").disabled = false;
+  if ("shared" in answer) {
+    $("order").close();
+    const done = answer.override ? `is forced ${answer.override}` : "is reset";
+    showResult(`${name} ${done}. ${answer.detail}`, answer.shared || answer.store.kind === "memory");
+  } else {
+    const doubt = `${status ? `The server answered ${status}` : "No answer"}. The order may have been carried out: check the breaker.`;
+    const problem = status === 401 ? "The server refused the token." : capital(String(answer.detail ?? doubt));
+    if ($("order").open) setText($("order-error"), problem);
+    else showResult(problem, false);
+  }
+  poll();
+}
+
+function showResult(text, isGood) {
+  setText($("result").firstChild, text);
+  $("result").classList.toggle("bad", !isGood);
+  $("result").hidden = false;
+}
+
+setText($("place"), location.host);
+$("filter").addEventListener("input", applyFilter);
+$("lock").addEventListener("click", toggleLock);
+$("cancel").addEventListener("click", () => $("order").close());
+$("result").lastChild.addEventListener("click", () => ($("result").hidden = true));
+$("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  useToken($("token").value.trim());
+});
+document.addEventListener("visibilitychange", () => document.hidden || poll());
+setInterval(tick, TICK);
+poll();

@@ -1,0 +1,89 @@
+// One breaker on the page. Its elements last, and change only where their text does, so that an
+// update takes away neither focus nor a selection. Text is only ever set as text.
+
+const PLOT = { width: 360, height: 40, gap: 2, least: 2 };
+const PLOTTED = ["failure", "rejected", "success"]; // from the baseline up
+const ORDERS = {
+  open: ["Force open", "Every call is rejected, and the fallbacks answer."],
+  close: ["Force closed", "Every call goes through, however many of them fail."],
+  reset: ["Reset", "Lifts any override, closes the breaker and forgets its past failures."],
+};
+
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+function setAttribute(element, name, value) {
+  if (element.getAttribute(name) !== String(value)) element.setAttribute(name, value);
+}
+
+// Gives an element one child for each text, with the tags taken in turn.
+function setChildren(element, tagNames, texts) {
+  while (element.children.length > texts.length) element.lastChild.remove();
+  texts.forEach((text, index) => {
+    const child = element.children[index] ?? element.appendChild(document.createElement(tagNames[index % tagNames.length]));
+    setText(child, text);
+  });
+}
+
+class Row {
+  constructor(name, onOrder) {
+    this.name = name;
+    this.element = document.getElementById("row").content.firstElementChild.cloneNode(true);
+    setText(this.part("name"), name);
+    for (const button of this.part("controls").children) {
+      setText(button, ORDERS[button.value][0]);
+      button.addEventListener("click", () => onOrder(name, button.value));
+    }
+  }
+
+  part(name) {
+    return this.element.querySelector(`.${name}`);
+  }
+
+  show(breaker, authorized) {
+    this.breaker = breaker;
+    this.rank = rank(breaker);
+    setAttribute(this.element, "data-state", breaker.state);
+    setAttribute(this.element, "data-trouble", isTripped(breaker) || breaker.override !== null);
+    setAttribute(this.element, "data-failing", isFailing(breaker));
+    setText(this.part("state"), STATES[breaker.state]);
+    setText(this.part("rate"), percent(breaker.failure_rate));
+    setText(this.part("p50"), span(breaker.latency.p50));
+    setText(this.part("p99"), span(breaker.latency.p99));
+    setText(this.part("last-error"), [breaker.last_error, breaker.last_error_text].filter(Boolean).join(": "));
+    setChildren(this.part("tags"), ["span"], tags(breaker));
+    for (const [name, rows] of Object.entries({ changes, calls, settings, members })) {
+      setChildren(this.part(name), ["dt", "dd"], rows(breaker).flat());
+    }
+    for (const name of ["last-error", "members"]) this.part(name).parentNode.hidden = !this.part(name).textContent;
+    this.part("controls").hidden = !authorized;
+    this.plot(breaker.timeline);
+    this.tick(0);
+  }
+
+  tick(elapsed) {
+    setText(this.part("note"), note(this.breaker, elapsed));
+  }
+
+  // Stacked bars. One failure among thousands of successes still gets a mark that can be seen.
+  plot(timeline) {
+    const totals = timeline.success.map((_, step) => PLOTTED.reduce((sum, outcome) => sum + timeline[outcome][step], 0));
+    const peak = Math.max(...totals);
+    const scale = (PLOT.height - 2 * PLOT.least) / peak;
+    const pitch = PLOT.width / totals.length;
+    const tops = totals.map(() => PLOT.height);
+    const sums = PLOTTED.map((outcome) => {
+      const bars = timeline[outcome].map((count, step) => {
+        if (!count) return "";
+        const height = Math.max(PLOT.least, count * scale);
+        tops[step] -= height;
+        return `M${step * pitch} ${tops[step].toFixed(1)}h${pitch - PLOT.gap}v${height.toFixed(1)}h${PLOT.gap - pitch}z`;
+      });
+      setAttribute(this.part(outcome), "d", bars.join(""));
+      return `${outcome} ${whole(timeline[outcome].reduce((sum, count) => sum + count))}`;
+    });
+    setAttribute(this.part("plot svg"), "aria-label", `Recent calls: ${sums.join(", ")}`);
+    setText(this.part("peak"), peak ? `peak ${short(peak / timeline.step)}/s` : "no recent calls");
+  }
+}

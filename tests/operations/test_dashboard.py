@@ -1,0 +1,279 @@
+import re
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+from werkzeug.exceptions import BadGateway, NotFound
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+from recloser import Retry
+from tests.operations.scenes import TOKEN, fail, succeed
+
+MARKUP = '<img src=x onerror="document.title=1"></script>'
+
+
+def visit(page, site, path="/_breakers"):
+    page.goto(site.url + path)
+    expect(page.locator("#contact")).not_to_have_text("Connecting")
+
+
+def refresh(page):
+    """Saves the wait for the next poll: a tab that comes to the front polls at once."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def row(page, name):
+    return page.locator(".breaker", has=page.get_by_text(name, exact=True))
+
+
+def enter_token(page, token=TOKEN):
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+
+
+def unlock(page, token=TOKEN):
+    page.get_by_role("button", name="Unlock controls").click()
+    enter_token(page, token)
+
+
+def give_order(page, label, **fields):
+    page.locator(".breaker").get_by_role("button", name=label).click()
+    for field, text in fields.items():
+        page.get_by_label(field).fill(text)
+    page.get_by_role("dialog").get_by_role("button", name=label).click()
+
+
+def test_the_page_holds_no_data_and_allows_only_its_own_script_and_style(registry, site):
+    registry.register("secret-supplier")
+    answer = httpx.get(f"{site.url}/_breakers", headers={"Accept": "text/html"})
+    assert "secret-supplier" not in answer.text
+    assert not re.search("https?://", answer.text)
+    policy = dict(
+        part.split(" ", 1) for part in answer.headers["Content-Security-Policy"].split("; ")
+    )
+    for directive in ("default-src", "frame-ancestors", "base-uri", "form-action"):
+        assert policy[directive] == "'none'"
+    for directive in ("script-src", "style-src"):
+        assert re.fullmatch(r"'sha256-[\w+/=]+'", policy[directive])
+
+
+def test_an_open_breaker_shows_its_whole_story(page, registry, site, clock):
+    search = registry.register("search", failure_threshold=2, open_timeout=90, retry=Retry(2))
+    with search:
+        clock.advance(0.25)
+    fail(search, 5)
+    visit(page, site)
+    expect(page.locator("h1")).to_have_text("1 of 1 breaker needs attention")
+    expect(page.locator("#coverage")).to_have_text("Covers this process only.")
+    expect(page.locator(".state")).to_have_text("Open")
+    expect(page.locator(".note")).to_have_text(re.compile(r"Next probe in 1 min \d+ s · 2 fail"))
+    expect(page.get_by_role("img")).to_have_accessible_name(
+        "Recent calls: failure 2, rejected 3, success 1"
+    )
+    for outcome in ("success", "failure", "rejected"):
+        expect(page.locator(f"path.{outcome}")).to_be_visible()
+    expect(page.locator(".rate")).to_have_text("66.7%")
+    expect(page.locator(".p99")).to_have_text("297 ms")
+    expect(page.locator(".changes dd")).to_have_text(["Open: 2 failures in a row"])
+    expect(page.locator(".settings")).to_be_visible()
+    expect(page.locator(".settings dd")).to_contain_text(["2", "90 s", "Exception", "2 attempts"])
+
+
+def test_the_page_follows_a_change_by_itself(page, registry, site, clock):
+    fail(registry.register("search", failure_threshold=1, open_timeout=30))
+    visit(page, site)
+    clock.advance(30)
+    expect(page.locator(".state")).to_have_text("Half-open")
+
+
+def test_the_countdown_runs_between_polls(page, registry, site):
+    fail(registry.register("search", failure_threshold=1, open_timeout=30))
+    page.clock.install()
+    visit(page, site)
+    site.hang()
+    page.clock.fast_forward(10_000)
+    expect(page.locator(".note")).to_have_text(re.compile(r"Next probe in (20|1\d) s"))
+
+
+def test_trouble_sorts_first(page, registry, site):
+    registry.register("a-healthy")
+    fail(registry.register("b-failing"))
+    registry.register("c-forced-closed").force_closed()
+    fail(registry.family("d-family", failure_threshold=1)["key"])
+    registry.register("e-forced-open").force_open()
+    fail(registry.register("f-open", failure_threshold=1))
+    fail(registry.register("g-critical", failure_threshold=1, critical=True))
+    visit(page, site)
+    expect(page.locator(".name")).to_have_text(sorted(registry, reverse=True))
+    expect(page.locator("#coverage")).to_contain_text("answers 503")
+    expect(page.locator("#contact")).to_have_text("Live")
+
+
+def test_shadow_mode_and_overrides_are_told_apart_from_an_outage(page, registry, site):
+    fail(registry.register("trial", failure_threshold=1, shadow=True), 3)
+    registry.register("mail").force_open()
+    visit(page, site)
+    expect(row(page, "trial").locator(".note")).to_contain_text("Would have rejected 2 calls")
+    expect(row(page, "trial").locator(".tags")).to_have_text("shadow")
+    expect(row(page, "mail").locator(".note")).to_have_text("Forced open until reset")
+
+
+def test_a_familys_keys_show_only_while_unlocked(page, registry, site):
+    hooks = registry.family("hooks", failure_threshold=1)
+    succeed(hooks["fine.example"])
+    fail(hooks["broken.example"])
+    visit(page, site)
+    expect(page.locator(".note")).to_have_text("1 of 2 keys tripped")
+    assert "broken.example" not in page.content()
+    unlock(page)
+    expect(page.locator(".members dt")).to_have_text(["broken.example"])
+    page.get_by_role("button", name="Lock", exact=True).click()
+    expect(page.get_by_role("button", name="Force open")).to_be_hidden()
+    assert "broken.example" not in page.content()
+
+
+def test_users_text_stays_text(page, registry, site):
+    family = registry.family(MARKUP, failure_threshold=1)
+    registry.register("__proto__")
+    fail(family[MARKUP], text=MARKUP)
+    visit(page, site)
+    unlock(page)
+    give_order(page, "Force open", Reason=MARKUP)
+    for place in (".name", ".note", ".last-error", ".members", "#result"):
+        expect(page.locator(place).first).to_contain_text(MARKUP)
+    expect(row(page, "__proto__")).to_be_visible()
+    assert page.locator("img").count() == 0
+
+
+def test_the_controls_work_under_a_prefix_and_ask_nowhere_else(page, registry, site):
+    search = registry.register("a b/c?d#é")
+    site.app = DispatcherMiddleware(NotFound(), {"/shop": site.app})
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    visit(page, site, "/shop/_breakers/")
+    unlock(page)
+    give_order(page, "Force open", Reason="deploy", Duration="5m")
+    expect(page.locator(".note")).to_have_text(re.compile(r"open for another [45] min.* · deploy"))
+    assert search.state == "open"
+    give_order(page, "Force closed")
+    expect(page.locator(".note")).to_have_text("Forced closed until reset")
+    give_order(page, "Reset")
+    expect(page.locator(".note")).to_be_empty()
+    assert all(url.startswith(f"{site.url}/shop/_breakers") for url in asked)
+    assert TOKEN not in str([asked, page.context.storage_state(), page.evaluate("sessionStorage")])
+
+
+def test_a_bad_duration_is_explained_and_the_reason_is_kept(page, registry, site):
+    search = registry.register("search")
+    visit(page, site)
+    unlock(page)
+    give_order(page, "Force open", Reason="deploy", Duration="soon")
+    expect(page.locator("#order-error")).to_contain_text("Duration takes a duration such as")
+    expect(page.get_by_label("Reason")).to_have_value("deploy")
+    assert search.state == "closed"
+
+
+def test_without_a_token_on_the_server_no_controls_are_offered(page, registry, publish):
+    registry.register("search")
+    visit(page, publish(registry, token=None))
+    expect(page.locator(".settings")).to_be_visible()
+    expect(page.get_by_role("button")).to_have_count(0)
+
+
+def test_a_wrong_token_is_refused_and_the_public_figures_stay(page, registry, site):
+    registry.register("search")
+    visit(page, site)
+    unlock(page, "wrong")
+    expect(page.locator("#token-error")).to_have_text("The server refused that token.")
+    expect(row(page, "search")).to_be_visible()
+    expect(page.get_by_role("button", name="Force open")).to_be_hidden()
+
+
+@pytest.mark.parametrize("path", ["/_breakers", "/_breakers/search"])
+def test_a_private_page_asks_for_the_token(page, registry, publish, path):
+    search = registry.register("search")
+    visit(page, publish(registry, token="pässwörd✓", private=True), path)
+    expect(page.locator("h1")).to_have_text("This status is private")
+    enter_token(page, "wrong")
+    expect(page.locator("#token-error")).to_be_visible()
+    enter_token(page, "pässwörd✓")
+    give_order(page, "Force open")
+    expect(page.locator(".state")).to_have_text("Open")
+    assert search.state == "open"
+    page.get_by_role("button", name="Lock", exact=True).click()
+    expect(page.locator("h1")).to_have_text("This status is private")
+    expect(page.locator(".breaker")).to_have_count(0)
+
+
+def test_updates_take_neither_focus_nor_typed_text(page, registry, site):
+    first, last = registry.register("first"), registry.register("last")
+    visit(page, site)
+    summary = row(page, "last").locator("summary")
+    summary.click()
+    for change, order in (
+        (last.force_open, ["last", "first"]),
+        (last.reset, ["first", "last"]),
+    ):
+        change()
+        refresh(page)
+        expect(page.locator(".name")).to_have_text(order)
+        expect(summary).to_be_focused()
+
+    unlock(page)
+    page.get_by_role("button", name="Force open").click()
+    page.keyboard.type("half a sen")
+    first.force_open()
+    refresh(page)
+    expect(row(page, "first").locator(".state")).to_have_text("Open")
+    page.keyboard.type("tence")
+    expect(page.get_by_label("Reason")).to_have_value("half a sentence")
+
+
+def test_lost_contact_is_announced_until_the_server_is_back(page, registry, site):
+    registry.register("search")
+    visit(page, site)
+    app, site.app = site.app, BadGateway()
+    refresh(page)
+    expect(page.locator("#lost")).to_contain_text("Lost contact. The server answered 502")
+    expect(row(page, "search")).to_be_visible()
+    site.app = app
+    expect(page.locator("#lost")).to_be_hidden()
+    site.stop()
+    refresh(page)
+    expect(page.locator("#lost")).to_contain_text("The server does not answer")
+
+
+def test_a_server_that_hangs_counts_as_lost(page, site):
+    visit(page, site)
+    site.hang()
+    refresh(page)
+    expect(page.locator("#lost")).to_contain_text("The server does not answer")
+
+
+def test_a_store_that_is_down_is_announced_and_so_is_an_order_it_kept(page, storeless, publish):
+    visit(page, publish(storeless))
+    expect(page.locator("#unshared")).to_contain_text("The redis store cannot be used")
+    unlock(page)
+    give_order(page, "Force open")
+    expect(page.locator("#result.bad")).to_contain_text("It did not reach the other workers")
+
+
+def test_with_no_breakers_it_says_so_in_light_and_dark(page, site):
+    visit(page, site)
+    expect(page.locator("h1")).to_have_text("No breakers yet")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 246, 243)")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(18, 20, 23)")
+
+
+def test_two_hundred_breakers_fit_a_phone_and_can_be_filtered(page, registry, site):
+    for number in range(199):
+        succeed(registry.register(f"service-{number}"))
+    fail(registry.register("x" * 200, failure_threshold=1), text="y" * 200)
+    page.set_viewport_size({"width": 320, "height": 640})
+    visit(page, site)
+    expect(page.locator(".breaker")).to_have_count(200)
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    assert page.locator("#breakers").evaluate("list => list.scrollWidth <= list.clientWidth")
+    page.get_by_label("Filter by name").fill(" Service-198")
+    expect(page.locator(".name:visible")).to_have_text(["service-198"])
