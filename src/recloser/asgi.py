@@ -1,37 +1,20 @@
 """Middleware for any ASGI app."""
 
-import inspect
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from ._core import loops
-from ._core.deadlines import Deadline
-from ._core.errors import BreakerError
-from ._core.gate import Gate
-from ._core.link import Wait
-from ._core.nesting import Enclosure, innermost
-from ._core.permit import Permit
-from ._core.verdicts import FAILURE, IGNORED, SUCCESS
-from ._http.endpoint import Endpoint, Request
-from ._http.policy import AdapterOptions, Policy, log_broken_fallback
-from ._http.replies import Reply, breaker_error, refusal
-from ._http.routes import responded
+from ._core.nesting import innermost
+from ._http.asgi.answers import Fallback, refuse, serve_status
+from ._http.asgi.exchange import App, Exchange, Receive, Send
+from ._http.asgi.guard import Guard
+from ._http.policy import AdapterOptions, Policy
+from ._http.replies import breaker_error
 from ._registry.registry import Registry
 
-if TYPE_CHECKING:
-    from asgiref.typing import ASGIReceiveCallable, ASGISendCallable, ASGISendEvent, WWWScope
-
 __all__ = ["CircuitBreakerMiddleware"]
-
-# Frameworks type scopes and messages each in their own way, and none accepts another's.
-App = Callable[[Any, Any, Any], Awaitable[None]]
-Fallback = Callable[[Any, BreakerError], App | Awaitable[App]]
-
-TRY_AGAIN_LATER = 1013
-_STARTS = {"http.response.start", "websocket.http.response.start"}
-_BODIES = {"http.response.body", "http.response.pathsend", "http.response.zerocopysend"}
 
 
 class CircuitBreakerMiddleware:
@@ -64,199 +47,85 @@ class CircuitBreakerMiddleware:
             if not _is_starlette_building():
                 raise
             self._mistake = mistake
+        self._may_nest = True  # whether an app inside may send a 500 for a breaker's error
+        # Only a path that starts with one of these needs a closer look.
+        self._prefixes = ("",) if self._mistake else self._policy.prefixes
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if self._mistake or scope["type"] not in ("http", "websocket"):
-            return await self._pass_on(scope, receive, send)
-        policy, path = self._policy, scope["path"]
-        if (root := scope.get("root_path")) and f"{path}/".startswith(f"{root.rstrip('/')}/"):
-            path = path[len(root.rstrip("/")) :]
-        endpoint = policy.endpoint
-        if endpoint and endpoint.path in path and endpoint.owns(path) and scope["type"] == "http":
-            return await _serve_status(endpoint, path, scope, receive, send)
-        exchange = _Exchange(send)
-        innermost.set(exchange)
+        # Every request comes this way, and each call of a function here costs it about 1%.
+        gate = None
+        if (
+            scope["type"] != "http"
+            or scope["path"].startswith(self._prefixes)
+            or scope.get("root_path")
+        ):
+            if self._mistake or scope["type"] not in ("http", "websocket"):
+                return await self._pass_on(scope, receive, send)
+            path, endpoint, routes = _path_of(scope), self._policy.endpoint, self._policy.routes
+            if endpoint and endpoint.owns(path) and scope["type"] == "http":
+                return await serve_status(endpoint, path, scope, receive, send)
+            gate = routes.match(path) if routes else None
+        exchange = Exchange()
+        exchange.collect = receive
+        exchange.deliver = send
+        exchange.committed = False
+        exchange.held = None
+        token = None
+        if self._may_nest or gate is not None:
+            exchange.outer = innermost.get()
+            token = innermost.set(exchange)
         try:
-            if policy.routes and (gate := policy.routes.match(path)):
-                await exchange.guard(gate, self.app, scope, receive)
+            if gate is None:
+                app = self.app
+                await app(scope, exchange.receive, exchange.send)
             else:
-                await self.app(scope, receive, exchange.send)
+                await Guard(await gate.admit_async(), exchange).run(self.app, scope, self._policy)
         except Exception as raised:
-            if (error := breaker_error(raised)) is None or not exchange.can_refuse:
+            if (error := breaker_error(raised)) is None or exchange.committed:
                 await exchange.release()
                 raise
-            await self._refuse(error, exchange, scope, receive, send)
+            await refuse(self._policy, error, scope, exchange)
         else:
             if exchange.held:
                 await exchange.release()
         finally:
-            exchange.leave()
-            exchange.done, exchange.outer = True, None
+            if token is not None:
+                exchange.outer = None  # a server may start its next request in this context's copy
+                try:  # noqa: SIM105
+                    innermost.reset(token)
+                except ValueError:  # a coroutine is being collected unfinished, somewhere else
+                    pass
 
-    async def _pass_on(self, scope: Any, receive: Any, send: Any) -> None:
-        if self._mistake:
-            if scope["type"] == "lifespan":
+    async def _pass_on(self, scope: Any, receive: Receive, send: Send) -> None:
+        is_lifespan = scope["type"] == "lifespan"
+        if self._mistake is not None:
+            if is_lifespan:
                 await receive()
                 await send({"type": "lifespan.startup.failed", "message": str(self._mistake)})
             raise self._mistake.with_traceback(None)
-        registry = self._policy.registry
+        await self.app(scope, receive, self._share_until_shutdown(send) if is_lifespan else send)
 
-        async def send_lifespan(message: "ASGISendEvent") -> None:
+    def _share_until_shutdown(self, send: Send) -> Send:
+        registry = self._policy.registry
+        registry._sharer.start()
+
+        async def send_lifespan(message: Any) -> None:
             # uvicorn ends a worker by a signal, which skips the exit handlers.
             if message["type"].startswith("lifespan.shutdown"):
                 await loops.in_thread(registry.close)
             await send(message)
 
-        if scope["type"] == "lifespan":
-            registry._sharer.start()
-        await self.app(scope, receive, send_lifespan if scope["type"] == "lifespan" else send)
-
-    async def _refuse(
-        self,
-        error: BreakerError,
-        exchange: "_Exchange",
-        scope: "WWWScope",
-        receive: "ASGIReceiveCallable",
-        send: "ASGISendCallable",
-    ) -> None:
-        if scope["type"] == "websocket":
-            if exchange.sent or "websocket.http.response" not in (scope.get("extensions") or {}):
-                return await send(
-                    {"type": "websocket.close", "code": TRY_AGAIN_LATER, "reason": ""}
-                )
-            return await _send_reply(refusal(error), send, "websocket.")
-        if fallback := self._policy.take_fallback(error):
-            answer = _Exchange(send, holds=False)
-            try:
-                app = fallback(scope, error)
-                app = await app if inspect.isawaitable(app) else app
-                await app(scope, receive, answer.send)
-                return
-            except Exception:
-                if answer.sent:
-                    raise
-                log_broken_fallback(error)
-        await _send_reply(refusal(error), send)
+        return send_lifespan
 
 
-class _Exchange(Enclosure):
-    """What has gone to the client in one request.
-
-    Attributes:
-        sent: The type of the last message that went out.
-        held: A 500 that is kept back. A mounted Starlette app sends one for any exception and
-            then raises it again, and only then is it known whether a breaker was the cause.
-    """
-
-    sent: str | None = None
-    held: "list[ASGISendEvent] | None" = None
-    _permit: Permit | None = None
-    _client_left = False
-
-    def __init__(self, send: "ASGISendCallable", *, holds: bool = True) -> None:
-        self._send, self._holds = send, holds
-        self.outer = innermost.get()
-
-    @property
-    def can_refuse(self) -> bool:
-        return self.sent in (None, "websocket.accept", "websocket.send")
-
-    async def send(self, message: Any) -> None:
-        if self.sent is None and (self.held or self._should_hold(message)):
-            self.held = [*(self.held or ()), message]
-            if message.get("more_body"):
-                await self.release()
-            return
-        self.sent = message["type"]
-        if self._permit is None or self._permit.done:
-            return await self._send(message)
-        await self._send_guarded(self._permit, message)
-
-    def _should_hold(self, message: Any) -> bool:
-        if message.get("status") != 500 or not self._holds:
-            return False
-        return self.saw_rejection or self.saw_timeout or bool(breaker_error(sys.exception()))
-
-    async def release(self) -> None:
-        held, self.held, self._holds = self.held, None, False
-        for message in held or ():
-            await self.send(message)
-
-    async def guard(self, gate: Gate, app: App, scope: Any, receive: Any) -> None:
-        """Run the app as one call through the gate. The call ends with the response's body."""
-
-        async def receive_guarded() -> Any:
-            message = await receive()
-            self._client_left |= message["type"].endswith(".disconnect")
-            return message
-
-        permit = self._permit = await gate.admit_async()
-        try:
-            with Deadline(permit, permit.settings.call_timeout) as self._deadline:
-                permit.enter()
-                try:
-                    await app(scope, receive_guarded, self.send)
-                finally:
-                    permit.leave()
-            await self.release()
-        except BaseException as error:
-            if not self._client_left:
-                permit.raised(error)
-            raise
-        else:
-            if not (self.sent or self._client_left):
-                permit.settle(FAILURE)  # the server answers 500 for an app that says nothing
-        finally:
-            permit.settle(IGNORED)
-
-    async def _send_guarded(self, permit: Permit, message: Any) -> None:
-        self._deadline.lift()
-        if self._client_left:
-            permit.settle(IGNORED)
-        elif message["type"] in _STARTS:
-            responded(permit, message["status"])
-        try:
-            await self._send(message)
-        except OSError:
-            permit.settle(IGNORED)
-            raise
-        is_last = message["type"] in _BODIES and not message.get("more_body")
-        if is_last or message["type"].startswith("websocket."):
-            permit.settle(SUCCESS)
-
-
-async def _serve_status(endpoint: Endpoint, path: str, scope: Any, receive: Any, send: Any) -> None:
-    headers = {name.lower(): value.decode("latin-1") for name, value in scope.get("headers", ())}
-    request = Request(
-        method=scope["method"],
-        path=path,
-        query=scope.get("query_string", b"").decode("latin-1"),
-        accept=headers.get(b"accept", ""),
-        authorization=headers.get(b"authorization", ""),
-        content_length=headers.get(b"content-length", ""),
-    )
-    conversation = endpoint.answer(request)
-    try:
-        need = next(conversation)
-        while True:
-            body = b""
-            if isinstance(need, Wait):
-                await need.sleep()
-            else:
-                message: dict[str, Any] = {"more_body": True}
-                while message.get("more_body") and len(body) < need:
-                    message = await receive()
-                    body += message.get("body", b"")
-            need = conversation.send(body)
-    except StopIteration as stop:
-        reply = stop.value
-    await _send_reply(reply, send)
-
-
-async def _send_reply(reply: Reply, send: Any, prefix: str = "") -> None:
-    headers = [(name.lower().encode(), value.encode()) for name, value in reply.headers]
-    await send({"type": f"{prefix}http.response.start", "status": reply.status, "headers": headers})
-    await send({"type": f"{prefix}http.response.body", "body": reply.body})
+def _path_of(scope: Any) -> str:
+    """The path within the app. Some servers put `root_path` in front of it, and some do not."""
+    path: str = scope["path"]
+    if root := scope.get("root_path"):
+        for prefix in (root, root.rstrip("/")):
+            if f"{path}/".startswith(f"{prefix}/"):
+                return path[len(prefix) :]
+    return path
 
 
 def _is_starlette_building() -> bool:

@@ -8,20 +8,23 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from ._core.deadlines import run_blocking
 from ._core.errors import BreakerError
 from ._core.permit import Permit
-from ._core.verdicts import SUCCESS
+from ._core.verdicts import IGNORED, SUCCESS
 from ._extras import needs
+from ._http import judging
 from ._http.endpoint import Endpoint
-from ._http.policy import AdapterOptions, Policy, log_broken_fallback
-from ._http.replies import breaker_error, refusal
-from ._http.routes import Routes, responded
+from ._http.policy import AdapterOptions, Policy, as_dict, log_broken_fallback
+from ._http.replies import breaker_error, fallback_headers, refusal
+from ._http.routes import Routes
+from ._http.wsgi.answers import path_of, serve_status
+from ._http.wsgi.guard import GuardedBody
 from ._registry import config
 from ._registry.registry import Registry
-from .wsgi import GuardedBody, path_of, serve_status
 
 with needs("flask"):
     from flask import Flask, Response, request
     from flask.typing import ResponseReturnValue
-    from werkzeug.exceptions import HTTPException
+    from werkzeug.exceptions import ClientDisconnected
+    from werkzeug.wrappers import Response as BaseResponse
 
 __all__ = ["Recloser"]
 
@@ -58,7 +61,7 @@ class Recloser:
         if isinstance(registry, Flask):
             raise TypeError("the first argument is the registry; pass the app as Recloser(app=app)")
         self.registry = Registry() if registry is None else registry
-        self._fallbacks, self._options = dict(fallbacks or {}), options
+        self._fallbacks, self._options = as_dict("fallbacks", fallbacks), options
         self._policies: WeakSet[Policy] = WeakSet()
         if app is not None:
             self.init_app(app)
@@ -67,8 +70,11 @@ class Recloser:
         """Protect an app. The breakers that the fallbacks and routes name must exist by now."""
         if "recloser" in app.extensions:
             raise RuntimeError("this app has a Recloser already; give it one, once")
-        options: dict[str, Any] = {**_configure(self.registry, app.config), **self._options}
-        fallbacks = {**options.pop("fallbacks", {}), **self._fallbacks}
+        options = _configure(self.registry, app.config)
+        for option, given in self._options.items():
+            if given is not None or option == "status_path":  # where None means off
+                options[option] = given
+        fallbacks = as_dict("RECLOSER_FALLBACKS", options.pop("fallbacks", None)) | self._fallbacks
         policy = Policy(self.registry, fallbacks, **options)
         self._policies.add(policy)
         app.extensions["recloser"] = self
@@ -102,24 +108,37 @@ def _configure(registry: Registry, settings: Mapping[str, Any]) -> dict[str, Any
 
 def _answer_errors(app: Flask, policy: Policy) -> None:
     """Step in ahead of the handlers, since a blueprint's catch-all would beat one of ours."""
-    handle = app.handle_user_exception
+    handle, handle_last = app.handle_user_exception, app.handle_exception
 
     def handle_user_exception(raised: Exception) -> Any:
         if (error := breaker_error(raised)) is None:
             return handle(raised)
-        if permit := request.environ.get(_PERMIT):
-            permit.raised(raised)
         if handler := _own_handler(app, error):
             return app.ensure_sync(handler)(error)
-        if fallback := policy.take_fallback(error):
-            try:
-                return app.make_response(app.ensure_sync(fallback)(error))
-            except Exception:
-                log_broken_fallback(error)
-        status, headers, body = refusal(error)
-        return app.response_class(body, status, headers)
+        return _refuse(app, policy, error)
+
+    def handle_exception(raised: Exception) -> Response:
+        """For an error where no handler reaches: the session, `after_request`, or a handler."""
+        if (error := breaker_error(raised)) is None:
+            return handle_last(raised)
+        return app.finalize_request(_refuse(app, policy, error), from_error_handler=True)
 
     app.handle_user_exception = handle_user_exception  # type: ignore[method-assign,assignment]
+    app.handle_exception = handle_exception  # type: ignore[method-assign,assignment]
+
+
+def _refuse(app: Flask, policy: Policy, error: BreakerError) -> Response:
+    if fallback := policy.take_fallback(error):
+        try:
+            response = app.make_response(app.ensure_sync(fallback)(error))
+        except Exception:
+            log_broken_fallback(error)
+        else:
+            names = response.headers.keys()
+            response.headers.extend(fallback_headers(error, response.status_code, names))
+            return response
+    status, headers, body = refusal(error)
+    return app.response_class(body, status, headers)
 
 
 def _own_handler(app: Flask, error: BreakerError) -> Callable[..., Any] | None:
@@ -142,10 +161,14 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
             return dispatch()
         permit = current.environ[_PERMIT] = gate.admit()
         try:
-            return run_blocking(permit, dispatch)
+            return run_blocking(permit, dispatch, discard=_close_unsent)
+        except ClientDisconnected:
+            permit.settle(IGNORED)
+            raise
         except Exception as error:
-            if not isinstance(error, HTTPException):
-                current.environ[_ERROR] = error
+            if breaker_error(error):
+                permit.raised(error)  # now, so that a fallback's time is not the call's
+            current.environ[_ERROR] = error
             raise
 
     def full_dispatch_request() -> Response:
@@ -166,12 +189,17 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
     app.full_dispatch_request = full_dispatch_request  # type: ignore[method-assign]
 
 
+def _close_unsent(returned: ResponseReturnValue) -> None:
+    """Close what a view returns after its timeout, which may hold a file."""
+    response = returned[0] if isinstance(returned, tuple) else returned
+    if isinstance(response, BaseResponse):
+        response.close()
+
+
 def _judge(permit: Permit, response: Response, handled: Exception | None) -> None:
-    if handled is not None and response.status_code >= 500:
-        permit.raised(handled)  # so that `ignore` holds under a catch-all handler too
-    responded(permit, response.status_code)
+    judging.responded(permit, response.status_code, handled)
     if response.is_streamed and not response.direct_passthrough and not permit.done:
-        response.response = GuardedBody(response.response, permit)
+        response.response = GuardedBody(response.response, permit, response.content_type or "")
     else:
         permit.settle(SUCCESS)
 

@@ -15,6 +15,7 @@ with needs("starlette"):
     from anyio.lowlevel import RunVar
     from starlette.requests import Request
     from starlette.responses import Response
+    from starlette.routing import Route, Router, WebSocketRoute
     from starlette.types import ASGIApp, Receive, Scope, Send
 
 __all__ = ["CircuitBreakerMiddleware"]
@@ -46,9 +47,19 @@ class CircuitBreakerMiddleware(asgi.CircuitBreakerMiddleware):
         if isinstance(fallbacks, Mapping):  # what is wrong with them is the base class's to say
             apps = {name: _as_app(fn) if callable(fn) else fn for name, fn in fallbacks.items()}
         super().__init__(app, registry, fallbacks=apps, **options)
+        self._may_nest = not _has_only_endpoints(app)
 
 
-def _as_app(fallback: Fallback) -> asgi.Fallback:
+def _has_only_endpoints(app: object) -> bool:
+    """Whether this is a router with nothing mounted, under any middleware."""
+    for _ in range(100):
+        if isinstance(app, Router):
+            return all(isinstance(route, Route | WebSocketRoute) for route in app.routes)
+        app = getattr(app, "app", None)
+    return False
+
+
+def _as_app(fallback: Fallback) -> Callable[[Scope, BreakerError], ASGIApp]:
     def make_app(scope: Scope, error: BreakerError) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             request = Request(scope, receive)
@@ -59,9 +70,11 @@ def _as_app(fallback: Fallback) -> asgi.Fallback:
                 if (limiter := _limiter.get(None)) is None:
                     _limiter.set(limiter := CapacityLimiter(FALLBACK_THREADS))
                 response = await to_thread.run_sync(fallback, request, error, limiter=limiter)
-            await (await response if inspect.isawaitable(response) else response)(
-                scope, receive, send
-            )
+            if inspect.isawaitable(response):
+                response = await response
+            if not callable(response):
+                raise TypeError(f"a fallback returns a Response, not {type(response).__name__}")
+            await response(scope, receive, send)
 
         return app
 

@@ -53,6 +53,9 @@ class Endpoint:
         return path == self.path or path.startswith(self.path + "/")
 
     def answer(self, request: Request) -> Conversation:
+        return (yield from self._route(request)).to(request.method)
+
+    def _route(self, request: Request) -> Conversation:
         name = request.path[len(self.path) + 1 :]
         if name not in self._registry:
             name = name.removesuffix("/")
@@ -63,11 +66,11 @@ class Endpoint:
             return problem(405, detail, {"Allow": ", ".join(methods)})
         if request.method == "POST":
             return (yield from self._control(request, name))
-        answer = yield from self._read(request, name)
-        return answer._replace(body=b"") if request.method == "HEAD" else answer
+        return (yield from self._read(request, name))
 
     def _is_trusted(self, request: Request) -> bool:
-        scheme, _, given = request.authorization.strip().partition(" ")
+        # A bare `strip` would also take 0xA0, which can be the last byte of a token's UTF-8.
+        scheme, _, given = request.authorization.strip(" \t").partition(" ")
         if self._token is None or scheme.lower() != "bearer":
             return False
         return hmac.compare_digest(given.strip(" ").encode("latin-1", "replace"), self._token)
@@ -113,7 +116,9 @@ class Endpoint:
         length, limit = request.content_length.strip(), control.LARGEST_BODY
         if length and not length.isdecimal():
             return problem(400, "Content-Length is not a number.")
-        if float(length or 0) > limit or len(body := (yield limit + 1)) > limit:
+        size = float(length) if length else None  # `int` refuses thousands of digits
+        wanted = limit + 1 if size is None else int(min(size, limit))
+        if (size or 0) > limit or len(body := (yield wanted)) > limit:
             return problem(413, f"The body is over {limit} bytes.")
         try:
             order = control.parse(body)

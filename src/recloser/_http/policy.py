@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
+from .._core import checks
 from .._core.errors import BreakerError
 from .._core.events import log
 from .._registry.family import Family
@@ -33,18 +34,19 @@ class Policy:
         status_path: str | None = STATUS_PATH,
         token: str | None = None,
         private: bool = False,
+        **unknown: object,
     ) -> None:
+        for option in unknown:
+            hint = checks.nearest(option, ["fallbacks", *AdapterOptions.__annotations__])
+            raise TypeError(f"there is no option {option!r}; {hint}")
         if not isinstance(registry, Registry):
             raise TypeError(f"registry takes a recloser.Registry, not {registry!r}")
-        for option, given in (("fallbacks", fallbacks), ("routes", routes)):
-            if given is not None and not isinstance(given, Mapping):
-                raise TypeError(f"{option} takes a dict, not {given!r}")
         self.registry = registry
         self._fallbacks: dict[str, Callable[..., Any]] = {}
-        for name, fallback in (fallbacks or {}).items():
+        for name, fallback in as_dict("fallbacks", fallbacks).items():
             self.add_fallback(name, fallback)
         gates = {}
-        for route, name in (routes or {}).items():
+        for route, name in as_dict("routes", routes).items():
             self._check_name("routes", name)
             if isinstance(registry._entry(name), Family):
                 raise TypeError(f"routes: {name!r} is a family, and a route has no key for it")
@@ -54,6 +56,12 @@ class Policy:
         if status_path is not None:
             self.endpoint = Endpoint(registry, status_path, token, private=private)
         registry._report_strays()
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        """Every path that is the status route's, or guarded, starts with one of these."""
+        status = (self.endpoint.path,) if self.endpoint else ()
+        return status + (self.routes.prefixes if self.routes else ())
 
     def add_fallback(self, name: str, fallback: Callable[..., Any]) -> None:
         if name != ANY:
@@ -70,10 +78,18 @@ class Policy:
         return fallback
 
     def _check_name(self, option: str, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"{option} takes a breaker's name, not {name!r}")
         try:
             self.registry._entry(name)
         except UnknownBreakerError as error:
             raise ValueError(f"{option}: {error}") from None
+
+
+def as_dict(option: str, given: object) -> dict[Any, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{option} takes a dict, not {given!r}")
+    return dict(given or {})
 
 
 def log_broken_fallback(error: BreakerError) -> None:

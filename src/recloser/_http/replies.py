@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -17,6 +17,10 @@ class Reply(NamedTuple):
     @property
     def status_line(self) -> str:
         return f"{self.status} {HTTPStatus(self.status).phrase}"
+
+    def to(self, method: str) -> "Reply":
+        """As the answer to this method. Not every server leaves the body out for HEAD."""
+        return self._replace(body=b"") if method == "HEAD" else self
 
 
 def reply(
@@ -55,10 +59,23 @@ def refusal(error: BreakerError) -> Reply:
     if isinstance(error, CallTimeoutError):
         return problem(504, "A dependency did not answer in time.", breaker=error.name)
     if isinstance(error, CircuitOpenError):
-        detail, wait = "A dependency is unavailable.", error.retry_after
+        detail = "A dependency is unavailable."
     else:
-        detail, wait = "A dependency has too many calls in progress.", None
-    return problem(503, detail, retry_after(wait), breaker=error.name)
+        detail = "A dependency has too many calls in progress."
+    return problem(503, detail, _retry_after_for(error), breaker=error.name)
+
+
+def fallback_headers(
+    error: BreakerError, status: int, names: Iterable[str]
+) -> list[tuple[str, str]]:
+    """What to add to a fallback's headers: its 503 says when to come back, like every other."""
+    if status != 503 or "retry-after" in map(str.lower, names):
+        return []
+    return list(_retry_after_for(error).items())
+
+
+def _retry_after_for(error: BreakerError) -> dict[str, str]:
+    return retry_after(error.retry_after if isinstance(error, CircuitOpenError) else None)
 
 
 def breaker_error(error: BaseException | None) -> BreakerError | None:

@@ -1,12 +1,10 @@
-"""Guarded routes: which paths they cover, and what a response says about the dependency."""
+"""Which paths the guarded routes cover."""
 
 import re
 from collections.abc import Mapping
 
 from .._core import checks
 from .._core.gate import Gate
-from .._core.permit import Permit
-from .._core.verdicts import FAILURE, IGNORED, SUCCESS
 
 # Starlette's {name:type} and Flask's <type:name>.
 _PARAMETER = re.compile(r"\{\w+(?::(\w+))?\}|<(?:(\w+):)?\w+>")
@@ -21,9 +19,12 @@ _TYPES = {
 
 
 class Routes:
+    """Patterns and their gates. `prefixes` is the text before each one's first parameter."""
+
     def __init__(self, gates: Mapping[str, Gate]) -> None:
         self._gates = list(gates.values())
         self._pattern = re.compile("|".join(f"({_regex(route)})" for route in gates), re.DOTALL)
+        self.prefixes = tuple(_PARAMETER.split(route)[0] for route in gates)
         for gate in self._gates:
             gate.encloses = True
             gate.refresh()
@@ -49,12 +50,3 @@ def _regex(route: str) -> str:
         regex += re.escape(route[done : parameter.start()]) + _TYPES[kind]
         done = parameter.end()
     return regex + re.escape(route[done:])
-
-
-def responded(permit: Permit, status: int) -> None:
-    """Judge a guarded route by its status. Below 400 the verdict waits for the body's end."""
-    permit.answered()
-    if status == 503 and permit.saw_rejection:
-        permit.settle(IGNORED)
-    elif status >= 400:
-        permit.settle(FAILURE if status >= 500 else SUCCESS)

@@ -1,0 +1,120 @@
+"""A guarded route: the app's whole response as one call through a breaker."""
+
+import math
+import sys
+import time
+from typing import Any
+
+from ..._core.deadlines import Deadline
+from ..._core.errors import CallTimeoutError
+from ..._core.permit import Permit
+from ..._core.verdicts import FAILURE, IGNORED, SUCCESS
+from .. import judging
+from ..policy import Policy
+from .answers import refuse
+from .exchange import PRELUDES, App, Exchange
+from .watchdog import Watchdog
+
+# Seconds that a cancelled app has to end in, before the client is answered without it.
+GRACE = 0.05
+
+_STARTS = frozenset({"http.response.start", "websocket.http.response.start"})
+_BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
+
+
+class Guard:
+    """Settles a permit by what goes to the client. The call ends with the response's body."""
+
+    _timeout: CallTimeoutError | None = None
+    _ends_at_first_chunk = _abandoned = False
+
+    def __init__(self, permit: Permit, exchange: Exchange) -> None:
+        self._permit, self._exchange, self._deliver = permit, exchange, exchange.deliver
+        seconds = permit.settings.call_timeout
+        self._due = math.inf if seconds is None else time.monotonic() + seconds
+        self._deadline = Deadline(permit, seconds)
+
+    async def run(self, app: App, scope: Any, policy: Policy) -> None:
+        permit, gate = self._permit, self._permit.gate
+        if (seconds := permit.settings.call_timeout) is None:
+            return await self._call(app, scope)
+        watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, policy))
+        try:
+            await self._call(app, scope)
+        except Exception:
+            if not self._abandoned:
+                raise
+        finally:
+            watchdog.call_off()
+            if self._abandoned:
+                with gate.section:
+                    gate.abandoned.discard(permit)
+                    gate.running.discard(permit)
+        await watchdog.wait()
+
+    async def _abandon(self, scope: Any, policy: Policy) -> None:
+        """Answer for an app that cannot be cancelled, as while a sync endpoint's thread runs."""
+        permit, exchange = self._permit, self._exchange
+        if permit.done or exchange.answered:
+            return
+        with permit.gate.section:
+            permit.gate.abandoned.add(permit)  # it keeps its place in the bulkhead until it ends
+        self._timeout = permit.timed_out()
+        self._abandoned, exchange.committed, exchange.held = True, True, None
+        await refuse(policy, self._timeout, scope, exchange)
+
+    async def _call(self, app: App, scope: Any) -> None:
+        permit, exchange = self._permit, self._exchange
+        exchange.deliver = self._judge
+        try:
+            with self._deadline:
+                permit.enter()
+                await app(scope, exchange.receive, self._send_in_time)
+            if exchange.held:
+                await exchange.release()
+        except BaseException as error:
+            if not exchange.client_left:
+                permit.raised(error)
+            if self._timeout and isinstance(error, Exception):
+                raise self._timeout from None  # whatever the app has made of it
+            raise
+        else:
+            if not (exchange.answered or exchange.client_left):
+                permit.settle(FAILURE)  # the server answers 500 for an app that says nothing
+        finally:
+            exchange.deliver = self._deliver
+            permit.settle(IGNORED)
+
+    async def _send_in_time(self, message: Any) -> None:
+        # Code that blocks, or is shielded, outlives its cancellation and answers all the same.
+        if time.monotonic() >= self._due and not self._exchange.answered:
+            self._timeout = self._permit.timed_out()
+        if self._timeout is not None:
+            raise self._timeout
+        await self._exchange.send(message)
+
+    async def _judge(self, message: Any) -> None:
+        permit, kind = self._permit, message["type"]
+        if kind not in PRELUDES:
+            self._deadline.lift()
+        if permit.done or kind in PRELUDES:
+            return await self._deliver(message)
+        if self._exchange.client_left:
+            permit.settle(IGNORED)
+        elif kind in _STARTS:
+            judging.responded(permit, message["status"], sys.exception())
+            if permit.lease is not None:
+                self._ends_at_first_chunk = judging.is_endless(_content_type(message))
+        is_last = kind in _BODIES and (self._ends_at_first_chunk or not message.get("more_body"))
+        if is_last or kind.startswith("websocket."):
+            permit.settle(SUCCESS)  # first, so that the client's next request finds it counted
+        try:
+            await self._deliver(message)
+        except OSError:
+            permit.settle(IGNORED)
+            raise
+
+
+def _content_type(start: Any) -> str:
+    start["headers"] = headers = list(start.get("headers", ()))  # it may be an iterator
+    return next((v.decode("latin-1") for name, v in headers if name.lower() == b"content-type"), "")

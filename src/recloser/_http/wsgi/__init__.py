@@ -1,0 +1,1 @@
+"""The decisions of this package, carried out in WSGI's terms."""
