@@ -1,0 +1,1 @@
+"""Apps that use Recloser, and the commands that show them off."""
