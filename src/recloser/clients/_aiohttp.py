@@ -21,7 +21,10 @@ def adapt(_library: object, session: Any, breaker: Breaker) -> Callable[..., Any
             url = session._build_url(str_or_url)
         except (TypeError, ValueError):
             return unguarded(method, str_or_url, **options)  # which says what is wrong with it
-        return _Exchange(breaker, session, method, url, options).through(unguarded, str_or_url)
+        work = partial(unguarded, method, str_or_url, **options)
+        exchange = _Exchange(breaker, method, url, work)
+        exchange.prepare(session, options)
+        return exchange.call_async()
 
     return send
 
@@ -35,25 +38,18 @@ class _Exchange(Exchange):
         mistakes=(aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError),
     )
 
-    def __init__(
-        self, breaker: Breaker, session: Any, method: str, url: object, options: dict[str, Any]
-    ) -> None:
-        super().__init__(breaker, method, url, self._send)
+    _refused: Any = None
+    _reading = False
+
+    def prepare(self, session: Any, options: dict[str, Any]) -> None:
         asked = options.get("raise_for_status")
         self._check = session.raise_for_status if asked is None else asked
-        self._options = options
         self.replayable = _in_memory(options.get("data")) and not options.get("upload_tracker")
-        self._refused: Any = None
-        self._reading = False
 
-    def through(self, unguarded: Callable[..., Any], url: object) -> Any:
-        self._request = partial(unguarded, self.method, url, **self._options)
-        return self.call_async()
-
-    async def _send(self) -> Any:
+    async def send_async(self) -> Any:
         self._refused = None
         try:
-            return await self._request(**{"raise_for_status": self._vet} if self._check else {})
+            return await (self.send(raise_for_status=self._vet) if self._check else self.send())
         except BaseException as error:
             self.limit.queued = _was_queued(error)
             raise
@@ -89,13 +85,14 @@ class _Exchange(Exchange):
             self.finish()
             return response
         self._left = self.limit.left()
-        content.on_eof(self.finish)
-        connection.add_callback(partial(self._released, content, self.closed))
-        asyncio.get_running_loop().call_soon(self._stop_clock)
         handle = object.__new__(_handle_kind(type(response)))  # type: ignore[arg-type,var-annotated]
         handle.__dict__, handle._guarded = vars(response), (response, self)
-        dropped = partial(self.permit.settle, IGNORED)
-        weakref.finalize(handle, self._released, content, dropped).atexit = False
+        if not self.permit.done:
+            content.on_eof(self.finish)
+            connection.add_callback(partial(self._released, content, self.closed))
+            dropped = partial(self.permit.settle, IGNORED)
+            weakref.finalize(handle, self._released, content, dropped).atexit = False
+            asyncio.get_running_loop().call_soon(self._stop_clock)
         return handle
 
     def _stop_clock(self) -> None:

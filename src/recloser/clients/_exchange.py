@@ -5,17 +5,18 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from .._core.attempts import Attempts
 from .._core.breaker import CircuitBreaker
 from .._core.deadlines import Deadline
-from .._core.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
+from .._core.errors import REJECTIONS, BreakerError, BulkheadFullError, CallTimeoutError
 from .._core.permit import Permit
 from .._core.verdicts import IGNORED, SUCCESS, Outcome, judge_error, judge_result, judge_status
 from .._registry.family import LONGEST_KEY, Family
-from ._errors import Ours, blend
+from ._errors import blend
 from ._limit import Limit
 
 Breaker = CircuitBreaker | Family
@@ -44,7 +45,7 @@ class Errors:
 
 
 def origin(url: object) -> str:
-    """A family's key for a URL. One with no host or port gets a key too: its client refuses it."""
+    """A family's key for a URL. A bad URL gets one too, and its client then refuses it."""
     try:
         parts = urlsplit(str(url))
         host, port = parts.hostname or "", parts.port or _PORTS.get(parts.scheme)
@@ -70,7 +71,9 @@ class Exchange(ABC):
     request: Any = None
     replayable: bool
 
-    def __init__(self, breaker: Breaker, method: str, url: object, send: Callable[[], Any]) -> None:
+    def __init__(
+        self, breaker: Breaker, method: str, url: object, send: Callable[..., Any]
+    ) -> None:
         self.gate = (breaker[origin(url)] if isinstance(breaker, Family) else breaker)._gate
         self.method, self.send = method.upper(), send
 
@@ -85,11 +88,17 @@ class Exchange(ABC):
 
     def response_in(self, error: BaseException) -> Any:
         """The response, if a hook raised `error` because of its status."""
-        return getattr(error, "response", None) if isinstance(error, self.errors.status) else None
+        if isinstance(error, self.errors.faults) and not isinstance(error, self.errors.status):
+            return None
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        return response if hasattr(response, "status_code") else None
 
     def sockets_keep_time(self) -> bool:
         """Whether every wait of a blocking client is on a socket that obeys the limit."""
         return False
+
+    async def send_async(self) -> Any:
+        return await self.send()
 
     async def discard_async(self, response: Any) -> None:
         response.close()
@@ -103,12 +112,16 @@ class Exchange(ABC):
 
     def judge_error(self, error: BaseException) -> Outcome:
         settings, errors = self.permit.settings, self.errors
-        # An error from the caller's own hook or body counts only if `fail_on` asks for it.
-        counts = isinstance(error, (*errors.faults, ConnectionError, TimeoutError))
-        if isinstance(error, errors.mistakes) or not (counts or "fail_on" in settings.given):
+        if (
+            isinstance(error, errors.mistakes)
+            or (outcome := judge_error(settings, error)) is IGNORED
+        ):
             return IGNORED
-        outcome, response = judge_error(settings, error), self.response_in(error)
-        return outcome if outcome is IGNORED or response is None else self.judge_response(response)
+        if (response := self.response_in(error)) is not None:
+            return self.judge_response(response)
+        # An error from the caller's own hook or body counts only if `fail_on` asks for it.
+        is_fault = isinstance(error, (*errors.faults, ConnectionError, TimeoutError))
+        return outcome if is_fault or "fail_on" in settings.given else IGNORED
 
     def broke(self, error: BaseException) -> None:
         if isinstance(error, GeneratorExit):
@@ -123,8 +136,8 @@ class Exchange(ABC):
     def closed(self) -> None:
         """The caller has closed the response, perhaps because it was made to give up."""
         cause = sys.exception()
-        content = isinstance(cause, Exception | GeneratorExit | None)
-        self.permit.settle(SUCCESS if content and not isinstance(cause, TimeoutError) else IGNORED)
+        cancelled = not isinstance(cause, Exception | GeneratorExit | None)
+        self.permit.settle(IGNORED if cancelled or isinstance(cause, TimeoutError) else SUCCESS)
 
     def tie_to(self, body: object) -> None:
         """Give the permit back if the caller drops `body` without closing it."""
@@ -143,7 +156,7 @@ class Exchange(ABC):
         try:
             attempts = Attempts(self.gate.admit())
         except REJECTIONS as error:
-            raise self._dress(error) from None
+            raise self._refusal(error) from None
         stale = None
         while True:
             try:
@@ -165,7 +178,7 @@ class Exchange(ABC):
         try:
             attempts = Attempts(await self.gate.admit_async())
         except REJECTIONS as error:
-            raise self._dress(error) from None
+            raise self._refusal(error) from None
         stale = None
         while True:
             try:
@@ -184,7 +197,7 @@ class Exchange(ABC):
             stale = response
 
     def _attempt(self, permit: Permit, stale: Any) -> Any:
-        self.permit, self.limit = permit, (limit := Limit(permit, self._dress))
+        limit = self._begin(permit)
         try:
             if stale is not None:
                 stale.close()
@@ -199,7 +212,7 @@ class Exchange(ABC):
             return self._answered(response)
         except BaseException as error:
             if permit.done and isinstance(error, BulkheadFullError):  # out of helper threads
-                raise self._dress(error) from None
+                raise self._refusal(error) from None
             told = permit.done and isinstance(error, CallTimeoutError)
             if limit.left() == 0 and isinstance(error, Exception) and not told:
                 raise permit.timed_out(limit.error) from error
@@ -207,13 +220,13 @@ class Exchange(ABC):
             raise
 
     async def _attempt_async(self, permit: Permit, stale: Any) -> Any:
-        self.permit, self.limit = permit, (limit := Limit(permit, self._dress))
+        limit = self._begin(permit)
         response = None
         try:
             if stale is not None:
                 await self.discard_async(stale)
-            with Deadline(permit, limit.left(), error=limit.error), limit.in_force():
-                response = await self.send()
+            with Deadline(permit, permit.settings.call_timeout, limit.error), limit.in_force():
+                response = await self.send_async()
             return self._answered(response)
         except BaseException as error:
             self.broke(error)
@@ -225,6 +238,10 @@ class Exchange(ABC):
     def _repeatable(self) -> bool:
         return self.method in IDEMPOTENT and self.replayable
 
-    def _dress(self, error: Ours) -> Ours:
-        theirs = self.errors.refusal if isinstance(error, REJECTIONS) else self.errors.timeout
-        return blend(error, theirs, self.request)
+    def _begin(self, permit: Permit) -> Limit:
+        dress = partial(blend, theirs=self.errors.timeout, request=self.request)
+        self.permit, self.limit = permit, Limit(permit, dress)
+        return self.limit
+
+    def _refusal(self, error: BreakerError) -> BreakerError:
+        return blend(error, self.errors.refusal, self.request)

@@ -16,24 +16,26 @@ def pools_of(transport: object, depth: int = 3) -> list[Any]:
     return [pool for part in inner for pool in pools_of(part, depth - 1)]
 
 
-def fit(pool: Any) -> None:
-    """Shorten each wait on a blocking pool's sockets. Outside a guarded request nothing changes."""
-    if not isinstance(pool._network_backend, _Backend):
-        pool._network_backend = _Backend(pool._network_backend)
+def fit(pool: Any, blocking: bool) -> None:
+    """Have the limit end each wait on a pool's sockets. Other requests are not affected."""
+    if not isinstance(pool._network_backend, _Wrapper):
+        pool._network_backend = (_Backend if blocking else _AsyncBackend)(pool._network_backend)
         for connection in pool.connections:
-            if connection.is_idle():  # it has a plain socket, so it must not be used again
+            if blocking and connection.is_idle():  # its socket is plain, so it must not be reused
                 connection.close()
 
 
 class Timeouts(dict[str, float | None]):
-    """A request's own timeouts. httpcore asks for each as its phase begins."""
+    """A request's own timeouts. Which one httpcore asks for shows what it is about to wait on."""
 
     blocking = False
 
     def get(self, phase: str, default: Any = None) -> Any:
+        timeout = super().get(phase, default)
+        if phase == "pool" and self.blocking:
+            timeout = shorten(timeout)
         note_queued(phase == "pool")
-        own = super().get(phase, default)
-        return shorten(own) if self.blocking and phase == "pool" else own
+        return timeout
 
 
 class _Wrapper:
@@ -65,10 +67,27 @@ class _Stream(_Wrapper):
         for start in range(0, len(buffer), _PIECE):
             self._inner.write(buffer[start : start + _PIECE], shorten(timeout))
 
-    def start_tls(self, *args: Any, timeout: float | None = None, **kwargs: Any) -> "_Stream":
+    def start_tls(
+        self, ssl_context: Any, server_hostname: str | None = None, timeout: float | None = None
+    ) -> "_Stream":
         try:
             timeout = shorten(timeout)
         except TimeoutError:
             self._inner.close()
             raise
-        return _Stream(self._inner.start_tls(*args, timeout=timeout, **kwargs))
+        return _Stream(self._inner.start_tls(ssl_context, server_hostname, timeout))
+
+
+class _AsyncBackend(_Wrapper):
+    async def connect_tcp(self, *args: Any, **kwargs: Any) -> Any:
+        return _AsyncStream(await self._inner.connect_tcp(*args, **kwargs))
+
+
+class _AsyncStream(_Wrapper):
+    async def start_tls(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await self._inner.start_tls(*args, **kwargs)
+        except BaseException as error:
+            if not isinstance(error, Exception | GeneratorExit):
+                await self._inner.aclose()  # httpcore leaves a cancelled handshake's socket open
+            raise

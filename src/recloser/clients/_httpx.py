@@ -11,10 +11,9 @@ from ._httpcore import Timeouts, fit, pools_of
 
 def adapt(httpx: Any, client: Any, breaker: Breaker) -> Callable[..., Any]:
     blocking = isinstance(client, httpx.Client)
-    if blocking:
-        for transport in (client._transport, *client._mounts.values()):
-            for pool in pools_of(transport):
-                fit(pool)
+    for transport in (client._transport, *client._mounts.values()):
+        for pool in pools_of(transport):
+            fit(pool, blocking)
 
     def send(unguarded: Callable[..., Any], request: Any, **options: Any) -> Any:
         work = partial(unguarded, request, **options)

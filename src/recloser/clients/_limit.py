@@ -19,7 +19,6 @@ class Limit:
 
     Attributes:
         queued: Whether the request is waiting for a connection from the client's own pool.
-        error: Stands in for the class of the timeout error, wherever the core asks for one.
     """
 
     def __init__(self, permit: Permit, dress: Callable[[CallTimeoutError], CallTimeoutError]):
@@ -30,6 +29,7 @@ class Limit:
 
     @property
     def error(self) -> type[CallTimeoutError]:
+        """Stands in for the timeout's class, and so runs just before the core counts one."""
         return cast("type[CallTimeoutError]", self._expire)
 
     def _expire(self, *args: Any, **kwargs: Any) -> CallTimeoutError:

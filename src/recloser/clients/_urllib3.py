@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from urllib3 import Timeout
+
 from ._limit import connect, note_queued, shorten
 
 
@@ -44,20 +46,33 @@ def _check_out(_pool: object, own: Callable[..., Any], timeout: float | None = N
 
 
 def _open(connection: Any, own: Callable[[], Any]) -> Any:
-    connection.timeout = shorten(connection.timeout)
-    return connect(own)
+    connection.timeout = shorten(_timeout_of(connection))
+    sock = connect(own)
+    try:
+        sock.settimeout(shorten(connection.timeout))  # for the TLS handshake
+    except TimeoutError:
+        sock.close()
+        raise
+    return sock
 
 
 def _send(connection: Any, own: Callable[[Any], None], data: Any) -> None:
     if connection.sock is not None:
-        connection.sock.settimeout(shorten(connection.timeout))
+        connection.sock.settimeout(shorten(_timeout_of(connection)))
     own(data)
 
 
 def _respond(connection: Any, own: Callable[..., Any], sock: Any, *args: Any, **kwargs: Any) -> Any:
     response = own(sock, *args, **kwargs)
-    response.fp = io.BufferedReader(_Reader(response.fp.detach(), sock, connection.timeout))
+    if isinstance(response.fp, io.BufferedReader):  # which a mocked socket's is not
+        response.fp = io.BufferedReader(
+            _Reader(response.fp.detach(), sock, _timeout_of(connection))
+        )
     return response
+
+
+def _timeout_of(connection: Any) -> float | None:
+    return Timeout.resolve_default_timeout(connection.timeout)
 
 
 class _Reader(io.RawIOBase):
