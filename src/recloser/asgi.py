@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from ._core import loops
 from ._core.nesting import innermost
 from ._http.asgi.answers import Fallback, refuse, serve_status
-from ._http.asgi.exchange import App, Exchange, Receive, Send
+from ._http.asgi.exchange import App, Exchange, Receive, Send, mark_send_as_async
 from ._http.asgi.guard import Guard
 from ._http.policy import AdapterOptions, Policy
 from ._http.replies import breaker_error
@@ -37,6 +37,7 @@ class CircuitBreakerMiddleware:
         fallbacks: Mapping[str, Fallback] | None = None,
         **options: Unpack[AdapterOptions],
     ) -> None:
+        mark_send_as_async()
         self.app = app
         self._mistake: Exception | None = None
         try:

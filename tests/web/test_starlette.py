@@ -213,6 +213,14 @@ async def test_an_http_exception_is_judged_as_its_response(make, registry, db, s
     assert counts(registry) == {outcome: 1}
 
 
+async def test_a_stream_that_breaks_is_a_failure_if_a_relay_is_outside(make, registry, db):
+    app = make(
+        lambda _: StreamingResponse(Chunks(b"%d" % (1 // n) for n in (1, 0))), routes=EVERYTHING
+    )
+    app.user_middleware.insert(0, RELAY)
+    assert (type((await get(app)).error), counts(registry)) == (ZeroDivisionError, {"failure": 1})
+
+
 @pytest.mark.parametrize("spec", ["2.3", "2.4"])
 async def test_a_client_that_leaves_a_stream_is_ignored(make, registry, db, spec):
     app = make(lambda _: StreamingResponse(Chunks([b"."] * 100)), routes=EVERYTHING)

@@ -1,15 +1,12 @@
 """What has passed between an app and its client, and so whether a refusal can still be sent."""
 
-import asyncio
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from ..._core.nesting import Enclosure
 from ..replies import breaker_error
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Frameworks type scopes and messages each in their own way, and none accepts another's.
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -20,14 +17,6 @@ Send = Callable[[Any], Awaitable[None]]
 PRELUDES = frozenset({"http.response.debug", "http.response.early_hint", "http.response.push"})
 # An error page is a few messages, even streamed anew by middleware. More is the app's own stream.
 MOST_HELD = 8
-
-
-def _passes_for_async(function: F) -> F:
-    """Mark a function that returns an awaitable, or asgiref warns when it is given one."""
-    if sys.version_info >= (3, 12):
-        return inspect.markcoroutinefunction(function)
-    function._is_coroutine = asyncio.coroutines._is_coroutine  # type: ignore[attr-defined]
-    return function
 
 
 class Exchange(Enclosure):
@@ -70,7 +59,6 @@ class Exchange(Enclosure):
             return {"type": "http.request", "body": b"", "more_body": False}
         return await self.collect()
 
-    @_passes_for_async
     def send(self, message: Any) -> Awaitable[None]:
         # Not a coroutine: one for each message would be a fifth of what the middleware costs.
         if not self.committed:
@@ -103,3 +91,13 @@ class Exchange(Enclosure):
         for message in held or ():
             self.committed = True
             await self.deliver(message)
+
+
+def mark_send_as_async() -> None:
+    """Or asgiref warns when it is given `send`. Not at import, since asyncio loads `ssl`."""
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(Exchange.send)
+    else:
+        from asyncio import coroutines
+
+        vars(Exchange.send)["_is_coroutine"] = vars(coroutines)["_is_coroutine"]
