@@ -34,6 +34,7 @@ def visit():
     """Gives how long to take, and notes the call."""
     note("began")
     delay, _, health = (SCENE / "health").read_text().partition(" ")
+    health = os.environ.get("HEALTH", health)
     return float(delay), health
 
 

@@ -334,6 +334,19 @@ def test_the_workers_put_back_what_the_store_loses(workers, store):
     a.becomes("closed")
 
 
+def test_counts_from_before_and_after_a_loss_add_up(workers, store):
+    fleet = workers(3)
+    for worker in fleet:  # each has last seen a different total
+        worker.succeed(100)
+        worker.status()
+    store.lose_everything()
+    for worker in fleet:
+        worker.succeed(7)
+        worker.store_becomes(healthy=True)
+    exchange(*fleet)
+    assert [worker.shown()["calls"]["success"] for worker in fleet] == [321] * 3
+
+
 # One worker's trouble
 
 
@@ -372,6 +385,17 @@ def test_a_worker_that_was_busy_follows_a_real_outage(workers):
     b.succeed(100)
     a.fail(3)
     b.becomes("open")
+
+
+@pytest.mark.parametrize(("calls", "pause"), [(2, 0), (100, 0.7)])
+def test_a_worker_that_was_not_busy_does_not_overturn_a_trip(workers, calls, pause):
+    a, b = workers(2, failure_threshold=3, open_timeout=30)
+    b.succeed(calls)
+    time.sleep(pause)
+    a.fail(3)
+    wait_for(lambda: is_rejected(b.breaker), 2, every=0.001)
+    exchange(a, b)
+    assert (a.breaker.state, b.breaker.state) == ("open", "open")
 
 
 # Records

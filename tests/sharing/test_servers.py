@@ -177,6 +177,25 @@ def test_a_killed_probing_workers_lease_expires_and_no_total_goes_back(scene, en
         assert all(scene.shown()["calls"][outcome] >= calls for outcome, calls in before.items())
 
 
+def test_a_host_that_alone_fails_costs_another_little(tmp_path, redis_server, record_property):
+    well, sick = Scene(tmp_path / "well"), Scene(tmp_path / "sick")
+    shared = {"RECLOSER_STORE": redis_server.url}
+    with (
+        well.serving("gunicorn", **shared),
+        sick.serving("gunicorn", present=2 * WORKERS, HEALTH="dead", **shared),
+        ThreadPoolExecutor(8) as pool,
+    ):
+        served = [pool.submit(well.paced, 250, 0.01) for _ in range(4)]
+        wait_for(lambda: len(well.diary("ended")) > 100)
+        failed = [pool.submit(sick.paced, 200, 0.01) for _ in range(4)]
+        served, failed = (
+            [s for each in calls for s in each.result()] for calls in (served, failed)
+        )
+    record_property("cost", cost := served.count(503) / len(served))
+    assert cost < 0.05
+    assert failed.count(503) > len(failed) / 2
+
+
 def test_two_servers_do_not_share_and_a_dead_ones_file_is_removed(tmp_path):
     a, b, c = (Scene(tmp_path / name) for name in "abc")
     small = {"workers": 2, "present": 2, "TMPDIR": str(tmp_path)}

@@ -200,7 +200,7 @@ class Keeper:
             self._shut_until = min(until, circuit.probe_at)
         clear = steady and circuit.is_running(CLOSED) and not self.hears("success")
         clear = clear and not circuit.evidence.is_on_brink(settings)
-        clear = clear and (self.link is None or self.link.knows_of_success)
+        clear = clear and (self.link is None or self.link.is_busy)
         if lane and not (
             clear and lane.generation == circuit.generation and lane.failures == self._failures
         ):

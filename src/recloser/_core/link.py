@@ -46,8 +46,8 @@ class Link(Protocol):
         """Whether the gate has stopped waiting for its first word from the store."""
 
     @property
-    def knows_of_success(self) -> bool:
-        """If not, the next success must be told as it happens, and cannot go by the lane."""
+    def is_busy(self) -> bool:
+        """Until it is, it must be told of each success as it happens, not by way of the lane."""
 
     def join(self) -> Wait | None: ...
 

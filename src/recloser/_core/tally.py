@@ -1,6 +1,7 @@
 """The counts and latencies that a breaker reports. None of them trips it."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
@@ -52,6 +53,12 @@ class Counts:
             self.latency[bucket] = self.latency.get(bucket, 0) + end - done
             done = end
 
+    def beyond(self, other: Self) -> "Counts":
+        """What this has that the other lacks."""
+        calls = Counter(self.calls) - Counter(other.calls)
+        latency = Counter(self.latency) - Counter(other.latency)
+        return Counts(calls, latency, max(0.0, self.seconds - other.seconds))
+
     def add(self, more: Self) -> None:
         _add(self.calls, more.calls)
         _add(self.latency, more.latency)
@@ -75,6 +82,15 @@ class Tally:
         for column, outcome in enumerate(PLOTTED):
             step[column] += counts.calls.get(outcome, 0)
         _add(self.spans.setdefault(int(at // SPAN), {}), counts.latency)
+        _trim(self.steps, STEPS)
+        _trim(self.spans, SPANS)
+
+    def restore(self, lost: Counts, source: "Tally") -> None:
+        """Put back lost totals, and the recent past of the tally that still had them."""
+        self.total.add(lost)
+        self.total.last_error = self.total.last_error or source.total.last_error
+        source = source.copy()
+        self.steps, self.spans = source.steps | self.steps, source.spans | self.spans
         _trim(self.steps, STEPS)
         _trim(self.spans, SPANS)
 

@@ -14,9 +14,10 @@ from typing import Protocol
 from .._core.events import log
 from .._core.gate import Clock
 from .._core.link import Wait
+from . import servers
 from .location import Location
 from .merge import NotOursError, merge
-from .replica import BURST, Replica
+from .replica import BURST, Replica, Sender
 from .store import Store
 
 POLL = 0.1  # seconds between looks for news
@@ -51,6 +52,7 @@ class Courier:
     def __init__(self, store: Store, location: Location, clock: Clock) -> None:
         self._store, self._location, self._clock = store, location, clock
         self._id = os.urandom(6).hex()
+        self._server = servers.identity() or self._id
         self.workers = 1
         self._parcels = itertools.count(1)
         self._cursor = 0
@@ -191,6 +193,7 @@ class Courier:
 
     def _exchange(self, replicas: list[Replica]) -> None:
         """Read, merge and write back each record, again if another worker got in between."""
+        me = Sender(self._id, self._server, self._lead)
         for race in range(RACES):
             time.sleep(random.uniform(0, REST * race))
             parcels = [replica.pack(next(self._parcels)) for replica in replicas]
@@ -199,12 +202,12 @@ class Courier:
             writes = []
             for replica, parcel, old in zip(replicas, parcels, stored, strict=True):
                 try:
-                    record, swap = merge(replica, parcel, old, self._id, self._lead)
+                    record, swap = merge(replica, parcel, old, me)
                 except NotOursError:
                     replica.go_without()
                     continue
                 if swap is None:
-                    self._revisit(replica, replica.adopt(record, self._lead))
+                    self._revisit(replica, replica.adopt(record, me))
                 else:
                     writes.append((replica, record, swap))
             if not writes:
@@ -214,7 +217,7 @@ class Courier:
             replicas = []
             for (replica, record, _), won in zip(writes, done, strict=True):
                 if won:
-                    self._revisit(replica, replica.adopt(record, self._lead))
+                    self._revisit(replica, replica.adopt(record, me))
                 else:
                     replicas.append(replica)
             if not replicas:

@@ -1,15 +1,19 @@
 """Putting a worker's parcel into a record. Both stores run this same logic."""
 
+from typing import TypeVar
+
 from .._core.circuit import CLOSED, Circuit
 from .._core.events import label, log
 from .._core.tally import Tally
-from .journal import Succeeded, replay
+from .journal import Failed, Succeeded, replay
 from .record import DamagedRecordError, NewerRecordError, Record, decode, encode, shifted
-from .replica import Parcel, Replica
+from .replica import Parcel, Replica, Sender
 from .store import IDLE_LIFE, Swap
 from .witness import OVERTURNED
 
-RECEIPTS_KEPT = 32
+T = TypeVar("T")
+
+REMEMBERED = 32
 QUIET = 0.2  # seconds with no failure, after which the next is news
 # Keys of a family share a bounded number of slots. These say how long one keeps its slot.
 KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
@@ -20,10 +24,10 @@ class NotOursError(Exception):
 
 
 def merge(
-    replica: Replica, parcel: Parcel, stored: bytes | None, worker: str, lead: float
+    replica: Replica, parcel: Parcel, stored: bytes | None, me: Sender
 ) -> tuple[Record | None, Swap | None]:
     """The record with the parcel in it, and the write that makes it so, if one is needed."""
-    gate = replica.gate
+    gate, witness, lead = replica.gate, replica.witness, me.lead
     now = gate.clock() + lead
     record = _read(replica, stored, now)
     mended = record is None and (stored is not None or replica.last is not None)
@@ -31,20 +35,21 @@ def merge(
         trouble = not all(isinstance(entry, Succeeded) for entry in parcel.entries)
         if not (mended or trouble or parcel.counts.calls or (parcel.entries and not gate.head)):
             return None, None
-        record = Record(gate.key, now, Circuit(since=gate.circuit.since + lead))
+        record = Record(gate.key, now, now, Circuit(since=gate.circuit.since + lead))
     mended |= _restore(record, replica.last) | _rewind(record, now)
 
     circuit = record.circuit
     before = circuit.changes, set(circuit.leases)
     run, run_began, last_failure = _run_of(circuit)
-    is_new = record.receipts.get(worker) != parcel.number
+    is_new = record.receipts.get(me.worker) != parcel.number
     if has_news := is_new and bool(parcel.entries or parcel.counts.calls):
         replay(parcel.entries, circuit, gate.settings, lead)
         record.tally.add(now, parcel.counts)
-        record.receipts.pop(worker, None)
-        receipts = [*record.receipts.items(), (worker, parcel.number)]
-        record.receipts = dict(receipts[-RECEIPTS_KEPT:])
-    if replica.witness.overturns(circuit, gate.circuit, lead):
+        _remember(record.receipts, me.worker, parcel.number)
+        if failures := [entry.at for entry in parcel.entries if isinstance(entry, Failed)]:
+            _remember(record.failing, me.server, failures[-1] + lead)
+    doubts = witness.doubts(record, gate.circuit, me.server, lead)
+    if doubts and witness.has_succeeded_since(circuit, lead):
         circuit.close(now, OVERTURNED)
     changed = before != (circuit.changes, set(circuit.leases))
     if not (has_news or changed or mended):
@@ -57,6 +62,13 @@ def merge(
     record.written = now
     announce = changed or mended or began or ended
     return record, Swap(replica.key, stored, encode(record), _life(circuit, now), announce)
+
+
+def _remember(latest: dict[str, T], who: str, what: T) -> None:
+    latest.pop(who, None)
+    latest[who] = what
+    if len(latest) > REMEMBERED:
+        del latest[next(iter(latest))]
 
 
 def _run_of(circuit: Circuit) -> tuple[int, float, float]:
@@ -98,13 +110,14 @@ def _restore(record: Record, last: Record | None) -> bool:
     )
     if restored:
         record.circuit = shifted(last.circuit, 0.0)
-    total, seen = record.tally.total, last.tally.total
-    if any(total.calls.get(outcome, 0) < calls for outcome, calls in seen.calls.items()):
-        newer, record.tally = total, last.tally.copy()
-        for outcome, calls in newer.calls.items():
-            record.tally.total.calls[outcome] = max(calls, seen.calls.get(outcome, 0))
-        return True
-    return restored
+    # A record that was made anew has new counts of its own, on top of what was carried into it.
+    is_remade = record.born > last.born
+    lost = last.tally.total.beyond(record.carried if is_remade else record.tally.total)
+    if lost.calls:
+        record.tally.restore(lost, last.tally)
+        if is_remade:
+            record.carried.add(lost)
+    return restored or bool(lost.calls)
 
 
 def _changed_at(circuit: Circuit) -> float:

@@ -25,15 +25,20 @@ class Record:
     """Every time in it is on the store's clock.
 
     Attributes:
+        carried: The part of its totals that came from an earlier record, which the store lost.
         receipts: For its latest writers, the number of their last parcel. A worker that never
             heard the answer to a write looks here, so that it counts nothing twice.
+        failing: For the servers that most lately reported a failure, when that was.
     """
 
     key: str | None
+    born: float
     written: float
     circuit: Circuit
     tally: Tally = field(default_factory=Tally)
+    carried: Counts = field(default_factory=Counts)
     receipts: dict[str, int] = field(default_factory=dict)
+    failing: dict[str, float] = field(default_factory=dict)
 
 
 def shifted(circuit: Circuit, by: float) -> Circuit:
@@ -65,6 +70,7 @@ def encode(record: Record) -> bytes:
     document = {
         "version": VERSION,
         "key": record.key,
+        "born": record.born,
         "written": record.written,
         "state": circuit.state,
         "since": circuit.since,
@@ -81,15 +87,19 @@ def encode(record: Record) -> bytes:
         "last_success": max(evidence.last_success, 0),
         "error_rates": evidence.error_rates,
         "window": evidence.window,
-        "calls": tally.total.calls,
-        "latency": tally.total.latency,
-        "seconds": tally.total.seconds,
+        **_totals(tally.total),
+        "carried": _totals(record.carried),
         "last_error": tally.total.last_error,
         "steps": tally.steps,
         "spans": tally.spans,
         "receipts": record.receipts,
+        "failing": record.failing,
     }
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _totals(counts: Counts) -> dict[str, object]:
+    return {"calls": counts.calls, "latency": counts.latency, "seconds": counts.seconds}
 
 
 def decode(stored: bytes) -> Record:
@@ -128,13 +138,8 @@ def _record(it: Any) -> Record:
         changes=tuple(Change(_number(at), State(to), _text(why)) for at, to, why in it["changes"]),
         evidence=evidence,
     )
-    error = it["last_error"]
-    total = Counts(
-        calls={outcome: _count(calls) for outcome, calls in it["calls"].items()},
-        latency=_buckets(it["latency"]),
-        seconds=_number(it["seconds"]),
-        last_error=None if error is None else (_text(error[0]), _text(error[1])),
-    )
+    total, error = _counts(it), it["last_error"]
+    total.last_error = None if error is None else (_text(error[0]), _text(error[1]))
     steps = {
         int(slot): [_count(step[column]) for column in range(len(PLOTTED))]
         for slot, step in it["steps"].items()
@@ -142,10 +147,13 @@ def _record(it: Any) -> Record:
     spans = {int(slot): _buckets(span) for slot, span in it["spans"].items()}
     return Record(
         key=None if it["key"] is None else _text(it["key"]),
+        born=_number(it["born"]),
         written=_number(it["written"]),
         circuit=circuit,
         tally=Tally(total, steps, spans),
+        carried=_counts(it["carried"]),
         receipts={worker: _count(parcel) for worker, parcel in it["receipts"].items()},
+        failing={server: _number(at) for server, at in it["failing"].items()},
     )
 
 
@@ -157,6 +165,11 @@ def _override(state: str, until: object, reason: object) -> Override:
         None if until is None else _number(until),
         None if reason is None else _text(reason),
     )
+
+
+def _counts(it: Any) -> Counts:
+    calls = {outcome: _count(calls) for outcome, calls in it["calls"].items()}
+    return Counts(calls, _buckets(it["latency"]), _number(it["seconds"]))
 
 
 def _buckets(it: Any) -> dict[int, int]:

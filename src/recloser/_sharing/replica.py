@@ -1,7 +1,7 @@
 """One gate's side of sharing: what it has to tell, and how it takes in what it hears."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .._core.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override
 from .._core.gate import Gate
@@ -21,7 +21,7 @@ from .journal import (
     replay,
 )
 from .record import Record, shifted
-from .witness import Witness
+from .witness import STREAK, Witness
 
 PATIENCE = 0.08  # the longest that a call waits for the store
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
@@ -36,6 +36,12 @@ class Post(Protocol):
     def start(self) -> bool: ...
 
     def hurry(self, replica: "Replica") -> None: ...
+
+
+class Sender(NamedTuple):
+    worker: str
+    server: str  # the same for all the workers of one server
+    lead: float  # of the store's clock over this worker's
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,8 +85,8 @@ class Replica:
     # What the gate says
 
     @property
-    def knows_of_success(self) -> bool:
-        return self.witness.successes > 0
+    def is_busy(self) -> bool:
+        return self.witness.successes >= STREAK
 
     def join(self) -> Wait | None:
         if self.gate.head is not None:
@@ -157,7 +163,7 @@ class Replica:
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
         gate = self.gate
-        if gate.has_late_call or (gate.durations and self.sees_run):
+        if gate.has_late_call or gate.durations:
             gate.refresh()
 
     def has_news(self) -> bool:
@@ -180,15 +186,16 @@ class Replica:
                 self._journal, self._claims, self._hurried = Journal(), [], False
             return self.parcel
 
-    def adopt(self, record: Record | None, lead: float) -> float | None:
+    def adopt(self, record: Record | None, me: Sender) -> float | None:
         """Take the record that the parcel went into. Says how soon to look again, if at all."""
-        gate, again = self.gate, None
+        gate, witness, lead, again = self.gate, self.witness, me.lead, None
         with gate.changing() as now:
             parcel, self.parcel = self.parcel, None
             if record is not None:
                 if gate.head is None:
                     self._adopt_tally(record.tally, lead, now)
-                if self.witness.holds_off(record.circuit, gate.circuit, lead, now):
+                doubts = witness.doubts(record, gate.circuit, me.server, lead)
+                if doubts and witness.is_still_hearing(record.circuit, lead, now):
                     again = SKEW
                 else:
                     self._adopt_circuit(shifted(record.circuit, -lead), now)

@@ -1,5 +1,6 @@
 """How the workers of one server find each other."""
 
+import hashlib
 import os
 import signal
 import socket
@@ -35,6 +36,13 @@ def master_pid() -> int | None:
     return None
 
 
+def identity() -> str | None:
+    """What the workers of this process's server, and no others anywhere, have in common."""
+    if (master := master_pid()) is None:
+        return None
+    return hashlib.blake2s(_name(master).encode(), digest_size=6).hexdigest()
+
+
 def when_gunicorn_worker_runs(start: Callable[[], None]) -> None:
     """Just after a fork: if gunicorn is making a worker, call `start` once that is set up.
 
@@ -58,14 +66,21 @@ def when_gunicorn_worker_runs(start: Callable[[], None]) -> None:
 def file_of(master: int) -> Path:
     """The server's file, in this user's private directory, which is cleared of dead servers'."""
     directory = _private_directory()
-    # Containers may share a temporary directory, but not their pids.
-    host = socket.gethostname().encode().hex()[:128]
-    for path in directory.glob(f"{host}-*"):
+    for path in directory.glob(f"{_host()}-*"):
         with suppress(OSError, ValueError):
             _, pid, born = path.name.partition(".")[0].split("-")
             if _birth(int(pid)) != born:
                 path.unlink()
-    return directory / f"{host}-{master}-{_birth(master)}.sqlite"
+    return directory / f"{_name(master)}.sqlite"
+
+
+def _name(master: int) -> str:
+    return f"{_host()}-{master}-{_birth(master)}"
+
+
+def _host() -> str:
+    """Containers may share a temporary directory, but not their pids."""
+    return socket.gethostname().encode().hex()[:128]
 
 
 def _private_directory() -> Path:

@@ -1,8 +1,8 @@
-"""Telling one worker's trouble from everyone's.
+"""Telling one host's trouble from everyone's.
 
 A host with a broken route or resolver fails every call, and so trips the shared circuit. A worker
-whose own calls have all been succeeding holds that trip off for a moment, and overturns it if
-they go on succeeding. The workers that were failing then stay open by themselves.
+of another server that was busy and healthy holds that trip off for a moment, and overturns it if
+its calls go on succeeding. The workers that were failing then stay open by themselves.
 """
 
 import math
@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 from .._core.circuit import CLOSED, Circuit
 from .journal import SKEW
+from .record import Record
 
-STREAK = 3
-LATELY = 1.0
+# Busy and healthy: this many successes in a row, with no pause longer than this.
+STREAK, PAUSE = 5, 0.5
 GRACE = 0.15
-OVERTURNED = "another worker's calls still succeed"
+OVERTURNED = "another host's calls still succeed"
 
 
 @dataclass(slots=True)
@@ -23,38 +24,36 @@ class Witness:
 
     failures: int = 0
     successes: int = 0
-    first_success: float = -math.inf
+    busy_since: float = math.inf
     last_success: float = -math.inf
 
     def succeeded(self, at: float, calls: int) -> None:
-        if not self.successes:
-            self.first_success = at
+        if at - self.last_success > PAUSE:
+            self.successes, self.busy_since = 0, math.inf
         self.failures, self.successes, self.last_success = 0, self.successes + calls, at
+        if self.successes >= STREAK:
+            self.busy_since = min(self.busy_since, at)
 
     def failed(self) -> None:
-        self.failures, self.successes = self.failures + 1, 0
+        self.failures, self.successes, self.busy_since = self.failures + 1, 0, math.inf
 
-    def doubts(self, shared: Circuit, own: Circuit, lead: float) -> bool:
-        """Whether it was busy and healthy when the shared circuit tripped, and still is closed."""
-        tripped_at = shared.outage_began - lead
+    def doubts(self, record: Record, own: Circuit, server: str, lead: float) -> bool:
+        """Whether the record was tripped by other servers, while this worker was healthy."""
+        shared = record.circuit
         return (
             shared.state is not CLOSED
             and shared.override is None
             and own.is_running(CLOSED)
-            and self.first_success < tripped_at < self.last_success + LATELY
-            and self.successes > 0
+            and self.busy_since < shared.outage_began - lead < self.last_success + PAUSE
+            and record.failing.get(server, -math.inf) < shared.evidence.run_began
         )
 
-    def overturns(self, shared: Circuit, own: Circuit, lead: float) -> bool:
-        return (
-            self.doubts(shared, own, lead)
-            and self.successes >= STREAK
-            and self.last_success > shared.outage_began - lead + SKEW
-        )
+    def has_succeeded_since(self, shared: Circuit, lead: float) -> bool:
+        return self.last_success > shared.outage_began - lead + SKEW
 
-    def holds_off(self, shared: Circuit, own: Circuit, lead: float, now: float) -> bool:
-        in_grace = now < shared.outage_began - lead + GRACE
-        return self.overturns(shared, own, lead) or (in_grace and self.doubts(shared, own, lead))
+    def is_still_hearing(self, shared: Circuit, lead: float, now: float) -> bool:
+        """Whether a trip that it doubts must wait: for its next call, or to be overturned."""
+        return now < shared.outage_began - lead + GRACE or self.has_succeeded_since(shared, lead)
 
     def stands_alone(self, shared: Circuit, own: Circuit) -> bool:
         """Whether its trip was overturned while its calls fail. Both are on its own clock."""
