@@ -9,7 +9,14 @@ from unittest.mock import Mock
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from recloser import BreakerError, BulkheadFullError, CircuitOpenError, Registry, Retry
 from recloser.testing import ManualClock, collect_events, skip_retry_waits
@@ -164,27 +171,37 @@ FIXED = {
     "retry": one_of(None, None, None, Retry(3)),
 }
 RATE = {"failure_rate": one_of(0.3, 0.5, 1), "window": one_of(4, 30), "minimum_calls": one_of(2, 5)}
+# Left to chance alone, the settings that have to meet would seldom do so.
+FOCUSES = {
+    "any": {},
+    "rate": RATE,
+    "rate alone": RATE | {"failure_threshold": st.none(), "retry": st.none()},
+    "self-tuned": {"failure_threshold": st.none(), "open_timeout": st.none()},
+    "shadow": {"shadow": st.just(True), "max_concurrency": one_of(2, None)},
+    "slow": {"slow_call": st.just(3), "max_concurrency": one_of(None, 3)},
+    "retry": {"retry": st.just(Retry(3)), "failure_threshold": one_of(2, 5, 50)},
+}
 outcomes = one_of("failure", "success", "failure", "success", "ignored")
 
 
 class Breakers(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, focus):
         super().__init__()
+        self.focus = focus
         self.stack, self.running = ExitStack(), []
         self.first_attempts = self.retries = 0
 
     @initialize(
-        given=st.fixed_dictionaries(CHANGEABLE | FIXED),
-        rate=st.just({}) | st.fixed_dictionaries(RATE),
+        data=st.data(),
         # A look or a listener takes the breaker off its shortcuts, which need testing too.
         watched=st.booleans(),
         heard=one_of(False, False, True),
     )
-    def register(self, given, rate, watched, heard):
+    def register(self, data, watched, heard):
+        self.given = data.draw(st.fixed_dictionaries(CHANGEABLE | FIXED | self.focus))
         self.clock, self.watched = ManualClock(), watched
         self.registry = Registry(clock=self.clock)
-        self.breaker = self.registry.register("dep", ignore=KeyError, **given, **rate)
-        self.given = given | rate
+        self.breaker = self.registry.register("dep", ignore=KeyError, **self.given)
         self.model = Model(self.given)
         self.stack.enter_context(skip_retry_waits(self.breaker))
         kinds = () if heard else ("open", "half_open", "close")
@@ -251,6 +268,17 @@ class Breakers(RuleBasedStateMachine):
         for _ in range(seconds):
             self.model.tick()
 
+    @rule(times=one_of(1, 2, 3, 6))
+    def burst_then_calm(self, times):
+        self.call(["failure"], times)
+        self.call(["success"], times)
+
+    @precondition(lambda self: self.model.state == "open")
+    @rule(probes=one_of(0, 1, 3))
+    def recover(self, probes):
+        self.wait(max(self.model.probe_at - self.model.now, 1))
+        self.call(["success"], probes)
+
     @rule(state=one_of("open", "closed", None), duration=one_of(2, 4, 9, None))
     def override(self, state, duration):
         if state is None:
@@ -296,5 +324,8 @@ class Breakers(RuleBasedStateMachine):
                 self.agree()
 
 
-TestTheBreakerAgreesWithTheModel = Breakers.TestCase
-TestTheBreakerAgreesWithTheModel.settings = settings(max_examples=200, stateful_step_count=40)
+@pytest.mark.parametrize("focus", FOCUSES)
+def test_the_breaker_agrees_with_the_model(focus):
+    run_state_machine_as_test(
+        lambda: Breakers(FOCUSES[focus]), settings=settings(max_examples=35, stateful_step_count=40)
+    )

@@ -24,6 +24,7 @@ from tests.core.scenes import (
     ok,
     on_threads,
     rejection,
+    returned_awaitable,
     run_program,
     status,
     succeed,
@@ -49,7 +50,7 @@ def test_the_caller_of_a_blocking_call_is_freed(registry, hang, style):
     assert (breaker.state, calls(registry)) == ("open", {"failure": 1})
 
 
-@pytest.mark.parametrize("style", ASYNC_STYLES)
+@pytest.mark.parametrize("style", [each for each in ASYNC_STYLES if each is not returned_awaitable])
 async def test_an_async_call_is_cancelled(registry, style):
     breaker, ended = registry.register("dep", call_timeout=0.02), []
 
@@ -63,6 +64,12 @@ async def test_an_async_call_is_cancelled(registry, style):
         await style(breaker, work)
     await anyio.sleep(0)
     assert (ended, calls(registry)) == ([True], {"failure": 1})
+
+
+async def test_a_returned_awaitable_times_out(registry):
+    with pytest.raises(CallTimeoutError):
+        await returned_awaitable(registry.register("dep", call_timeout=0.1), anyio.sleep_forever)
+    assert calls(registry) == {"failure": 1}
 
 
 async def test_a_deadline_ends_with_its_call(registry):

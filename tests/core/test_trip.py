@@ -1,6 +1,6 @@
 import gc
 import random
-import tracemalloc
+import sys
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
@@ -193,16 +193,16 @@ def test_with_both_rules_the_first_opens_it(registry):
 def test_the_window_takes_constant_memory(clock):
     breaker = CircuitBreaker("dep", clock=clock, failure_rate=0.9, window=3600)
     works = [breaker(ok), breaker(down, fallback=ok)]
-    tracemalloc.start()
-    try:
-        for turn in range(5000):
+
+    def blocks_after_more_calls():
+        for turn in range(4000):
             works[turn % 2]()
             clock.advance(0.001)
         gc.collect()
-        held, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert held < 30_000
+        return sys.getallocatedblocks()
+
+    warm = blocks_after_more_calls()
+    assert blocks_after_more_calls() - warm < 200
 
 
 # shadow
