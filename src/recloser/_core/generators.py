@@ -58,11 +58,7 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
                 except BaseException as thrown:
                     step, given = inner.throw, thrown
         except BaseException as error:
-            if permit is not None:
-                permit.raised(error)
-            if began or rescue is None or not isinstance(error, Exception):
-                raise
-            if (items := rescue(error, args, kwargs)) is None:
+            if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
                 raise
         return (yield from items)
 
@@ -96,11 +92,7 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
                     with steps:
                         await inner.aclose()
         except BaseException as error:
-            if permit is not None:
-                permit.raised(error)
-            if began or rescue is None or not isinstance(error, Exception):
-                raise
-            if (items := rescue(error, args, kwargs)) is None:
+            if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
                 raise
         if hasattr(items, "__await__"):
             items = await items
@@ -112,6 +104,19 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
                 yield item
 
     return guarded
+
+
+def _settle(
+    permit: Permit | None,
+    error: BaseException,
+    rescue: Rescue | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """End a call that raised or was rejected, and give the fallback's items if there are any."""
+    if permit is not None:
+        permit.raised(error)
+    return rescue(error, args, kwargs) if rescue and isinstance(error, Exception) else None
 
 
 def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
