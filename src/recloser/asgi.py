@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from ._core import loops
 from ._core.nesting import innermost
 from ._http.asgi.answers import Fallback, refuse, serve_status
-from ._http.asgi.exchange import App, Exchange, Receive, Send, mark_send_as_async
+from ._http.asgi.exchange import App, Exchange, Receive, Relay, Send, mark_send_as_async
 from ._http.asgi.guard import Guard
 from ._http.policy import AdapterOptions, Policy
 from ._http.replies import breaker_error
@@ -48,39 +48,47 @@ class CircuitBreakerMiddleware:
             if not _is_starlette_building():
                 raise
             self._mistake = mistake
-        self._may_nest = True  # whether an app inside may send a 500 for a breaker's error
-        # Only a path that starts with one of these needs a closer look.
-        self._prefixes = ("",) if self._mistake else self._policy.prefixes
+        # A path that needs care has one of these in it, even under a `root_path`.
+        clues = ("",) if self._mistake or self._has_mounts(app) else self._policy.prefixes
+        self._clue, *self._other_clues = clues or ("\0",)
+
+    @staticmethod
+    def _has_mounts(app: object) -> bool:
+        """Whether an app inside may send a 500 for a breaker's error."""
+        return True
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        # Every request comes this way, and each call of a function here costs it about 1%.
-        gate = None
+        # Most requests come this way, and each call of a function here costs them about 1%.
         if (
             scope["type"] != "http"
-            or scope["path"].startswith(self._prefixes)
-            or scope.get("root_path")
+            or self._clue in scope["path"]
+            or (self._other_clues and any(map(scope["path"].__contains__, self._other_clues)))
         ):
-            if self._mistake or scope["type"] not in ("http", "websocket"):
-                return await self._pass_on(scope, receive, send)
-            path, endpoint, routes = _path_of(scope), self._policy.endpoint, self._policy.routes
-            if endpoint and endpoint.owns(path) and scope["type"] == "http":
-                return await serve_status(endpoint, path, scope, receive, send)
-            gate = routes.match(path) if routes else None
-        exchange = Exchange()
-        exchange.collect = receive
-        exchange.deliver = send
-        exchange.committed = False
-        exchange.held = None
-        token = None
-        if self._may_nest or gate is not None:
-            exchange.outer = innermost.get()
-            token = innermost.set(exchange)
+            return await self._call_with_care(scope, receive, send)
+        app, relay = self.app, Relay()
+        relay.collect, relay.deliver = receive, send
         try:
-            if gate is None:
-                app = self.app
-                await app(scope, exchange.receive, exchange.send)
-            else:
+            await app(scope, relay.receive, relay.send)
+        except Exception as raised:
+            if (error := breaker_error(raised)) is None or relay.has_begun:
+                raise
+            await refuse(self._policy, error, scope, relay)
+
+    async def _call_with_care(self, scope: Any, receive: Any, send: Any) -> None:
+        if self._mistake or scope["type"] not in ("http", "websocket"):
+            return await self._pass_on(scope, receive, send)
+        path, endpoint, routes = _path_of(scope), self._policy.endpoint, self._policy.routes
+        if endpoint and endpoint.owns(path) and scope["type"] == "http":
+            return await serve_status(endpoint, path, scope, receive, send)
+        exchange = Exchange()
+        exchange.collect, exchange.deliver = receive, send
+        exchange.outer = innermost.get()
+        token = innermost.set(exchange)
+        try:
+            if routes and (gate := routes.match(path)):
                 await Guard(await gate.admit_async(), exchange).run(self.app, scope, self._policy)
+            else:
+                await self.app(scope, exchange.receive, exchange.send)
         except Exception as raised:
             if (error := breaker_error(raised)) is None or exchange.committed:
                 await exchange.release()
@@ -90,12 +98,11 @@ class CircuitBreakerMiddleware:
             if exchange.held:
                 await exchange.release()
         finally:
-            if token is not None:
-                exchange.outer = None  # a server may start its next request in this context's copy
-                try:  # noqa: SIM105
-                    innermost.reset(token)
-                except ValueError:  # a coroutine is being collected unfinished, somewhere else
-                    pass
+            exchange.outer = None  # a server may start its next request in this context's copy
+            try:  # noqa: SIM105
+                innermost.reset(token)
+            except ValueError:  # a coroutine is being collected unfinished, somewhere else
+                pass
 
     async def _pass_on(self, scope: Any, receive: Receive, send: Send) -> None:
         is_lifespan = scope["type"] == "lifespan"

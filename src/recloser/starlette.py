@@ -47,16 +47,14 @@ class CircuitBreakerMiddleware(asgi.CircuitBreakerMiddleware):
         if isinstance(fallbacks, Mapping):  # what is wrong with them is the base class's to say
             apps = {name: _as_app(fn) if callable(fn) else fn for name, fn in fallbacks.items()}
         super().__init__(app, registry, fallbacks=apps, **options)
-        self._may_nest = not _has_only_endpoints(app)
 
-
-def _has_only_endpoints(app: object) -> bool:
-    """Whether this is a router with nothing mounted, under any middleware."""
-    for _ in range(100):
-        if isinstance(app, Router):
-            return all(isinstance(route, Route | WebSocketRoute) for route in app.routes)
-        app = getattr(app, "app", None)
-    return False
+    @staticmethod
+    def _has_mounts(app: object) -> bool:
+        for _ in range(100):  # down through the middleware to the router
+            if isinstance(app, Router):
+                return not all(isinstance(route, Route | WebSocketRoute) for route in app.routes)
+            app = getattr(app, "app", None)
+        return True
 
 
 def _as_app(fallback: Fallback) -> Callable[[Scope, BreakerError], ASGIApp]:

@@ -1,8 +1,9 @@
 import asyncio
 
+import aiohttp
 import pytest
 
-from recloser import CircuitOpenError
+from recloser import CircuitBreaker, CircuitOpenError
 from tests.clients.counts import counted, only
 from tests.clients.drivers import ASYNC
 
@@ -189,3 +190,16 @@ def test_a_shadow_breaker_rejects_nothing(http, guarded, server):
     breaker = guarded(failure_threshold=1, shadow=True)
     assert [http.get(f"{server.url}/500").status for _ in range(2)] == [500, 500]
     assert breaker.state == "open"
+
+
+def test_garbage_is_a_failure_for_a_decorated_function_that_uses_aiohttp(server):
+    breaker = CircuitBreaker("a")
+
+    @breaker
+    async def fetch():
+        async with aiohttp.ClientSession() as session:
+            await session.get(f"{server.url}/garbage")
+
+    with pytest.raises(aiohttp.ClientResponseError, match="400"):
+        asyncio.run(fetch())
+    assert counted(breaker) == {"failure": 1}

@@ -293,3 +293,35 @@ def test_a_late_probe_reopens_it(registry, clock):
     clock.advance(2)
     probe.succeed()
     assert rejection(breaker).retry_after == 10
+
+
+def test_a_call_that_outlasts_its_cancellation_counts_while_it_still_runs():
+    breaker, release = (
+        CircuitBreaker("a", call_timeout=0.05, failure_threshold=1),
+        threading.Event(),
+    )
+
+    @breaker
+    async def stubborn():
+        await anyio.to_thread.run_sync(release.wait, PATIENCE)
+
+    async def main():
+        call = asyncio.create_task(stubborn())
+        with anyio.fail_after(PATIENCE / 2):
+            while breaker.state == "closed":
+                await asyncio.sleep(0.01)
+        release.set()
+        with pytest.raises(CallTimeoutError):
+            await call
+
+    asyncio.run(main())
+    assert breaker.state != "closed"
+
+
+def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registry):
+    family = registry.family("hosts", max_keys=10, call_timeout=0.001)
+    for key in range(512):
+        with pytest.raises(CallTimeoutError):
+            family[key].call(hang)
+    with pytest.raises(BulkheadFullError):
+        family["one more"].call(hang)

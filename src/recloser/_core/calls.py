@@ -40,13 +40,13 @@ def guard_function(gate: Gate, fn: Function) -> Function:
             return _call(gate.admit(), partial(fn, *args, **kwargs))
         started = clock()
         try:
-            result = fn(*args, **kwargs)
+            result = fn(*args, **kwargs) if kwargs else fn(*args)  # `**` copies even {}
         except BaseException as error:
             lane.permit(started).raised(error)
             raise
         if type(result) not in _plain_types and is_awaitable(result):
             return _hand_over(Attempts(lane.permit(started)), partial(fn, *args, **kwargs), result)
-        lane.succeeded(started)
+        lane.succeeded(started, clock())
         return result
 
     return guarded
@@ -64,11 +64,11 @@ def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
             return await _call_async(Attempts(permit), partial(fn, *args, **kwargs))
         started = clock()
         try:
-            result = await fn(*args, **kwargs)
+            result = await (fn(*args, **kwargs) if kwargs else fn(*args))
         except BaseException as error:
             lane.permit(started).raised(error)
             raise
-        lane.succeeded(started)
+        lane.succeeded(started, clock())
         return result
 
     return guarded

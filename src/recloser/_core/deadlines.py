@@ -17,6 +17,7 @@ from .permit import Permit
 T = TypeVar("T")
 
 MOST_ABANDONED = 64
+MOST_ABANDONED_IN_FAMILY = 512
 
 
 class Deadline:
@@ -54,6 +55,8 @@ class Deadline:
     def expire(self) -> None:
         self._expired = True
         self._task.cancel()
+        # Some code outlasts its cancellation, as anyio does until a thread ends. Count it anyway.
+        self._permit.gate.watch_overrun(self._permit)
 
     def lift(self) -> None:
         """Let the code run on for as long as it takes."""
@@ -107,9 +110,7 @@ class _Errand(Generic[T]):
             self.error = error
         with gate.section:
             self.is_over = True
-            if abandoned := permit in gate.abandoned:
-                gate.abandoned.discard(permit)
-                gate.running.discard(permit)
+            abandoned = gate.reclaim(permit)
         self.ended.set()
         if abandoned and self.discard and self.error is None:
             try:
@@ -121,7 +122,7 @@ class _Errand(Generic[T]):
         """Leave the call to run on, unless it has just ended."""
         with self.permit.gate.section:
             if not self.is_over:
-                self.permit.gate.abandoned.add(self.permit)
+                self.permit.gate.abandon(self.permit)
             return not self.is_over
 
 
@@ -155,13 +156,17 @@ def run_blocking(
     if abandoned:
         raise permit.timed_out(error)
     if errand.error is not None:
-        raise errand.error
+        try:
+            raise errand.error
+        finally:
+            errand.error = None  # its traceback leads back to the errand
     return errand.result
 
 
 def _start(errand: _Errand[T], context: contextvars.Context) -> None:
     gate = errand.permit.gate
-    if len(gate.abandoned) < MOST_ABANDONED:
+    in_family = len(gate.head.abandoned) if gate.head else 0
+    if len(gate.abandoned) < MOST_ABANDONED and in_family < MOST_ABANDONED_IN_FAMILY:
         # A daemon, so that a call that hangs for good does not keep the process alive.
         thread = threading.Thread(
             target=context.run, args=(errand.run,), name="recloser-call", daemon=True

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Clock", "Gate"]
 
+OVERRUN = 0.1
+
 # The gate, by id, of the last failure in this thread or task, and that failure's number. By it a
 # call that did not mark its context still learns that a call inside it has been counted.
 _last_failure: ContextVar[tuple[int, int]] = ContextVar("recloser_failure", default=(0, 0))
@@ -35,7 +37,8 @@ class Gate(Keeper):
 
     Attributes:
         running: The permits that take up room in the bulkhead.
-        abandoned: Those whose caller has left, while their thread runs on.
+        abandoned: Those whose caller has left, while their thread runs on. A head has its
+            whole family's.
         alarm: The timer that its async calls share.
     """
 
@@ -242,7 +245,7 @@ class Gate(Keeper):
             ):
                 return False
             lane.latest = now
-            self.durations.append((permit.answered_at or now) - permit.started)
+            self.durations.append(permit.duration(now))
             permit.outcome = SUCCESS
             self._release(permit)
             return True
@@ -253,6 +256,27 @@ class Gate(Keeper):
             self._watched.pop(permit, None)
         if self.running and permit not in self.abandoned:
             self.running.discard(permit)
+
+    def watch_overrun(self, permit: Permit) -> None:
+        """Have a call that is past its deadline count as late, unless it ends in a moment."""
+        with self.changing() as now:
+            if not permit.done and permit not in self._watched:
+                self._watch(permit, now - permit.started + OVERRUN)
+
+    def abandon(self, permit: Permit) -> None:
+        """Keep a call's place in the bulkhead after its caller has left, until `reclaim`."""
+        with self.section:
+            self.abandoned.add(permit)
+            (self.head or self).abandoned.add(permit)
+
+    def reclaim(self, permit: Permit) -> bool:
+        """Note that a call's work has ended, and say whether it had been abandoned."""
+        with self.section:
+            if was_abandoned := permit in self.abandoned:
+                self.abandoned.discard(permit)
+                (self.head or self).abandoned.discard(permit)
+                self.running.discard(permit)
+        return was_abandoned
 
     def stop_clock(self, permit: Permit) -> None:
         if permit in self._watched:

@@ -137,7 +137,7 @@ class Keeper:
             return
         counts = self.meter.counts(now)
         counts.count(outcome.value)
-        duration = (permit.answered_at or now) - permit.started
+        duration = permit.duration(now)
         if outcome is not IGNORED:
             counts.time([duration])
             self.tell("failure" if outcome is FAILURE else "success", error, duration)

@@ -86,6 +86,9 @@ class Permit(Enclosure):
         """Stop its clock: the dependency has answered, and the rest goes at the reader's pace."""
         self.gate.stop_clock(self)
 
+    def duration(self, now: float) -> float:
+        return (now if self.answered_at is None else self.answered_at) - self.started
+
     def time_left(self) -> float | None:
         """What remains of `call_timeout`."""
         limit = self.settings.call_timeout
@@ -99,18 +102,16 @@ class Lane:
     counts before it next decides anything. Every other ending gets a permit of its own.
     """
 
-    __slots__ = ("clock", "durations", "expires", "failures", "gate", "generation", "latest")
+    __slots__ = ("durations", "expires", "failures", "gate", "generation", "latest")
 
     def __init__(self, gate: "Keeper", generation: int, failures: int, now: float) -> None:
         self.gate = cast("Gate", gate)
-        self.clock = gate.clock
         self.durations = gate.durations
         self.generation = generation
         self.failures = failures
         self.expires = self.latest = now
 
-    def succeeded(self, started: float) -> None:
-        now = self.clock()
+    def succeeded(self, started: float, now: float) -> None:
         if now < self.expires and len(self.durations) < BATCH:
             self.latest = now
             self.durations.append(now - started)

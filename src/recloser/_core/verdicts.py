@@ -75,6 +75,9 @@ def _singled_out(fail_on: ErrorFilter, error: Exception) -> bool:
 
 def _is_answer(error: Any) -> bool:
     """Whether an error, or its class, carries a 4xx status where HTTP libraries put one."""
+    # aiohttp reports an answer that it cannot parse as a 400 of its own making.
+    if "HttpProcessingError" in _lineage(getattr(error, "__cause__", None)):
+        return False
     with suppress(Exception):  # the attributes may be anyone's properties
         for holder in (error, getattr(error, "response", None)):
             if isinstance(holder, dict):  # botocore
@@ -89,9 +92,12 @@ def _is_answer(error: Any) -> bool:
 def _http_code(holder: Any) -> object:
     """Werkzeug's and Google's `code`, but not a database driver's, which may also be 4xx."""
     code = getattr(holder, "code", None)
-    lineage = (holder if isinstance(holder, type) else type(holder)).__mro__
-    is_http = isinstance(code, HTTPStatus) or any("HTTP" in kind.__name__ for kind in lineage)
+    is_http = isinstance(code, HTTPStatus) or any("HTTP" in name for name in _lineage(holder))
     return code if is_http else None
+
+
+def _lineage(thing: object) -> list[str]:
+    return [kind.__name__ for kind in (thing if isinstance(thing, type) else type(thing)).__mro__]
 
 
 def retry_after_of(carrier: object) -> float | None:

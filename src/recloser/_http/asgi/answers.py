@@ -9,14 +9,14 @@ from ..._core.link import Wait
 from ..endpoint import Endpoint, Request
 from ..policy import Policy, log_broken_fallback
 from ..replies import Reply, fallback_headers, refusal
-from .exchange import PRELUDES, App, Exchange, Receive, Send
+from .exchange import PRELUDES, App, Receive, Relay, Send
 
 Fallback = Callable[[Any, BreakerError], App | Awaitable[App]]
 
 TRY_AGAIN_LATER = 1013
 
 
-async def refuse(policy: Policy, error: BreakerError, scope: Any, exchange: Exchange) -> None:
+async def refuse(policy: Policy, error: BreakerError, scope: Any, exchange: Relay) -> None:
     if scope["type"] == "websocket":
         return await _refuse_websocket(error, scope, exchange)
     fallback = policy.take_fallback(error)
@@ -24,7 +24,7 @@ async def refuse(policy: Policy, error: BreakerError, scope: Any, exchange: Exch
         await _send_reply(refusal(error).to(scope["method"]), exchange.deliver)
 
 
-async def _refuse_websocket(error: BreakerError, scope: Any, exchange: Exchange) -> None:
+async def _refuse_websocket(error: BreakerError, scope: Any, exchange: Relay) -> None:
     if exchange.client_left:
         return
     if exchange.accepted or "websocket.http.response" not in (scope.get("extensions") or {}):
@@ -33,9 +33,7 @@ async def _refuse_websocket(error: BreakerError, scope: Any, exchange: Exchange)
         await _send_reply(refusal(error), exchange.deliver, "websocket.")
 
 
-async def _fall_back(
-    fallback: Fallback, error: BreakerError, scope: Any, exchange: Exchange
-) -> bool:
+async def _fall_back(fallback: Fallback, error: BreakerError, scope: Any, exchange: Relay) -> bool:
     """Run a fallback, and say whether it has answered."""
     began = False
 

@@ -19,30 +19,24 @@ PRELUDES = frozenset({"http.response.debug", "http.response.early_hint", "http.r
 MOST_HELD = 8
 
 
-class Exchange(Enclosure):
-    """One request. It has no constructor for every request to pay for: its maker fills its slots.
+class Relay:
+    """One HTTP request. It has no constructor for every request to pay for: its maker fills it.
 
     Attributes:
         collect: The server's `receive`.
         deliver: The server's `send`.
-        committed: Whether it is too late to refuse.
-        held: A 500 that is kept back. A mounted Starlette app sends one for any exception and
-            then raises it again, and only then is it known whether a breaker was the cause.
         accepted: Whether it is a websocket that has been accepted.
         drained: Whether the request's body has been read to its end.
     """
 
-    __slots__ = ("collect", "committed", "deliver", "held", "outer")
-
     collect: Receive
     deliver: Send
-    committed: bool
-    held: list[Any] | None
     accepted = drained = client_left = False
+    _last: Any = None
 
     @property
-    def answered(self) -> bool:
-        return self.committed or self.accepted
+    def has_begun(self) -> bool:
+        return self._last is not None and self._last["type"] not in PRELUDES
 
     async def receive(self) -> Any:
         message = await self.collect()
@@ -61,6 +55,28 @@ class Exchange(Enclosure):
 
     def send(self, message: Any) -> Awaitable[None]:
         # Not a coroutine: one for each message would be a fifth of what the middleware costs.
+        self._last = message
+        deliver = self.deliver
+        return deliver(message)
+
+
+class Exchange(Relay, Enclosure):
+    """A request that takes more care: a websocket, a guarded route, or one that may reach a mount.
+
+    Attributes:
+        committed: Whether it is too late to refuse.
+        held: A 500 that is kept back. A mounted Starlette app sends one for any exception and
+            then raises it again, and only then is it known whether a breaker was the cause.
+    """
+
+    committed = False
+    held: list[Any] | None = None
+
+    @property
+    def answered(self) -> bool:
+        return self.committed or self.accepted
+
+    def send(self, message: Any) -> Awaitable[None]:
         if not self.committed:
             if message.get("status", 500) == 500:  # anything but the start of a usual response
                 return self._send_with_care(message)
@@ -95,9 +111,10 @@ class Exchange(Enclosure):
 
 def mark_send_as_async() -> None:
     """Or asgiref warns when it is given `send`. Not at import, since asyncio loads `ssl`."""
-    if sys.version_info >= (3, 12):
-        inspect.markcoroutinefunction(Exchange.send)
-    else:
-        from asyncio import coroutines
+    for send in (Relay.send, Exchange.send):
+        if sys.version_info >= (3, 12):
+            inspect.markcoroutinefunction(send)
+        else:
+            from asyncio import coroutines
 
-        vars(Exchange.send)["_is_coroutine"] = vars(coroutines)["_is_coroutine"]
+            vars(send)["_is_coroutine"] = vars(coroutines)["_is_coroutine"]

@@ -35,7 +35,7 @@ class Guard:
         self._deadline = Deadline(permit, seconds)
 
     async def run(self, app: App, scope: Any, policy: Policy) -> None:
-        permit, gate = self._permit, self._permit.gate
+        permit = self._permit
         if (seconds := permit.settings.call_timeout) is None:
             return await self._call(app, scope)
         watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, policy))
@@ -47,9 +47,7 @@ class Guard:
         finally:
             watchdog.call_off()
             if self._abandoned:
-                with gate.section:
-                    gate.abandoned.discard(permit)
-                    gate.running.discard(permit)
+                permit.gate.reclaim(permit)
         await watchdog.wait()
 
     async def _abandon(self, scope: Any, policy: Policy) -> None:
@@ -57,8 +55,7 @@ class Guard:
         permit, exchange = self._permit, self._exchange
         if permit.done or exchange.answered:
             return
-        with permit.gate.section:
-            permit.gate.abandoned.add(permit)  # it keeps its place in the bulkhead until it ends
+        permit.gate.abandon(permit)
         self._timeout = permit.timed_out()
         self._abandoned, exchange.committed, exchange.held = True, True, None
         await refuse(policy, self._timeout, scope, exchange)
