@@ -1,0 +1,141 @@
+"""What a call costs through Recloser and through its peers. Exits with 1 if a target is missed."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import circuitbreaker
+import interlock
+import nopanic
+import pybreaker
+import redis
+from interlock.integrations.redis import RedisStorage
+
+from harness.servers import serve_redis
+from recloser import CircuitBreaker, Registry
+
+from . import scale
+from .report import machine, table
+from .requests_in_process import BUILDERS, Use
+from .timing import awaiting, calling, nanoseconds, overheads
+
+OURS = "Recloser"
+
+# Each with its defaults, but for a wait that outlasts the measurement.
+DECORATORS: dict[str, Callable[[], Any]] = {
+    OURS: lambda: CircuitBreaker("bench", open_timeout=600),
+    "circuitbreaker": lambda: circuitbreaker.circuit(recovery_timeout=600),
+    "pybreaker": lambda: pybreaker.CircuitBreaker(reset_timeout=600),
+    "nopanic": lambda: nopanic.circuit_breaker(reset_timeout=600),
+    "interlock-cb": lambda: interlock.CircuitBreaker(
+        name="bench", config=interlock.Config(wait_duration_in_open=600)
+    ),
+}
+
+
+class Row(NamedTuple):
+    what: str
+    times: dict[str, float]
+    target: float | None
+
+    @property
+    def best(self) -> str:
+        return min(self.times.keys() - {OURS}, key=self.times.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.times[OURS] / self.times[self.best]
+
+
+def nothing() -> None:
+    pass
+
+
+async def nothing_async() -> None:
+    pass
+
+
+def tripped(decorator: Any) -> Callable[[], None]:
+    attempts = []
+
+    @decorator
+    def dead() -> None:
+        attempts.append(None)
+        raise ConnectionError
+
+    calling(dead)(1000)
+    if len(attempts) > 100:
+        raise RuntimeError(f"{decorator} did not open")
+    return dead
+
+
+def rows(runner: asyncio.Runner) -> Iterator[Row]:
+    bare, bare_async = calling(nothing), awaiting(runner, nothing_async)
+
+    closed = {name: calling(make()(nothing)) for name, make in DECORATORS.items()}
+    yield Row("Closed, sync decorator", overheads(bare, closed), 0.75)
+
+    closed = {
+        name: awaiting(runner, make()(nothing_async))
+        for name, make in DECORATORS.items()
+        if name != "pybreaker"  # which does not await
+    }
+    yield Row("Closed, async decorator", overheads(bare_async, closed), 0.75)
+
+    rejecting = {name: calling(tripped(make())) for name, make in DECORATORS.items()}
+    yield Row("A rejection", overheads(bare, rejecting), 1.0)
+
+    async def with_timeout() -> None:
+        async with asyncio.timeout(5):
+            await nothing_async()
+
+    timed = {
+        OURS: awaiting(runner, CircuitBreaker("bench", call_timeout=5)(nothing_async)),
+        "asyncio.timeout": awaiting(runner, with_timeout),
+    }
+    yield Row("An async call with call_timeout", overheads(bare_async, timed), 1.5)
+
+    for framework, build in BUILDERS.items():
+        for use in Use:
+            apps = {OURS: build(runner, use), "no Recloser": build(runner, None)}
+            target = None if use is Use.ROUTE else 1.15
+            yield Row(f"A minimal {framework} request{use}", nanoseconds(apps, rounds=61), target)
+
+    with serve_redis() as server, redis.Redis.from_url(server.url) as client:
+        registry = Registry(server.url)
+        theirs = interlock.CircuitBreaker(name="bench", storage=RedisStorage(client))
+        in_redis = pybreaker.CircuitRedisStorage(pybreaker.STATE_CLOSED, client)
+        shared = {
+            OURS: calling(registry.register("bench")(nothing)),
+            "interlock-cb": calling(theirs(nothing)),
+            "pybreaker": calling(pybreaker.CircuitBreaker(state_storage=in_redis)(nothing)),
+        }
+        # Long enough to take in the work of the background threads.
+        yield Row("A call with Redis sharing", overheads(bare, shared, rounds=7, seconds=0.7), 0.1)
+        registry.close()
+        theirs.close()
+
+
+def main() -> int:
+    logging.disable()
+    print(machine())
+    with asyncio.Runner() as runner:
+        measured = list(rows(runner))
+
+    def cells(row: Row) -> list[str]:
+        others = ", ".join(f"{name} {row.times[name]:,.0f}" for name in row.times if name != OURS)
+        target = "" if row.target is None else f"{row.target}"
+        return [row.what, f"{row.times[OURS]:,.0f}", others, f"{row.ratio:.2f}", target]
+
+    head = ["", OURS, "Others", "Ratio to the best", "Target"]
+    table("Nanoseconds a call", head, map(cells, measured))
+    scale.report()
+    missed = [row.what for row in measured if row.target and row.ratio > row.target]
+    print("\nMissed: " + "; ".join(missed) if missed else "\nEvery target is met.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
