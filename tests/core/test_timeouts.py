@@ -322,6 +322,6 @@ def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registr
     family = registry.family("hosts", max_keys=10, call_timeout=0.001)
     for key in range(512):
         with pytest.raises(CallTimeoutError):
-            family[key].call(hang)
+            family[key].call(hang.wait, PATIENCE)
     with pytest.raises(BulkheadFullError):
-        family["one more"].call(hang)
+        family["one more"].call(hang.wait, PATIENCE)
