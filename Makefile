@@ -3,16 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := starlette,flask,redis,prometheus,otel,cli
 
-.PHONY: demo serve test lint bench scorecard bench-sharing load soak clean
+.PHONY: demo serve test test-lowest test-threads lint bench scorecard bench-sharing load soak clean
 
 demo: $(VENV)/demo.stamp  ## An outage with and without a breaker, in under a minute
 	@$(BIN)/python -m examples.demo
 
 serve: $(VENV)/demo.stamp  ## The demo shop on several workers, with its dashboard
-	@$(BIN)/python -m examples.serve
+	@$(BIN)/python -m examples.serve $(ARGS)
 
 test: $(VENV)/test.stamp
 	$(BIN)/python -m pytest $(ARGS)
+
+test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.toml allows
+	$(PYTHON) -m venv $(VENV)-lowest
+	$(VENV)-lowest/bin/python -m pip install --quiet uv
+	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest --resolution lowest-direct \
+		--editable ".[$(EXTRAS)]" --group test
+	$(VENV)-lowest/bin/python -m pytest $(ARGS)
+
+test-threads: $(VENV)/core.stamp  ## The core's tests, for a free-threaded PYTHON
+	$(BIN)/python -m pytest tests/core tests/registry $(ARGS)
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .

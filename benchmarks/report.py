@@ -4,11 +4,11 @@ import os
 import platform
 from collections.abc import Iterable, Sequence
 
+from harness import markdown
+
 
 def table(title: str, head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{title}\n")
-    for cells in (head, ["---"] * len(head), *rows):
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print(f"\n{title}\n\n{markdown.table(head, *rows)}", flush=True)
 
 
 def machine() -> str:

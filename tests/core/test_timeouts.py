@@ -325,3 +325,27 @@ def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registr
             family[key].call(hang.wait, PATIENCE)
     with pytest.raises(BulkheadFullError):
         family["one more"].call(hang.wait, PATIENCE)
+
+
+def test_no_second_probe_slips_in_as_the_first_times_out():
+    breaker = CircuitBreaker("a", failure_threshold=1, call_timeout=0.05, open_timeout=0.01)
+    running, most = set(), []
+
+    @breaker(fallback=lambda: None)
+    async def hang():
+        running.add(task := asyncio.current_task())
+        most.append(len(running))
+        try:
+            await asyncio.sleep(PATIENCE)
+        finally:
+            running.discard(task)
+
+    async def main():
+        await hang()
+        async with asyncio.TaskGroup() as group:
+            while len(most) < 6:
+                group.create_task(hang())
+                await asyncio.sleep(0)
+
+    asyncio.run(main())
+    assert max(most) == 1

@@ -21,13 +21,14 @@ def note(what):
 
 
 registry = Registry()
+for kind in ("open", "close"):  # first, since a worker may hear of a change as it registers
+    registry.on(kind, lambda event: note(event.kind))
 dependency = registry.register("dependency", failure_threshold=5, open_timeout=1)
-for kind in ("open", "close"):
-    dependency.on(kind, lambda event: note(event.kind))
 
 # A second registry, with a breaker of the same name that no request touches.
 other = Registry(namespace=os.environ.get("RECLOSER_STORE") and "other")
-other.register("dependency").on("open", lambda event: note("other opened"))
+other.on("open", lambda event: note("other opened"))
+other.register("dependency")
 
 
 def visit():

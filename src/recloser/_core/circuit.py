@@ -87,10 +87,12 @@ class Circuit:
                 return min(*held, SHORTEST_WAIT)
         return None
 
-    def lend(self, lease: str, now: float, settings: Settings) -> None:
+    def lease_term(self, now: float, settings: Settings) -> float:
+        return settings.call_timeout or open_wait(settings, now - self.outage_began)
+
+    def lend(self, lease: str, now: float, term: float) -> None:
         """Give a probe its slot. The slot expires, but a probe that outlives it still counts."""
         self.leases = {held: expiry for held, expiry in self.leases.items() if expiry > now}
-        term = settings.call_timeout or open_wait(settings, now - self.outage_began)
         self.leases[lease] = now + term
 
     def probed(

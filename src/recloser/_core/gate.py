@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Clock", "Gate"]
 
-OVERRUN = 0.1
+OVERRUN = 0.1  # seconds past its deadline within which a timeout is expected to be settled
 
 # The gate, by id, of the last failure in this thread or task, and that failure's number. By it a
 # call that did not mark its context still learns that a call inside it has been counted.
@@ -160,12 +161,18 @@ class Gate(Keeper):
             self.meter.counts(now).count("would_reject")
             return permit
         if circuit.is_running(HALF_OPEN):
-            permit.lease = os.urandom(6).hex()
-            circuit.lend(permit.lease, now, settings)
-            permit.claim = self.link.claim(now, permit.lease) if self.link else None
+            self._lend(permit, now)
         if not kin:
             self.running.add(permit)
         return permit
+
+    def _lend(self, permit: Permit, now: float) -> None:
+        term = self.circuit.lease_term(now, self.settings)
+        if self.settings.call_timeout and self.clock is time.monotonic:
+            term += OVERRUN  # or another probe slips in while this one's timeout is being raised
+        permit.lease = os.urandom(6).hex()
+        self.circuit.lend(permit.lease, now, term)
+        permit.claim = self.link.claim(now, permit.lease, term) if self.link else None
 
     @contextmanager
     def _claiming(self, permit: Permit) -> Iterator[None]:

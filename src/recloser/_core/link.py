@@ -55,7 +55,7 @@ class Link(Protocol):
 
     def failed(self, at: float, hint: float | None) -> None: ...
 
-    def claim(self, at: float, lease: str) -> Wait | None:
+    def claim(self, at: float, lease: str, term: float) -> Wait | None:
         """Ask for a probe's slot. It is refused if, after the answer, the circuit lacks it."""
 
     def probed(self, at: float, lease: str, outcome: Outcome, hint: float | None) -> None: ...

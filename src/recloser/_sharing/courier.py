@@ -24,7 +24,7 @@ POLL = 0.1  # seconds between looks for news
 REST = 0.002  # the least between two exchanges
 RETRY = 0.25  # between tries while the store is away
 STALL = 0.25  # an answer that takes longer means that the store is unwell
-BATCH = 25
+BATCH = 50
 RACES = 6
 
 # Routine counts go out once a round. A round lasts longer as the fleet grows, so that all
@@ -62,6 +62,7 @@ class Courier:
         self._asked_at: float | None = None
         self._wake = threading.Event()
         self._due: dict[weakref.ref[Replica], float] = {}
+        self._routine: list[weakref.ref[Replica]] = []
         self._surveys: list[Wait] = []
         self._thread: threading.Thread | None = None
 
@@ -124,28 +125,25 @@ class Courier:
         time.sleep(REST)
         if self._failing:
             self._wake.wait(RETRY)
-        else:
-            until = min(self._polled + POLL, self._round_ends, *self._due.copy().values(), math.inf)
+        elif not self._routine:
+            until = min(self._polled + POLL, self._round_ends, *self._due.copy().values())
             self._wake.wait(until - time.monotonic())
 
     def _turn(self, roster: Roster, *, is_last: bool) -> None:
+        """Do what is urgent, and a little of the rest, so that a long round holds up no news."""
         now = time.monotonic()
         surveys = [self._surveys.pop() for _ in range(len(self._surveys))]
-        due = self._take_due(now)
         try:
             if surveys or self._failing or now >= self._polled + POLL:
-                due += self._poll(roster)
-            if is_last or now >= self._round_ends:
-                due += self._begin_round(roster)
+                self._poll(roster)
+            if is_last or (now >= self._round_ends and not self._routine):
+                self._begin_round(roster)
+            due = self._take_due(now, None if surveys or is_last or self._failing else BATCH)
             if surveys:
                 due += [each for each in roster.replicas() if not each.gate.head or each.has_news()]
             due = list(dict.fromkeys(due))
-            while due:
-                self._exchange(due[:BATCH])
-                # What has become urgent meanwhile does not wait for the rest of a long round.
-                due = (
-                    list(dict.fromkeys([*self._take_due(now), *due[BATCH:]])) if due[BATCH:] else []
-                )
+            for start in range(0, len(due), BATCH):
+                self._exchange(due[start : start + BATCH])
             if self._failing:
                 self._failing = False
                 self._round_ends = -math.inf
@@ -156,13 +154,16 @@ class Courier:
             for survey in surveys:
                 survey.answer()
 
-    def _take_due(self, now: float) -> list[Replica]:
-        ready = [ref for ref, at in self._due.copy().items() if at <= now]
-        for ref in ready:
+    def _take_due(self, now: float, most: int | None) -> list[Replica]:
+        """Up to `most` of the urgent replicas, and as many of the round's."""
+        urgent = [ref for ref, at in self._due.copy().items() if at <= now][:most]
+        for ref in urgent:
             del self._due[ref]
-        return [replica for ref in ready if (replica := ref()) is not None]
+        routine = self._routine[:most]
+        del self._routine[:most]
+        return [replica for ref in urgent + routine if (replica := ref()) is not None]
 
-    def _poll(self, roster: Roster) -> list[Replica]:
+    def _poll(self, roster: Roster) -> None:
         self._polled, asked = time.monotonic(), self._clock()
         with self._asking():
             poll = self._store.poll(self._id, 0 if self._failing else self._cursor)
@@ -177,25 +178,26 @@ class Courier:
             named = roster.named_by(poll.news, self._store)
         replicas = roster.replicas()
         if self._failing or not poll.remembered:
-            return [*named, *(each for each in replicas if not each.gate.head or each.is_shared)]
+            named += [each for each in replicas if not each.gate.head or each.is_shared]
+        for replica in named:
+            self._due[weakref.ref(replica)] = 0.0
         for replica in replicas:
             replica.look_in()
-        return named
 
-    def _begin_round(self, roster: Roster) -> list[Replica]:
+    def _begin_round(self, roster: Roster) -> None:
         replicas = roster.replicas()
         for replica in replicas:
             replica.allowance = min(BURST, replica.allowance + 1)
-        due = [replica for replica in replicas if replica.has_news()]
-        crowd = self.workers * max(len(due) / WRITES, 1 / WRITES_PER_RECORD)
+        self._routine = [weakref.ref(replica) for replica in replicas if replica.has_news()]
+        crowd = self.workers * max(len(self._routine) / WRITES, 1 / WRITES_PER_RECORD)
         self._round_ends = time.monotonic() + max(ROUND, crowd) * random.uniform(0.9, 1.1)
-        return due
 
     def _exchange(self, replicas: list[Replica]) -> None:
         """Read, merge and write back each record, again if another worker got in between."""
         me = Sender(self._id, self._server, self._lead)
         for race in range(RACES):
-            time.sleep(random.uniform(0, REST * race))
+            if race:
+                time.sleep(random.uniform(0, REST * race))
             parcels = [replica.pack(next(self._parcels)) for replica in replicas]
             with self._asking():
                 stored = self._store.read([replica.key for replica in replicas])

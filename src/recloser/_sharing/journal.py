@@ -28,6 +28,7 @@ class Failed(NamedTuple):
 class Claimed(NamedTuple):
     at: float
     lease: str
+    term: float
 
 
 class Probed(NamedTuple):
@@ -87,7 +88,7 @@ def replay(entries: Iterable[Entry], circuit: Circuit, settings: Settings, lead:
             if circuit.is_running(OPEN) and at + SKEW >= circuit.probe_at:
                 circuit.advance(circuit.probe_at)
             if circuit.is_running(HALF_OPEN) and circuit.blocked_for(at, settings) is None:
-                circuit.lend(entry.lease, at, settings)
+                circuit.lend(entry.lease, at, entry.term)
         elif circuit.changes and at + SKEW < circuit.since:
             continue  # it belongs to a generation that has ended
         elif isinstance(entry, Probed):

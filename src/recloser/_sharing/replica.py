@@ -109,8 +109,8 @@ class Replica:
         self.witness.failed()
         self._note(Failed(at, hint), pressing=True)
 
-    def claim(self, at: float, lease: str) -> Wait | None:
-        self._note(Claimed(at, lease))
+    def claim(self, at: float, lease: str, term: float) -> Wait | None:
+        self._note(Claimed(at, lease, term))
         if self.alone or not self._post.healthy:
             return None
         self._claims = [*(each for each in self._claims if not each.overdue), Wait(PATIENCE)]

@@ -1,20 +1,23 @@
-"""A store in a SQLite file, for the processes of one host."""
+"""A store in a SQLite file, for the processes of one host.
+
+Each operation is one statement with one row. sqlite3 lets go of the GIL at every step, and a busy
+worker keeps it for 5 ms each time: a longer transaction would hold the file's lock all that while.
+"""
 
 import os
 import random
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from .store import HEARTBEAT, PRESENCE, Poll, Swap
 
-T = TypeVar("T")
-
 LOCK_PATIENCE = 1.0
-UNUSED_AFTER = 60.0
+FORGOTTEN_AFTER = 60.0
 
 # The rollback journal, not WAL: WAL's side files outlive a deleted database and corrupt the next.
 _SCHEMA = """
@@ -23,13 +26,38 @@ CREATE TABLE IF NOT EXISTS records (
     namespace TEXT, key TEXT, record BLOB NOT NULL, expires REAL, news INTEGER NOT NULL,
     PRIMARY KEY (namespace, key));
 CREATE INDEX IF NOT EXISTS records_by_news ON records (namespace, news);
-CREATE INDEX IF NOT EXISTS records_by_expiry ON records (expires);
 CREATE TABLE IF NOT EXISTS workers (
-    namespace TEXT, worker TEXT, seen REAL NOT NULL, PRIMARY KEY (namespace, worker));
-CREATE TABLE IF NOT EXISTS clock (id INTEGER PRIMARY KEY, lead REAL NOT NULL, used REAL NOT NULL);
+    namespace TEXT, worker TEXT, seen REAL NOT NULL, lead REAL NOT NULL,
+    PRIMARY KEY (namespace, worker));
 """
 
-# A child forked in mid-transaction would believe for ever that its process holds the file's lock.
+# The file's clock is the host's monotonic one plus a lead, which workers take from each other. It
+# comes from the wall clock only when none is left, so a step of that moves no deadline.
+_POLL = f"""
+SELECT
+    (SELECT min(lead) FROM workers WHERE abs(:tick - seen) < {FORGOTTEN_AFTER}),
+    (SELECT abs(:tick - seen) FROM workers WHERE namespace = :namespace AND worker = :worker),
+    (SELECT count(*) FROM workers
+        WHERE namespace = :namespace AND worker != :worker AND abs(:tick - seen) < {PRESENCE}),
+    max(news), group_concat(key, ' ')
+FROM records WHERE namespace = :namespace AND news > :cursor
+"""
+
+_RECORD = """(SELECT CAST(record AS BLOB) FROM records
+    WHERE namespace = :namespace AND key = {key} AND coalesce(expires >= :now, 1))"""
+
+_SWAP = f"""
+INSERT INTO records
+WITH swaps (wanted, old, new, life, announce) AS (VALUES {{rows}})
+SELECT :namespace, wanted, new, :now + life, announce * max(
+    CAST(:now * 1e6 AS INTEGER),
+    (SELECT coalesce(max(news), 0) + 1 FROM records WHERE namespace = :namespace))
+FROM swaps WHERE old IS {_RECORD.format(key="wanted")}
+ON CONFLICT (namespace, key) DO UPDATE
+SET record = excluded.record, expires = excluded.expires, news = max(news, excluded.news)
+"""
+
+# A child forked in mid-statement would believe for ever that its process holds the file's lock.
 _not_forking = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -49,65 +77,44 @@ class SQLiteStore:
     def __init__(self, locate: Callable[[], Path], namespace: str) -> None:
         self._locate, self._namespace = locate, namespace
         self._open: tuple[sqlite3.Connection, Path, os.stat_result] | None = None
+        self._lead = time.time() - time.monotonic()
+        self._sweep_at = 0.0
 
     def poll(self, worker: str, cursor: int) -> Poll:
-        def look(db: sqlite3.Connection, now: float) -> tuple[Poll, bool]:
-            present = dict(
-                db.execute(
-                    "SELECT worker, seen FROM workers WHERE namespace = ? AND seen > ?",
-                    (self._namespace, now - PRESENCE),
-                )
-            )
-            news = dict(
-                db.execute(
-                    "SELECT key, news FROM records WHERE namespace = ? AND news > ?",
-                    (self._namespace, cursor),
-                )
-            )
-            latest, workers = max(news.values(), default=cursor), len({*present, worker})
-            is_due = abs(now - present.get(worker, 0.0)) >= HEARTBEAT
-            return Poll(now, latest, list(news), workers, worker in present), is_due
-
-        def beat(db: sqlite3.Connection, now: float) -> None:
-            used = time.monotonic()
-            db.execute("REPLACE INTO clock VALUES (1, ?, ?)", (_lead(db), used))
-            db.execute("REPLACE INTO workers VALUES (?, ?, ?)", (self._namespace, worker, now))
-            db.execute("DELETE FROM workers WHERE abs(seen - ?) > ?", (now, PRESENCE))
-            db.execute("DELETE FROM records WHERE expires < ?", (now,))
-
-        poll, is_due = self._transact("BEGIN", look)
-        if is_due:
-            self._transact("BEGIN IMMEDIATE", beat)
-        return poll
+        tick = time.monotonic()
+        me = {"worker": worker, "tick": tick}
+        (lead, silence, others, latest, news), _ = self._run(_POLL, me | {"cursor": cursor})
+        self._lead = self._lead if lead is None else float(lead)
+        if silence is None or silence >= HEARTBEAT:
+            beat = "REPLACE INTO workers VALUES (:namespace, :worker, :tick, :lead)"
+            self._run(beat, me | {"lead": self._lead})
+        if tick >= self._sweep_at:
+            self._run(f"DELETE FROM workers WHERE abs(:tick - seen) > {FORGOTTEN_AFTER}", me)
+            self._run("DELETE FROM records WHERE expires < :now", {})
+            self._sweep_at = tick + FORGOTTEN_AFTER
+        keys = news.split() if news else []
+        return Poll(tick + self._lead, latest or cursor, keys, others + 1, silence is not None)
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
-        return self._transact("BEGIN", lambda db, now: [self._get(db, key, now) for key in keys])
+        named = {f"key{number}": key for number, key in enumerate(keys)}
+        columns = ", ".join(_RECORD.format(key=f":{name}") for name in named)
+        return list(self._run(f"SELECT {columns}", named)[0])
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
-        def swap_one(db: sqlite3.Connection, now: float, swap: Swap) -> bool:
-            if self._get(db, swap.key, now) != swap.old:
-                return False
-            news = 0
-            if swap.announce:
-                query = "SELECT coalesce(max(news), 0) FROM records WHERE namespace = ?"
-                news = max(db.execute(query, (self._namespace,)).fetchone()[0] + 1, int(now * 1e6))
-            db.execute(
-                "INSERT INTO records VALUES (?, ?, ?, ?, ?) ON CONFLICT (namespace, key) DO UPDATE"
-                " SET record = excluded.record, expires = excluded.expires,"
-                " news = max(news, excluded.news)",
-                (self._namespace, swap.key, swap.new, swap.life and now + swap.life, news),
-            )
-            return True
-
-        return self._transact(
-            "BEGIN IMMEDIATE", lambda db, now: [swap_one(db, now, swap) for swap in swaps]
-        )
+        rows = [
+            {f"{field}{number}": value for field, value in swap._asdict().items()}
+            for number, swap in enumerate(swaps)
+        ]
+        marks = ", ".join(f"(:{', :'.join(row)})" for row in rows)
+        values = {name: value for row in rows for name, value in row.items()}
+        if self._run(_SWAP.format(rows=marks), values)[1] == len(swaps):
+            return [True] * len(swaps)
+        stored = self.read([swap.key for swap in swaps])
+        return [now == swap.new for now, swap in zip(stored, swaps, strict=True)]
 
     def leave(self, worker: str) -> None:
-        query = "DELETE FROM workers WHERE namespace = ? AND worker = ?"
-        self._transact(
-            "BEGIN IMMEDIATE", lambda db, _: db.execute(query, (self._namespace, worker))
-        )
+        leave = "DELETE FROM workers WHERE namespace = :namespace AND worker = :worker"
+        self._run(leave, {"worker": worker})
 
     def close(self) -> None:
         with _not_forking:
@@ -115,22 +122,16 @@ class SQLiteStore:
                 self._open[0].close()
                 self._open = None
 
-    def _get(self, db: sqlite3.Connection, key: str, now: float) -> bytes | None:
-        row = db.execute(
-            "SELECT CAST(record AS BLOB) FROM records"
-            " WHERE namespace = ? AND key = ? AND (expires IS NULL OR expires >= ?)",
-            (self._namespace, key, now),
-        ).fetchone()
-        return row[0] if row else None
-
-    def _transact(self, begin: str, work: Callable[[sqlite3.Connection, float], T]) -> T:
+    def _run(self, statement: str, values: Mapping[str, object]) -> tuple[Any, int]:
+        """A statement's row, and the number of rows that it changed."""
         # SQLite's own wait for a lock would block every greenlet of a gevent worker.
         give_up = time.monotonic() + LOCK_PATIENCE
         while True:
+            always = {"namespace": self._namespace, "now": time.monotonic() + self._lead}
             try:
-                with _not_forking, self._connect() as db:
-                    db.execute(begin)
-                    return work(db, _lead(db) + time.monotonic())
+                with _not_forking:
+                    cursor = self._connect().execute(statement, {**always, **values})
+                    return cursor.fetchone(), cursor.rowcount
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
                     raise
@@ -139,8 +140,9 @@ class SQLiteStore:
     def _connect(self) -> sqlite3.Connection:
         if self._open is not None:
             db, path, opened = self._open
-            if path.exists() and os.path.samestat(opened, path.stat()):
-                return db
+            with suppress(FileNotFoundError):
+                if os.path.samestat(opened, path.stat()):
+                    return db
             self.close()
         path = self._locate()
         # Closing any descriptor of the file drops this process's locks on it, so never reopen it.
@@ -155,15 +157,3 @@ class SQLiteStore:
             raise
         self._open = db, path, opened
         return db
-
-
-def _lead(db: sqlite3.Connection) -> float:
-    """The file's clock, less the host's monotonic one.
-
-    It is set from the wall clock only while nobody uses the file, as after a reboot, so a step of
-    the wall clock moves no deadline.
-    """
-    row = db.execute("SELECT lead, used FROM clock").fetchone()
-    if row and 0 <= time.monotonic() - row[1] < UNUSED_AFTER:
-        return float(row[0])
-    return time.time() - time.monotonic()

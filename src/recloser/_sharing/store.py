@@ -25,7 +25,7 @@ class Swap(NamedTuple):
 
 
 class Store(Protocol):
-    """Small records in one namespace. Any method may raise; only one thread calls them."""
+    """Small records in one namespace, by keys with no spaces. Any method may raise."""
 
     def poll(self, worker: str, cursor: int) -> Poll:
         """Count the worker as present, and say what is new."""
@@ -33,7 +33,7 @@ class Store(Protocol):
     def read(self, keys: Sequence[str]) -> list[bytes | None]: ...
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
-        """Replace each record, atomically, if it is still `old`."""
+        """Replace each record, atomically, if it is still `old`. A False may be mistaken."""
 
     def leave(self, worker: str) -> None: ...
 
