@@ -25,7 +25,7 @@ from .timing import nanoseconds
 
 BREAKERS = 100
 PROCESSES = (4, 40)
-SETTLE, SECONDS = 6.0, 8.0
+SETTLE, SECONDS = 12.0, 8.0
 # Calls a second in each process, and the share that fail. 40 processes must fit on two cores.
 TRAFFIC = {
     "Idle": (0, 0.0),
@@ -126,7 +126,7 @@ def _redis_seconds(url: str) -> float | None:
 
 
 def main() -> None:
-    print(f"{machine()}. This takes about seven minutes.")
+    print(f"{machine()}. This takes about nine minutes.")
     with stores() as urls:
         cost_of_a_call(urls)
         for name, url in urls.items():

@@ -17,7 +17,7 @@ from .._core.link import Wait
 from . import servers
 from .location import Location
 from .merge import NotOursError, merge
-from .replica import BURST, Replica, Sender
+from .replica import Replica, Sender
 from .store import Store
 
 POLL = 0.1  # seconds between looks for news
@@ -58,7 +58,7 @@ class Courier:
         self._cursor = 0
         self._lead = math.inf
         self._polled = self._round_ends = -math.inf
-        self._failing = self._stopping = False
+        self._failing = self._stopping = self._crowded = False
         self._asked_at: float | None = None
         self._wake = threading.Event()
         self._due: dict[weakref.ref[Replica], float] = {}
@@ -136,17 +136,23 @@ class Courier:
         try:
             if surveys or self._failing or now >= self._polled + POLL:
                 self._poll(roster)
-            if is_last or (now >= self._round_ends and not self._routine):
+            if now >= self._round_ends and not self._routine:
                 self._begin_round(roster)
-            due = self._take_due(now, None if surveys or is_last or self._failing else BATCH)
-            if surveys:
-                due += [each for each in roster.replicas() if not each.gate.head or each.has_news()]
+            insist = bool(surveys) or is_last or self._failing
+            due = self._take_due(now, None if insist else BATCH)
+            if insist:
+                due += [
+                    each
+                    for each in roster.replicas()
+                    if each.is_shared or (self._failing and each.last)
+                ]
+                for replica in due:
+                    replica.sends_counts = True
             due = list(dict.fromkeys(due))
             for start in range(0, len(due), BATCH):
-                self._exchange(due[start : start + BATCH])
+                self._exchange(due[start : start + BATCH], insist=insist)
             if self._failing:
                 self._failing = False
-                self._round_ends = -math.inf
                 log.warning("The %s store is back, and breakers share again", self._location.kind)
         except Exception as error:
             self._fail(error, roster.replicas())
@@ -177,8 +183,8 @@ class Courier:
         with self._asking():
             named = roster.named_by(poll.news, self._store)
         replicas = roster.replicas()
-        if self._failing or not poll.remembered:
-            named += [each for each in replicas if not each.gate.head or each.is_shared]
+        if not poll.remembered:
+            named += [each for each in replicas if each.is_shared or each.last]
         for replica in named:
             self._due[weakref.ref(replica)] = 0.0
         for replica in replicas:
@@ -187,45 +193,53 @@ class Courier:
     def _begin_round(self, roster: Roster) -> None:
         replicas = roster.replicas()
         for replica in replicas:
-            replica.allowance = min(BURST, replica.allowance + 1)
-        self._routine = [weakref.ref(replica) for replica in replicas if replica.has_news()]
+            replica.begin_round(crowded=self._crowded)
+        self._routine = [weakref.ref(replica) for replica in replicas if replica.sends_counts]
+        random.shuffle(self._routine)
         crowd = self.workers * max(len(self._routine) / WRITES, 1 / WRITES_PER_RECORD)
-        self._round_ends = time.monotonic() + max(ROUND, crowd) * random.uniform(0.9, 1.1)
+        self._crowded = crowd > ROUND
+        # Workers that start together must not stay in step.
+        length = max(ROUND * random.uniform(0.9, 1.1), crowd * random.uniform(0.5, 1.5))
+        self._round_ends = time.monotonic() + length
 
-    def _exchange(self, replicas: list[Replica]) -> None:
-        """Read, merge and write back each record, again if another worker got in between."""
-        me = Sender(self._id, self._server, self._lead)
-        for race in range(RACES):
-            if race:
-                time.sleep(random.uniform(0, REST * race))
-            parcels = [replica.pack(next(self._parcels)) for replica in replicas]
-            with self._asking():
-                stored = self._store.read([replica.key for replica in replicas])
-            writes = []
-            for replica, parcel, old in zip(replicas, parcels, stored, strict=True):
-                try:
-                    record, swap = merge(replica, parcel, old, me)
-                except NotOursError:
-                    replica.go_without()
-                    continue
-                if swap is None:
-                    self._revisit(replica, replica.adopt(record, me))
-                else:
-                    writes.append((replica, record, swap))
-            if not writes:
-                return
-            with self._asking():
-                done = self._store.swap([swap for _, _, swap in writes])
-            replicas = []
-            for (replica, record, _), won in zip(writes, done, strict=True):
-                if won:
-                    self._revisit(replica, replica.adopt(record, me))
-                else:
-                    replicas.append(replica)
+    def _exchange(self, replicas: list[Replica], *, insist: bool) -> None:
+        for _ in range(RACES):
+            began = time.monotonic()
+            lost = self._try(replicas)
+            took = time.monotonic() - began
+            replicas = [each for each in lost if insist or each.is_awaited]
+            # The longer a try takes and the more workers there are, the likelier the next is to
+            # lose too. Trying again at once would feed the crowd that caused it.
+            later = random.uniform(0, min(took * self.workers, ROUND * self.workers / 10))
+            for replica in lost:
+                self._revisit(replica, later)
             if not replicas:
                 return
-        for replica in replicas:
-            self._revisit(replica, POLL)
+            time.sleep(random.uniform(0, REST))
+
+    def _try(self, replicas: list[Replica]) -> list[Replica]:
+        """Read, merge and write back each record. Gives those where another worker came between."""
+        me = Sender(self._id, self._server, self._lead, self._crowded)
+        parcels = [replica.pack(next(self._parcels)) for replica in replicas]
+        with self._asking():
+            stored = self._store.read([replica.key for replica in replicas])
+        writes = []
+        for replica, parcel, old in zip(replicas, parcels, stored, strict=True):
+            try:
+                record, swap = merge(replica, parcel, old, me)
+            except NotOursError:
+                replica.go_without()
+                continue
+            if swap is None:
+                self._revisit(replica, replica.adopt(record, me))
+            else:
+                writes.append((replica, record, swap))
+        with self._asking():
+            done = self._store.swap([swap for _, _, swap in writes]) if writes else []
+        for (replica, record, _), won in zip(writes, done, strict=True):
+            if won:
+                self._revisit(replica, replica.adopt(record, me))
+        return [replica for (replica, _, _), won in zip(writes, done, strict=True) if not won]
 
     def _revisit(self, replica: Replica, after: float | None) -> None:
         if after is not None:

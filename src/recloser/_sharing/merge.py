@@ -5,7 +5,7 @@ from typing import TypeVar
 from .._core.circuit import CLOSED, Circuit
 from .._core.events import label, log
 from .._core.tally import Tally
-from .journal import Failed, Succeeded, replay
+from .journal import Claimed, Failed, Succeeded, replay
 from .record import DamagedRecordError, NewerRecordError, Record, decode, encode, shifted
 from .replica import Parcel, Replica, Sender
 from .store import IDLE_LIFE, Swap
@@ -42,7 +42,7 @@ def merge(
     before = circuit.changes, set(circuit.leases)
     run, run_began, last_failure = _run_of(circuit)
     is_new = record.receipts.get(me.worker) != parcel.number
-    if has_news := is_new and bool(parcel.entries or parcel.counts.calls):
+    if is_new and (parcel.entries or parcel.counts.calls):
         replay(parcel.entries, circuit, gate.settings, lead)
         record.tally.add(now, parcel.counts)
         _remember(record.receipts, me.worker, parcel.number)
@@ -52,15 +52,16 @@ def merge(
     if doubts and witness.has_succeeded_since(circuit, lead):
         circuit.close(now, OVERTURNED)
     changed = before != (circuit.changes, set(circuit.leases))
-    if not (has_news or changed or mended):
+    counted = parcel.counts.calls or not all(isinstance(each, Claimed) for each in parcel.entries)
+    if not ((is_new and counted) or changed or mended):
         return record, None
 
-    # The others are told when a run begins or ends too, but not of every one in a brownout.
+    # The others are told when a run begins or ends too, but not in a brownout or a crowd.
     running = circuit.evidence.run > 0
     began = running and not run and now - last_failure > QUIET
     ended = run > circuit.evidence.run and now - run_began > QUIET / 2
     record.written = now
-    announce = changed or mended or began or ended
+    announce = changed or mended or ((began or ended) and not me.crowded)
     return record, Swap(replica.key, stored, encode(record), _life(circuit, now), announce)
 
 

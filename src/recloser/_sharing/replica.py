@@ -25,6 +25,7 @@ from .witness import STREAK, Witness
 
 PATIENCE = 0.08  # the longest that a call waits for the store
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
+BROWNOUT = 0.1
 
 
 class Post(Protocol):
@@ -42,6 +43,7 @@ class Sender(NamedTuple):
     worker: str
     server: str  # the same for all the workers of one server
     lead: float  # of the store's clock over this worker's
+    crowded: bool  # whether the workers are so many that their writes are rationed
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,13 +62,14 @@ class Replica:
     Attributes:
         last: The record as the store last had it.
         parcel: What has been packed, and is not yet known to have arrived.
+        sends_counts: Whether its next parcel takes the totals.
         alone: Whether its circuit is open for trouble that the other workers do not have.
         complaint: What was last logged about its record.
     """
 
     __slots__ = (
         "__weakref__", "_claims", "_hurried", "_joining", "_journal", "_post", "allowance", "alone",
-        "complaint", "gate", "joined", "key", "last", "parcel", "witness",
+        "complaint", "gate", "joined", "key", "last", "parcel", "sends_counts", "witness",
     )  # fmt: skip
 
     def __init__(self, gate: Gate, key: str, post: Post) -> None:
@@ -74,7 +77,7 @@ class Replica:
         self.joined = gate.head is not None
         self.last: Record | None = None
         self.parcel: Parcel | None = None
-        self.alone = self._hurried = False
+        self.alone = self.sends_counts = self._hurried = False
         self.allowance = BURST
         self.complaint: str | None = None
         self._journal = Journal()
@@ -152,13 +155,27 @@ class Replica:
 
     @property
     def is_shared(self) -> bool:
-        return self.last is not None or self.has_news()
+        """Whether it has any business with the store, which a family's quiet key has not."""
+        return self.gate.head is None or self.has_news()
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its parcel holds a change of state, or a call is waiting for the answer."""
+        entries = self.parcel.entries if self.parcel else ()
+        is_count = all(isinstance(entry, Succeeded | Failed) for entry in entries)
+        return not is_count or (bool(entries) and self.gate.circuit.state is not CLOSED)
 
     @property
     def is_delivered(self) -> bool:
         with self.gate.section:
             waiting = self._journal.entries() + (self.parcel.entries if self.parcel else [])
         return self.last is not None and not any(isinstance(each, Forced) for each in waiting)
+
+    def begin_round(self, *, crowded: bool) -> None:
+        """Earn one more prompt report of a failure, unless in a crowd failures are no news."""
+        if not crowded or max(self.gate.circuit.evidence.error_rates) < BROWNOUT:
+            self.allowance = min(BURST, self.allowance + 1)
+        self.sends_counts = self.has_news()
 
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
@@ -181,7 +198,10 @@ class Replica:
         gate = self.gate
         with gate.changing():
             if self.parcel is None:
-                counts = Counts() if gate.head else gate.meter.take_unsent()
+                # Totals go only once a round, or each announcement would draw a crowd of writes.
+                sends = gate.head is None and self.sends_counts
+                counts = gate.meter.take_unsent() if sends else Counts()
+                self.sends_counts = False
                 self.parcel = Parcel(number, self._journal.entries(), counts, self._claims)
                 self._journal, self._claims, self._hurried = Journal(), [], False
             return self.parcel
@@ -204,7 +224,7 @@ class Replica:
         self.stop_waiting()
         for claim in parcel.claims if parcel else ():
             claim.answer()
-        return 0.0 if self._hurried else again
+        return 0.0 if self._hurried or self.sends_counts else again
 
     def go_without(self) -> None:
         """Carry on locally, because the record is not this gate's to write."""
