@@ -139,7 +139,9 @@ class Courier:
             if now >= self._round_ends and not self._routine:
                 self._begin_round(roster)
             insist = bool(surveys) or is_last or self._failing
-            due = self._take_due(now, None if insist else BATCH)
+            # Few at a time in a crowd, so that there is little time for another to come between.
+            size = min(BATCH, max(4, 4 * BATCH // self.workers))
+            due = self._take_due(now, None if insist else size)
             if insist:
                 due += [
                     each
@@ -149,8 +151,8 @@ class Courier:
                 for replica in due:
                     replica.sends_counts = True
             due = list(dict.fromkeys(due))
-            for start in range(0, len(due), BATCH):
-                self._exchange(due[start : start + BATCH], insist=insist)
+            for start in range(0, len(due), size):
+                self._exchange(due[start : start + size], insist=insist)
             if self._failing:
                 self._failing = False
                 log.warning("The %s store is back, and breakers share again", self._location.kind)

@@ -172,8 +172,10 @@ class Replica:
         return self.last is not None and not any(isinstance(each, Forced) for each in waiting)
 
     def begin_round(self, *, crowded: bool) -> None:
-        """Earn one more prompt report of a failure, unless in a crowd failures are no news."""
-        if not crowded or max(self.gate.circuit.evidence.error_rates) < BROWNOUT:
+        """Earn another prompt report of a failure. In a crowd, one from each worker is plenty."""
+        if crowded:
+            self.allowance = int(max(self.gate.circuit.evidence.error_rates) < BROWNOUT)
+        else:
             self.allowance = min(BURST, self.allowance + 1)
         self.sends_counts = self.has_news()
 
