@@ -7,7 +7,9 @@ import argparse
 import os
 import secrets
 import socket
+import sys
 import time
+from pathlib import Path
 
 from harness.servers import HOST
 from harness.signals import exit_on_signal
@@ -24,6 +26,10 @@ Break and mend the recommendations service with the buttons at {service}, or:
 
   curl -X POST {service}/break
   curl -X POST {service}/mend
+
+See the breakers from another terminal:
+
+  {command} status {shop}
 
 It stops on Ctrl-C, or by itself after {minutes:g} minutes.
 """
@@ -48,6 +54,11 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def welcome(shop: str, service: str, token: str, minutes: float) -> str:
+    command = os.path.relpath(Path(sys.executable).with_name("recloser"))  # it may not be on PATH
+    return WELCOME.format(shop=shop, service=service, token=token, minutes=minutes, command=command)
+
+
 def main() -> None:
     options = parse_arguments()
     token = os.environ.get("RECLOSER_TOKEN") or secrets.token_hex(12)
@@ -56,8 +67,7 @@ def main() -> None:
         stage(workers=options.workers, port=options.port, env={"RECLOSER_TOKEN": token}) as running,
         traffic(*running.visitors(home=2, product=5)) as visits,
     ):
-        urls = {"shop": running.shop.url, "service": running.service.url}
-        print(WELCOME.format(**urls, token=token, minutes=options.minutes), flush=True)
+        print(welcome(running.shop.url, running.service.url, token, options.minutes), flush=True)
         end = time.monotonic() + options.minutes * 60
         while time.monotonic() < end:
             time.sleep(0.5)

@@ -219,7 +219,7 @@ def _report(document: Document) -> RenderableType:
         calls, rate, p99 = breaker["calls"], breaker["failure_rate"], breaker["latency"]["p99"]
         table.add_row(
             _text(name),
-            _text(breaker["state"].replace("_", "-"), _STYLES.get(breaker["state"], "")),
+            _state(breaker),
             *(f"{calls[outcome]:,}" for outcome in ("success", "failure", "rejected")),
             "-" if rate is None else f"{rate:.1%}",
             "-" if p99 is None else _span(p99),
@@ -227,6 +227,13 @@ def _report(document: Document) -> RenderableType:
         if note := "; ".join(_notes(breaker)):
             notes.append(Text.assemble(_text(name, "bold"), ": ", _text(note)))
     return Group(*lines, "", table, *([""] if notes else []), *notes)
+
+
+def _state(breaker: Document) -> Text:
+    state, family = breaker["state"], breaker.get("family")
+    if state == "closed" and family and family["tripped"]:
+        return _text(f"{family['tripped']:,} of {family['keys']:,} tripped", "yellow")
+    return _text(state.replace("_", "-"), _STYLES.get(state, ""))
 
 
 def _rank(breaker: Document) -> int:
@@ -297,10 +304,7 @@ def _console() -> Console:
 
 
 def duration(text: str) -> float:
-    seconds = config.seconds("it", str(text))
-    if not 0 < seconds <= checks.LONGEST_DURATION:
-        raise ValueError(f"it takes a duration above 0 and up to a year, not {text!r}")
-    return seconds
+    return config.seconds("it", str(text))
 
 
 _timeout = click.option(

@@ -1,6 +1,7 @@
 """The Flask extension."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cache
 from typing import Any, TypeVar, Unpack
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -45,9 +46,9 @@ class Recloser:
         fallbacks: For a breaker's name, or `"*"` for the rest, a function of the error that
             gives whatever a view may return.
         routes: For a path such as `"/reports/<id>"`, the breaker that its requests go through.
-        status_path: Where the status is served. None turns it off.
+        status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether reading the status takes the token too.
+        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(
@@ -75,14 +76,15 @@ class Recloser:
             if given is not None or option == "status_path":  # where None means off
                 options[option] = given
         fallbacks = as_dict("RECLOSER_FALLBACKS", options.pop("fallbacks", None)) | self._fallbacks
-        policy = Policy(self.registry, fallbacks, **options)
+        policy = Policy(self.registry, fallbacks, False, **options)
         self._policies.add(policy)
         app.extensions["recloser"] = self
+        report_strays = _at_first_request(app, self.registry._report_strays)
         _answer_errors(app, policy)
         if policy.routes:
             _guard_routes(app, policy.routes)
         if policy.endpoint:
-            _serve_status(app, policy.endpoint)
+            _serve_status(app, policy.endpoint, report_strays)
 
     def fallback(self, name: str) -> Callable[[F], F]:
         """Decorate the function that answers for this breaker, or with `"*"` for the rest."""
@@ -104,6 +106,19 @@ def _configure(registry: Registry, settings: Mapping[str, Any]) -> dict[str, Any
     registry._share(found.pop("store", None), found.pop("namespace", None))
     registry._configure("RECLOSER_BREAKERS", found.pop("breakers", {}))
     return found
+
+
+def _at_first_request(app: Flask, action: Callable[[], None]) -> Callable[[], None]:
+    """Do something once the app is fully set up, with a hook that then takes itself out."""
+    hooks = app.before_request_funcs
+
+    @cache
+    def once() -> None:
+        hooks[None] = [hook for hook in hooks[None] if hook is not once]  # the old list is in use
+        action()
+
+    hooks.setdefault(None, []).insert(0, once)
+    return once
 
 
 def _answer_errors(app: Flask, policy: Policy) -> None:
@@ -204,12 +219,13 @@ def _judge(permit: Permit, response: Response, handled: Exception | None) -> Non
         permit.settle(SUCCESS)
 
 
-def _serve_status(app: Flask, endpoint: Endpoint) -> None:
+def _serve_status(app: Flask, endpoint: Endpoint, before: Callable[[], None]) -> None:
     """Answer ahead of Flask, so that its sessions, logins and CSRF checks do not get in the way."""
     wsgi_app = app.wsgi_app
 
     def with_status(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if endpoint.owns(path_of(environ)):
+            before()
             return serve_status(endpoint, environ, start_response)
         return wsgi_app(environ, start_response)
 

@@ -22,9 +22,9 @@ class CircuitBreakerMiddleware:
         fallbacks: For a breaker's name, or `"*"` for the rest, a function of the environ and the
             error that gives the WSGI app to answer with.
         routes: For a path such as `"/reports/{id}"`, the breaker that its requests go through.
-        status_path: Where the status is served. None turns it off.
+        status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether reading the status takes the token too.
+        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(

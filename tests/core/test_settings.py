@@ -144,3 +144,9 @@ def test_a_refused_change_changes_nothing(registry):
     with pytest.raises(ValueError, match="slow_call"):
         breaker.configure(shadow=True, slow_call=2)
     assert settings(registry) == DEFAULTS | {"call_timeout": 1}
+
+
+@pytest.mark.parametrize("wrong", ["timeout", "time_out", "timout", "request_timeout"])
+def test_a_plain_timeout_is_taken_for_call_timeout_first(wrong):
+    with pytest.raises(TypeError, match=r"did you mean 'call_timeout' .* or 'open_timeout'"):
+        CircuitBreaker("dep", **{wrong: 2})

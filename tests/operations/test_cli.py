@@ -13,6 +13,7 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Response
 
+from examples.serve import welcome
 from harness.servers import HOST, free_port
 from recloser import cli
 from tests.operations.scenes import TOKEN, fail, succeed
@@ -34,7 +35,7 @@ def test_status_is_a_table_with_trouble_first(registry, site):
     lines = [" ".join(line.split()) for line in run("status", site.url).output.splitlines()]
     assert lines[0] == "degraded scope process, 1 worker, memory store"
     assert [line.rsplit(" ", 2)[0] for line in lines[3:6]] == [
-        "hooks closed 0 1 0 100.0%",
+        "hooks 1 of 1 tripped 0 1 0 100.0%",
         "search open 0 2 3 100.0%",
         "trial open 0 2 0 100.0%",
     ]
@@ -252,3 +253,13 @@ def test_watching_on_a_terminal_redraws_the_table(registry, site):
             assert any(b"degraded" in line for line in terminal)
         finally:
             watch.kill()
+
+
+def test_opening_a_shadow_breaker_says_that_nothing_is_rejected(registry, site):
+    registry.register("trial", shadow=True)
+    assert "Nothing is rejected" in run("open", site.url, "trial").output
+
+
+def test_the_command_that_serve_suggests_works(site):
+    [line] = [line for line in welcome(site.url, "", TOKEN, 1).splitlines() if " status " in line]
+    assert subprocess.run(line.strip().rsplit(" ", 2), capture_output=True).returncode == 0

@@ -277,3 +277,28 @@ def test_two_hundred_breakers_fit_a_phone_and_can_be_filtered(page, registry, si
     assert page.locator("#breakers").evaluate("list => list.scrollWidth <= list.clientWidth")
     page.get_by_label("Filter by name").fill(" Service-198")
     expect(page.locator(".name:visible")).to_have_text(["service-198"])
+
+
+def test_a_family_with_tripped_keys_does_not_show_as_closed(page, registry, site):
+    hooks = registry.family("hooks", failure_threshold=1)
+    succeed(hooks["fine.example"])
+    visit(page, site)
+    expect(state := page.locator(".state")).to_have_text("Closed")
+    green = state.evaluate("badge => getComputedStyle(badge).color")
+    fail(hooks["broken.example"])
+    refresh(page)
+    expect(state).to_have_text("1 of 2 tripped")
+    expect(state).not_to_have_css("color", green)
+    assert state.bounding_box()["width"] <= 104  # its column
+    hooks.force_open()
+    refresh(page)
+    expect(state).to_have_text("Open")
+
+
+def test_opening_a_shadow_breaker_warns_before_and_after(page, registry, site):
+    fail(registry.register("trial", failure_threshold=1, shadow=True))
+    visit(page, site)
+    unlock(page)
+    give_order(page, "Force open")
+    expect(page.locator("#order-effect")).to_have_text(re.compile("^Nothing will be rejected"))
+    expect(page.locator("#result.bad")).to_contain_text("Nothing is rejected")

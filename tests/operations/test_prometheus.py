@@ -133,3 +133,12 @@ def test_the_docs_name_every_metric_and_no_other(registry, site):
 def test_the_collector_refuses_prometheuss_registry_in_place_of_ours():
     with pytest.raises(TypeError, match=r"takes a recloser\.Registry"):
         BreakerCollector(CollectorRegistry())
+
+
+def test_a_metric_with_no_series_is_left_out(registry, site):
+    registry.register("search")
+    (own := CollectorRegistry()).register(BreakerCollector(registry))
+    served = httpx.get(f"{site.url}/_breakers?format=prometheus").text
+    for text in (served, generate_latest(own).decode()):
+        assert "recloser_state" in text
+        assert not re.search("recloser_(family|would_reject)", text)

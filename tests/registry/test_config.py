@@ -3,6 +3,7 @@ import sys
 import flask
 import pytest
 
+from harness.servers import wait_for
 from recloser import Registry, Retry
 from recloser.flask import Recloser
 from recloser.wsgi import CircuitBreakerMiddleware
@@ -39,7 +40,7 @@ FORMS = [
     ("shadow", False, ["False", "off", "No", "0"]),
     ("retry", retry(3), ["on", "True", "3"]),
     ("retry", retry(1), ["1"]),
-    ("retry", None, ["off", "False", "no"]),
+    ("retry", None, ["off", "False", "no", "0"]),
     ("ignore", ["KeyError"], ["KeyError"]),
     ("fail_on", ["OSError", "JSONDecodeError"], ["OSError, json.JSONDecodeError"]),
     ("fail_if", "custom", ["operator:not_"]),
@@ -63,7 +64,7 @@ def test_values_work_as_people_type_them(registry, override, setting, text, valu
         *(("failure_rate", text) for text in ["50", "150%", "0", "0,5", "half"]),
         *(("failure_threshold", text) for text in ["0", "2.5", "1,000", "1.000", "5s", "true"]),
         ("shadow", "maybe"),
-        ("retry", "0"),
+        ("retry", "-1"),
         ("retry", "twice"),
     ],
 )
@@ -197,3 +198,74 @@ def test_an_apps_configuration_bounds_a_family_made_before_or_after(registry, fa
     for key in range(5):
         family[key]
     assert len(family) == 2
+
+
+@pytest.mark.parametrize("name", ["pay-api", "Pay.Api", "pay_api"])
+@pytest.mark.parametrize("kind", ["register", "family"])
+def test_the_code_takes_over_a_declared_breaker_of_its_spelling(registry, kind, name):
+    configure_app(registry, {"PAY_API": {"CALL_TIMEOUT": "2s"}})
+    declared = registry["pay_api"]
+    with pytest.raises(ValueError, match="failure_threshold takes"):
+        getattr(registry, kind)(name, failure_threshold=0)
+    assert list(registry) == ["pay_api"]
+    made = getattr(registry, kind)(name)
+    assert (list(registry), made.name, made is declared) == ([name], name, kind == "register")
+    assert settings(registry, name)["call_timeout"] == 2
+    with pytest.raises(ValueError, match="already registered"):
+        getattr(registry, kind)(name)
+
+
+def test_a_renamed_breaker_is_shared_under_its_new_name(tmp_path):
+    first, second = (Registry(f"sqlite:///{tmp_path}/store.db") for _ in range(2))
+    try:
+        configure_app(first, {"PAY_API": {}})
+        assert first["pay_api"].state == "closed"
+        first.register("pay-api").force_open()
+        new, old = second.register("pay-api"), second.register("pay_api")
+        wait_for(lambda: new.state == "open")
+        assert old.state == "closed"
+    finally:
+        first.close(), second.close()
+
+
+def test_a_plain_timeout_is_taken_for_call_timeout_first(override):
+    override(timeout="2")
+    with pytest.raises(ValueError, match=r"__TIMEOUT: .* did you mean 'call_timeout'"):
+        Registry()
+
+
+def test_a_typed_duration_of_zero_is_refused_in_a_typists_terms(registry, override):
+    message = "call_timeout takes a duration above 0 and up to a year, not '0'"
+    with pytest.raises(ValueError, match=message):
+        configure_app(registry, {"dep": {"call_timeout": 0}})
+    override(call_timeout="0")
+    with pytest.raises(ValueError, match=message):
+        Registry()
+
+
+@pytest.mark.parametrize("store", ["hunter2", "mysql://u:hunter2@db", "redis://u:hunter2/@db"])
+def test_a_bad_store_names_its_variable_and_not_its_value(registry, monkeypatch, store):
+    app = flask.Flask(__name__)
+    app.config["RECLOSER_STORE"] = store
+    monkeypatch.setenv("RECLOSER_STORE", store)
+    for start in (Registry, lambda: Recloser(registry, app=app)):
+        with pytest.raises(ValueError, match=r"^RECLOSER_STORE: store ") as caught:
+            start()
+        assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("variable", "hint"),
+    [
+        ("RECLOSER_PRIVAT", "did you mean 'RECLOSER_PRIVATE'?"),
+        ("recloser_token", "did you mean 'RECLOSER_TOKEN'?"),
+        ("RECLOSER_CALL_TIMEOUT", "'RECLOSER_BREAKERS__<NAME>__<SETTING>'"),
+    ],
+)
+def test_an_unknown_variable_is_reported_without_its_value(monkeypatch, caplog, variable, hint):
+    for name in (variable, "RECLOSER_NAMESPACE", "RECLOSER_TOKEN"):
+        monkeypatch.setenv(name, "hunter2")
+    Registry()
+    [message] = caplog.messages
+    assert message.startswith(f"{variable} in the environment has no effect")
+    assert (message.endswith(hint), "hunter2" in message) == (True, False)

@@ -117,6 +117,8 @@ def test_an_unknown_name_is_404_and_creates_nothing(site, registry):
         ({"action": "shut"}, "not 'shut'"),
         ({"action": "open", "duraton": 5}, "did you mean 'duration'"),
         ({"action": "open", "duration": -1}, "duration takes"),
+        ({"action": "open", "duration": 0}, "takes a duration above 0 and up to a year, not '0'"),
+        ({"action": "open", "duration": "0s"}, "takes a duration above 0"),
         ({"action": "open", "duration": True}, "duration takes"),
         ({"action": "open", "duration": float("nan")}, "duration takes"),
         ({"action": "open", "duration": "soon"}, "duration takes"),
@@ -136,3 +138,10 @@ def test_a_body_may_have_16_kib_and_no_more(site, db, chunked):
     too_long = order(OPEN.ljust(16 * 1024 + 1), chunked=chunked)
     assert (site.call(too_long).status, too_long.was_read, db.state) == (413, chunked, "closed")
     assert site.call(order(OPEN.ljust(16 * 1024), chunked=chunked)).status == 200
+
+
+def test_opening_a_shadow_breaker_says_that_nothing_is_rejected(site, db):
+    assert "shadow" not in site.call(order()).json["detail"]
+    db.configure(shadow=True)
+    assert site.call(order()).json["detail"].startswith("Nothing is rejected")
+    assert "shadow" not in site.call(order({"action": "close"})).json["detail"]

@@ -293,3 +293,24 @@ def test_a_mistake_in_config_stops_start_up(app, config, message):
     app.config.update(config)
     with pytest.raises((TypeError, ValueError), match=message):
         Recloser(app=app)
+
+
+@pytest.mark.parametrize(("configured", "status"), [(False, 200), (None, 401), ("", 401)])
+def test_config_beats_the_environment_for_an_option_it_gives(app, monkeypatch, configured, status):
+    monkeypatch.setenv("RECLOSER_PRIVATE", "true")
+    app.config.update(RECLOSER_PRIVATE=configured, RECLOSER_TOKEN="t")
+    Recloser(app=app)
+    assert get(app, "/_breakers").status == status
+
+
+@pytest.mark.parametrize("path", ["/", "/_breakers"])
+def test_stray_overrides_are_reported_at_the_first_request(app, monkeypatch, caplog, path):
+    for name in ("JOKES", "JOKS"):
+        monkeypatch.setenv(f"RECLOSER_BREAKERS__{name}__CALL_TIMEOUT", "2")
+    login = app.before_request(lambda: ("", 401))
+    Recloser(app=app).registry.register("jokes")
+    assert caplog.messages == []
+    assert get(app, path).status == (401 if path == "/" else 200)
+    [message] = caplog.messages
+    assert message.startswith("RECLOSER_BREAKERS__JOKS__* has no effect")
+    assert app.before_request_funcs[None] == [login]

@@ -232,3 +232,35 @@ def test_a_private_status_gives_a_browser_the_page_to_type_the_token_in(site):
     site.start(token="s3cret", private=True)
     result = site.get("/_breakers", headers={"accept": BROWSER})
     assert (result.status, result.headers["content-type"][:9]) == (401, "text/html")
+
+
+def test_the_environment_gives_the_options_that_the_code_leaves_out(site, monkeypatch):
+    for name, value in {"PRIVATE": "true", "STATUS_PATH": "/ops", "TOKEN": "s3cret"}.items():
+        monkeypatch.setenv(f"RECLOSER_{name}", value)
+    site.start()
+    assert (site.get("/ops").status, site.get("/ops", headers=TOKEN).status) == (401, 200)
+    assert site.get("/_breakers").text == "ok"
+    site.start(private=False, status_path="/_breakers")
+    assert site.get("/_breakers").json["status"] == "ok"
+    site.start(status_path=None)
+    assert site.get("/ops").text == "ok"
+
+
+def test_the_environment_can_turn_the_status_off(site, monkeypatch):
+    monkeypatch.setenv("RECLOSER_STATUS_PATH", "Off")
+    site.start()
+    assert site.get("/_breakers").text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("RECLOSER_PRIVATE", "ture", "RECLOSER_PRIVATE takes true or false"),
+        ("RECLOSER_PRIVATE", "true", "needs a token"),
+        ("RECLOSER_STATUS_PATH", "ops", "RECLOSER_STATUS_PATH takes a path"),
+    ],
+)
+def test_a_mistake_in_the_environment_stops_start_up(site, monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        site.start()

@@ -98,11 +98,14 @@ def clock(value: Any) -> Callable[[], float]:
     return checked
 
 
-def nearest(wrong: str, valid: Iterable[str]) -> str:
-    """The end of an error message about a misspelling: the likeliest word, or the choices."""
-    choices = list(valid)
-    by_spelling = {choice.lower(): choice for choice in choices}
-    if close := difflib.get_close_matches(wrong.lower(), by_spelling, n=1):
+def nearest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
+    """The end of an error message about a misspelling: the likeliest word, or the choices.
+
+    A `prefix` that all the words have does not count as a likeness.
+    """
+    choices, start = list(valid), len(prefix)
+    by_spelling = {choice[start:].lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(wrong[start:].lower(), by_spelling, n=1):
         return f"did you mean {by_spelling[close[0]]!r}?"
     listed = ", ".join(map(repr, choices[:20])) + (", ..." if len(choices) > 20 else "")
     return f"choose from {listed}" if choices else "there are none"

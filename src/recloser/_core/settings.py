@@ -1,5 +1,6 @@
 """A breaker's settings, checked when they are given."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from types import UnionType
@@ -62,9 +63,17 @@ CHECKS: dict[str, Check] = {
 _RATE_DETAILS = ("window", "minimum_calls")
 
 
+def no_such_setting(wrong: str, valid: Collection[str]) -> str:
+    hint = checks.nearest(wrong, valid)
+    # By its letters a plain "timeout" is as near to one as to the other.
+    if re.match(r"(?!call|open).*time?_?out", wrong, re.IGNORECASE):
+        hint = "did you mean 'call_timeout' (for a call) or 'open_timeout' (before a probe)?"
+    return f"there is no setting {wrong!r}; {hint}"
+
+
 def _checked(setting: str, value: object) -> Any:
     if setting not in CHECKS:
-        raise TypeError(f"there is no setting {setting!r}; {checks.nearest(setting, CHECKS)}")
+        raise TypeError(no_such_setting(setting, CHECKS))
     return None if value is None else CHECKS[setting](setting, value)
 
 

@@ -33,12 +33,11 @@ def parse(body: bytes) -> Order:
     if action not in ACTIONS:
         raise ValueError(f"action takes open, close or reset, not {fields.get('action')!r}")
     duration = fields.get("duration")
-    if isinstance(duration, str):
-        duration = config.seconds("duration", duration) if duration.strip() else None
-    if action == "reset" and duration is not None:
+    typed = "" if duration is None else str(duration).strip()
+    seconds = config.seconds("duration", typed) if typed else None
+    if action == "reset" and seconds is not None:
         raise ValueError("reset takes no duration; it lifts an override at once")
     try:
-        seconds = None if duration is None else checks.duration("duration", duration)
         return Order(action, checks.reason(fields.get("reason")) or None, seconds)
     except TypeError as error:
         raise ValueError(str(error)) from None

@@ -44,7 +44,7 @@ class Endpoint:
             raise TypeError(f"token takes text, not {type(token).__name__}")
         token = config.variable("RECLOSER_TOKEN") if token is None else token.strip()
         if checks.flag("private", private) and not token:
-            raise ValueError("private=True needs a token: pass token=, or set RECLOSER_TOKEN")
+            raise ValueError("a private status needs a token: pass token=, or set RECLOSER_TOKEN")
         self.path = path.rstrip("/")
         self._registry, self._private = registry, private
         self._token = token.encode() if token else None
@@ -135,6 +135,8 @@ class Endpoint:
             detail = "It holds in this process, which shares with no other."
         else:
             detail = "It did not reach the other workers: the store cannot be used. It holds here."
+        if order.action == "open" and reading.settings.shadow:
+            detail = f"Nothing is rejected: the breaker is in shadow mode. {detail}"
         document = {"name": name, "action": order.action, "shared": shared, "detail": detail}
         document |= status.covering(coverage) | status.describe(reading, trusted=True)
         return json_reply(200, document)

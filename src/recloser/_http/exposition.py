@@ -30,16 +30,16 @@ _OPENMETRICS = "application/openmetrics-text"
 
 
 class Exposition:
-    """One survey, as a collector."""
+    """One survey, as a collector. One with no scope is for the names, so it keeps empty metrics."""
 
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
 
     def collect(self) -> Iterator[Metric]:
         coverage, readings = self._survey
-        yield from _totals(coverage, readings)
-        yield from _states(readings)
-        yield from _sharing(coverage)
+        for metric in (*_totals(coverage, readings), *_states(readings), *_sharing(coverage)):
+            if metric.samples or not coverage.scope:
+                yield metric
 
 
 def expose(survey: Survey, accept: str) -> tuple[str, bytes]:

@@ -1,11 +1,13 @@
 """The options that all four adapters take, checked once."""
 
 from collections.abc import Callable, Mapping
+from types import EllipsisType
 from typing import Any, TypedDict
 
 from .._core import checks
 from .._core.errors import BreakerError
 from .._core.events import log
+from .._registry import config
 from .._registry.family import Family
 from .._registry.registry import Registry, UnknownBreakerError
 from .endpoint import Endpoint
@@ -21,7 +23,7 @@ class AdapterOptions(TypedDict, total=False):
     routes: Mapping[str, str] | None
     status_path: str | None
     token: str | None
-    private: bool
+    private: bool | None
 
 
 class Policy:
@@ -29,11 +31,13 @@ class Policy:
         self,
         registry: Registry,
         fallbacks: Mapping[str, Callable[..., Any]] | None,
+        all_registered: bool = True,
+        /,
         *,
         routes: Mapping[str, str] | None = None,
-        status_path: str | None = STATUS_PATH,
+        status_path: str | EllipsisType | None = ...,
         token: str | None = None,
-        private: bool = False,
+        private: bool | None = None,
         **unknown: object,
     ) -> None:
         for option in unknown:
@@ -52,10 +56,16 @@ class Policy:
                 raise TypeError(f"routes: {name!r} is a family, and a route has no key for it")
             gates[route] = registry[name]._gate
         self.routes = Routes(gates) if gates else None
+        if status_path is ...:
+            typed = config.variable("RECLOSER_STATUS_PATH") or STATUS_PATH
+            status_path = config.status_path("RECLOSER_STATUS_PATH", typed)
+        if private is None:
+            private = config.flag("RECLOSER_PRIVATE", config.variable("RECLOSER_PRIVATE"))
         self.endpoint = None
         if status_path is not None:
             self.endpoint = Endpoint(registry, status_path, token, private=private)
-        registry._report_strays()
+        if all_registered:
+            registry._report_strays()
 
     @property
     def prefixes(self) -> tuple[str, ...]:

@@ -8,10 +8,12 @@ from typing import Any
 
 from .._core import checks
 from .._core.checks import Check
+from .._core.events import log
 from .._core.retry import Retry
-from .._core.settings import CHECKS, check_retry
+from .._core.settings import CHECKS, check_retry, no_such_setting
 
 PREFIX = "RECLOSER_BREAKERS__"
+_VARIABLES = [f"RECLOSER_{x}" for x in ("STORE", "NAMESPACE", "TOKEN", "PRIVATE", "STATUS_PATH")]
 
 _NUMBER = r"\+?(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)"
 _UNITS = {
@@ -41,8 +43,13 @@ def bare(text: str) -> str:
 
 def seconds(setting: str, text: str) -> float:
     text = bare(text).lower()
-    if re.fullmatch(_NUMBER, text):
-        return float(text)
+    total = float(text) if re.fullmatch(_NUMBER, text) else _with_units(setting, text)
+    if not 0 < total <= checks.LONGEST_DURATION:
+        raise ValueError(f"{setting} takes a duration above 0 and up to a year, not {text!r}")
+    return total
+
+
+def _with_units(setting: str, text: str) -> float:
     part = rf"{_NUMBER}\s*([a-z]+)\s*"
     parts = re.findall(part, text) if len(text) < 50 and re.fullmatch(f"(?:{part})+", text) else []
     if not parts or not all(unit in _UNITS for _, unit in parts):
@@ -69,7 +76,9 @@ def _share(setting: str, text: str) -> float:
     return float(match[1]) / (100 if match[2] else 1)
 
 
-def _retry(setting: str, text: str) -> Retry:
+def _retry(setting: str, text: str) -> Retry | None:
+    if text in _NO:
+        return None
     if text.lower() in ("true", "yes", "on"):
         return Retry()
     try:
@@ -108,10 +117,11 @@ def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
     """A setting's name and checked value. None is "left out". Errors begin with `source`."""
     name = spelling(setting)
     if name not in _CHECKS:
-        raise ValueError(f"{source}: there is no setting {name!r}; {checks.nearest(name, _CHECKS)}")
+        raise ValueError(f"{source}: {no_such_setting(name, _CHECKS)}")
     check = _CHECKS[name]
     # Flask's `from_prefixed_env` has already made numbers and booleans of some values.
-    if value is False or (isinstance(value, int) and check in (checks.flag, check_retry)):
+    as_text = check in (checks.flag, checks.duration, check_retry)
+    if value is False or (as_text and isinstance(value, int | float)):
         value = str(value)
     try:
         if isinstance(value, str):
@@ -144,6 +154,13 @@ def check_environment() -> set[str]:
     return named
 
 
+def report_unknown_variables() -> None:
+    for name in sorted(os.environ.keys() - _VARIABLES):
+        if re.match("RECLOSER_(?!BREAKER)", name, re.IGNORECASE) and variable(name):
+            hint = checks.nearest(name, [*_VARIABLES, f"{PREFIX}<NAME>__<SETTING>"], "RECLOSER_")
+            log.warning("%s in the environment has no effect; %s", name, hint)
+
+
 def from_environment(name: str) -> dict[str, Any]:
     """The settings that the environment has for one breaker."""
     return dict(
@@ -174,6 +191,15 @@ def variable(name: str) -> str | None:
     return bare(os.environ.get(name, "")) or None
 
 
+def status_path(source: str, value: object) -> str | None:
+    """The path, or None for off."""
+    if str(value).lower() in ("", "none", *_NO):
+        return None
+    if not (isinstance(value, str) and value.startswith("/") and value.strip("/")):
+        raise ValueError(f"{source} takes a path such as /_breakers, or off, not {value!r}")
+    return value
+
+
 def prefixed(values: Mapping[str, Any], prefix: str, keys: Sequence[str]) -> dict[str, Any]:
     """The options in an app's configuration, by their names in lower case."""
     found: dict[str, Any] = {}
@@ -188,10 +214,8 @@ def prefixed(values: Mapping[str, Any], prefix: str, keys: Sequence[str]) -> dic
             value = str(value)
         if isinstance(value, str):
             value = bare(value)
-        if option == "private":
-            found[option] = flag(key, value)
-        elif option == "status_path":
-            found[option] = None if str(value).lower() in ("", "off", "none", "false") else value
+        if option == "status_path":
+            found[option] = status_path(key, value)
         elif value not in (None, ""):
-            found[option] = value
+            found[option] = flag(key, value) if option == "private" else value
     return found

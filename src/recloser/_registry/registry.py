@@ -11,7 +11,7 @@ from .._core.events import Kind, Listener, Listeners, Observable, amend, log
 from .._core.gate import Clock, Gate
 from .._core.reading import Reading
 from .._core.settings import Options, Settings
-from .._sharing.location import MEMORY, locate
+from .._sharing.location import MEMORY, Location, locate
 from .._sharing.sharer import Coverage, Sharer
 from . import config
 from .family import Family
@@ -57,19 +57,23 @@ class Registry(Observable):
         self._reported: set[str] = set()
         self._skips_waits = False
         config.check_environment()  # a misspelling stops start-up even if nothing is registered
+        config.report_unknown_variables()
         self._given = store is not None, namespace is not None
-        location = locate(config.variable("RECLOSER_STORE") if store is None else store)
+        location = _locate(config.variable("RECLOSER_STORE")) if store is None else locate(store)
         namespace = config.variable("RECLOSER_NAMESPACE") if namespace is None else namespace
         self._sharer = Sharer(location, _check_namespace(namespace), clock)
 
     def register(self, name: str, **settings: Unpack[Options]) -> CircuitBreaker:
         """Make the breaker for one dependency. The settings are `CircuitBreaker`'s."""
         with self._lock:
-            breaker = self._entries.get(name := checks.name(name))
-            if "max_keys" in config.from_environment(name):
+            if "max_keys" in config.from_environment(name := checks.name(name)):
                 raise ValueError(f"breaker {name!r}: max_keys is only for families")
-            if isinstance(breaker, CircuitBreaker) and name not in self._coded:
+            if breaker := self._declared(name):
                 breaker._use(self._settings(name, settings))
+                if breaker.name != name:  # whoever holds it already keeps the same breaker
+                    self._remove(breaker)
+                    breaker._gate.name, self._entries[name] = name, breaker
+                    self._sharer.add(breaker._gate)
             else:
                 breaker = self._add(name, settings)
             self._coded[name] = settings
@@ -79,8 +83,9 @@ class Registry(Observable):
         """Make a family of breakers, one for each key, which holds at most `max_keys`."""
         with self._lock:
             name, max_keys = checks.name(name), checks.count("max_keys", max_keys)
-            if name not in self._coded:  # an app's configuration took it for a plain breaker
-                self._entries.pop(name, None)
+            if breaker := self._declared(name):
+                self._settings(name, settings)  # a family that is refused replaces nothing
+                self._remove(breaker)
             head = self._new_gate(name, settings)
             family = self._entries[name] = Family(head, max_keys, self._sharer)
             self._coded[name] = settings
@@ -120,6 +125,16 @@ class Registry(Observable):
         breaker = self._entries[name] = CircuitBreaker._around(self._new_gate(name, options))
         self._sharer.add(breaker._gate)
         return breaker
+
+    def _declared(self, name: str) -> CircuitBreaker | None:
+        """The breaker spelt like this that an app's configuration made, and no code has claimed."""
+        unclaimed = (each for each in self if each not in self._coded)
+        alike = (self[each] for each in unclaimed if config.spelling(each) == config.spelling(name))
+        return next(alike, None)
+
+    def _remove(self, breaker: CircuitBreaker) -> None:
+        del self._entries[breaker.name]
+        self._sharer.remove(breaker._gate)
 
     def _new_gate(self, name: str, options: Mapping[str, Any]) -> Gate:
         if name in self._entries:
@@ -181,7 +196,7 @@ class Registry(Observable):
 
     def _share(self, store: object, namespace: str | None) -> None:
         """Take from an app's configuration whichever of these the code left out."""
-        location = None if store is None or self._given[0] else locate(store)
+        location = None if store is None or self._given[0] else _locate(store)
         namespace = None if self._given[1] else _check_namespace(namespace)
         if location or namespace:
             self._sharer.move(location, namespace)
@@ -210,6 +225,14 @@ class Registry(Observable):
         entries = list(self._entries.values())
         readings = [entry._read(self._sharer.shared_tally(entry._gate)) for entry in entries]
         return Survey(self._sharer.coverage(), readings)
+
+
+def _locate(store: object) -> Location:
+    """`locate`, for a store from the environment or an app's configuration."""
+    try:
+        return locate(store)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"RECLOSER_STORE: {error}") from None
 
 
 def _check_namespace(namespace: object) -> str | None:

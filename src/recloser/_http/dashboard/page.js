@@ -174,10 +174,10 @@ function toggleLock() {
 function askForOrder(name, action) {
   const [label, effect] = ORDERS[action];
   const { shadow, family } = rows.get(name).breaker;
-  const caveats = [family && "It holds for every key.", shadow && action === "open" && "In shadow mode, though, nothing is rejected."];
+  const outcome = shadow && action === "open" ? "Nothing will be rejected: the breaker is in shadow mode. It will only show as open." : effect;
   $("order").firstElementChild.reset();
   setText($("order-title"), `${label}: ${name}`);
-  setText($("order-effect"), [effect, ...caveats].filter(Boolean).join(" "));
+  setText($("order-effect"), family ? `${outcome} It holds for every key.` : outcome);
   setText($("order-error"), "");
   setText($("confirm"), label);
   $("term").hidden = action === "reset";
@@ -196,7 +196,8 @@ async function sendOrder(name, order) {
   if ("shared" in answer) {
     $("order").close();
     const done = answer.override ? `is forced ${answer.override}` : "is reset";
-    showResult(`${name} ${done}. ${answer.detail}`, answer.shared || answer.store.kind === "memory");
+    const isIdle = answer.shadow && answer.override === "open";
+    showResult(`${name} ${done}. ${answer.detail}`, !isIdle && (answer.shared || answer.store.kind === "memory"));
   } else {
     const doubt = `${status ? `The server answered ${status}` : "No answer"}. The order may have been carried out: check the breaker.`;
     const problem = status === 401 ? "The server refused the token." : capital(String(answer.detail ?? doubt));

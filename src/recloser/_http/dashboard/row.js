@@ -44,10 +44,11 @@ class Row {
   show(breaker, authorized) {
     this.breaker = breaker;
     this.rank = rank(breaker);
-    setAttribute(this.element, "data-state", breaker.state);
+    const [state, label] = badge(breaker);
+    setAttribute(this.element, "data-state", state);
     setAttribute(this.element, "data-trouble", isTripped(breaker) || breaker.override !== null);
     setAttribute(this.element, "data-failing", isFailing(breaker));
-    setText(this.part("state"), STATES[breaker.state]);
+    setText(this.part("state"), label);
     setText(this.part("rate"), percent(breaker.failure_rate));
     setText(this.part("p50"), span(breaker.latency.p50));
     setText(this.part("p99"), span(breaker.latency.p99));

@@ -37,6 +37,12 @@ function moment(when) {
 const isTripped = (breaker) => breaker.state !== "closed" || breaker.family?.tripped > 0;
 const isFailing = (breaker) => breaker.failure_rate >= FAILING;
 
+// A family is itself closed whatever its keys do, so it shows theirs.
+function badge({ state, family }) {
+  if (state !== "closed" || !family?.tripped) return [state, STATES[state]];
+  return ["tripped", `${whole(family.tripped)} of ${whole(family.keys)} tripped`];
+}
+
 // Open and half-open rank the same, or a row would jump with every probe. What an operator has
 // forced open is already known, so it comes after what opened by itself.
 function rank(breaker) {
