@@ -109,7 +109,7 @@ def page(browser):
     faults = []
     with browser.new_context() as context:
         page = context.new_page()
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
         yield page
     assert faults == []
