@@ -8,7 +8,7 @@ import anyio
 import flask
 import pytest
 
-from recloser import BulkheadFullError, CallTimeoutError, CircuitBreaker, CircuitOpenError
+from recloser import BulkheadFullError, CallTimeoutError, CircuitBreaker, CircuitOpenError, Registry
 from tests.core.scenes import (
     ASYNC_STYLES,
     FUNCTIONS,
@@ -340,12 +340,21 @@ def test_no_second_probe_slips_in_as_the_first_times_out():
         finally:
             running.discard(task)
 
+    async def keep_calling():
+        while len(most) < 6:
+            await hang()
+            await asyncio.sleep(0)
+
     async def main():
         await hang()
-        async with asyncio.TaskGroup() as group:
-            while len(most) < 6:
-                group.create_task(hang())
-                await asyncio.sleep(0)
+        await asyncio.gather(keep_calling(), keep_calling())
 
     asyncio.run(main())
     assert max(most) == 1
+
+
+def test_a_timeout_never_shows_as_a_latency_above_it(hang):
+    breaker = (registry := Registry()).register("dep", call_timeout=0.02)
+    with pytest.raises(CallTimeoutError):
+        breaker.call(hang.wait, PATIENCE)
+    assert 0.015 < status(registry)["latency"]["p99"] <= 0.02

@@ -39,7 +39,7 @@ def test_five_failures_open_it_on_a_clean_record(registry, successes):
     breaker = registry.register("dep")
     succeed(breaker, successes)
     assert run_that_opens(breaker) == 5
-    assert status(registry)["cause"].startswith("5 failures in a row, too many for")
+    assert status(registry)["cause"] == "5 failures in a row"
 
 
 def test_the_higher_the_error_rate_the_longer_the_run_it_takes(registry):

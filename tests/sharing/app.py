@@ -25,6 +25,9 @@ for kind in ("open", "close"):  # first, since a worker may hear of a change as 
     registry.on(kind, lambda event: note(event.kind))
 dependency = registry.register("dependency", failure_threshold=5, open_timeout=1)
 
+if os.environ.get("KILL_SWITCH"):
+    dependency.force_open()
+
 # A second registry, with a breaker of the same name that no request touches.
 other = Registry(namespace=os.environ.get("RECLOSER_STORE") and "other")
 other.on("open", lambda event: note("other opened"))

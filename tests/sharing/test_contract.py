@@ -99,6 +99,7 @@ def test_a_success_on_another_worker_ends_the_run(workers):
 def test_a_success_from_before_a_run_does_not_end_it_by_arriving_late(workers):
     a, b = workers(2, failure_threshold=4, open_timeout=30)
     b.succeed(2)
+    time.sleep(0.03)  # more than two workers' ideas of the store's time can differ
     a.fail(2)
     exchange(a, b)
     b.fail(2)
@@ -334,6 +335,18 @@ def test_the_workers_put_back_what_the_store_loses(workers, store):
     a.becomes("closed")
 
 
+def test_an_old_snapshot_brings_back_no_lifted_override(workers, store):
+    [a] = workers(1)
+    a.succeed(5)
+    exchange(a)
+    snapshot = json.loads(VERSION_1.read_text()) | {"calls": {"success": 1}, "born": 1.0}
+    a.breaker.reset()
+    exchange(a)
+    store.put(KEY, json.dumps(snapshot))
+    exchange(a)
+    assert (a.breaker.state, a.shown()["calls"]["success"]) == ("closed", 5)
+
+
 def test_counts_from_before_and_after_a_loss_add_up(workers, store):
     fleet = workers(3)
     for worker in fleet:  # each has last seen a different total
@@ -396,6 +409,33 @@ def test_a_worker_that_was_not_busy_does_not_overturn_a_trip(workers, calls, pau
     wait_for(lambda: is_rejected(b.breaker), 2, every=0.001)
     exchange(a, b)
     assert (a.breaker.state, b.breaker.state) == ("open", "open")
+
+
+def test_a_host_that_is_sick_from_the_start_soon_stops_tripping_the_others(workers):
+    sick, well = workers(2, failure_threshold=3, open_timeout=0.7, success_threshold=1)
+    for _ in range(2):
+        sick.fail(3)
+        well.becomes("open")
+        wait_for(lambda: not is_rejected(well.breaker))
+        exchange(well, sick)
+    for _ in range(5):
+        with suppress(CircuitOpenError):
+            sick.fail()
+    exchange(sick, well)
+    assert (sick.breaker.state, well.breaker.state) == ("open", "closed")
+
+
+def test_a_slow_listener_holds_up_no_sharing(workers):
+    a, b = workers(2)
+    entered, go_on = threading.Event(), threading.Event()
+    b.breaker.on("open", lambda event: (entered.set(), go_on.wait(10)))
+    with collect_events(b.breaker, "close") as closed:
+        a.breaker.force_open()
+        assert entered.wait(5)
+        a.breaker.reset()
+        b.becomes("closed")
+        go_on.set()
+        wait_for(lambda: closed)
 
 
 # Records
@@ -471,6 +511,18 @@ def test_a_familys_records_are_bounded(workers, store):
     exchange(a)
     assert 10 < len(store.records()) <= 4 * 10 + 1
     assert a.shown("hosts")["calls"]["failure"] == 400
+
+
+def test_a_keys_override_spreads_after_eviction_and_from_a_taken_slot(workers):
+    a, b = workers(2)
+    hosts_a, hosts_b = (worker.registry.family("hosts", max_keys=2) for worker in (a, b))
+    held = hosts_a["held"]
+    for key in range(40):
+        fail(hosts_a[key])
+        exchange(a)
+    assert "held" not in hosts_a
+    held.force_open()
+    wait_for(lambda: "held" in hosts_b and hosts_b["held"].state == "open")
 
 
 def test_healthy_keys_have_no_record(workers, store):

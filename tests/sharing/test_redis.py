@@ -77,6 +77,17 @@ async def test_a_frozen_redis_never_stalls_the_event_loop(redis_server, hire):
     redis_server.process.send_signal(signal.SIGCONT)
 
 
+def test_a_frozen_redis_costs_one_wait_however_many_breakers_join(redis_server, hire):
+    registry = hire(redis_server.url, join=False).registry
+    breakers = [registry.register(f"breaker {number}") for number in range(5)]
+    redis_server.process.send_signal(signal.SIGSTOP)
+    began = time.monotonic()
+    for breaker in breakers:
+        breaker.call(int)
+    assert time.monotonic() - began < 0.16
+    redis_server.process.send_signal(signal.SIGCONT)
+
+
 def test_the_password_is_in_no_log_or_status(program, hire, caplog):
     program("redis-server")
     caplog.set_level("DEBUG")

@@ -234,6 +234,11 @@ def test_a_directory_that_others_can_use_is_refused_and_the_app_serves(scene, tm
     assert list(directory.iterdir()) == []
 
 
+def test_an_override_made_at_import_holds_under_preload(scene):
+    with scene.serving("gunicorn-preload", KILL_SWITCH="on"):
+        assert scene.paced(10, 0.1) == [503] * 10
+
+
 def test_memory_turns_sharing_off(scene):
     with scene.serving("gunicorn", present=1, RECLOSER_STORE="memory://"):
         assert scene.status()["store"]["kind"] == "memory"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from harness.servers import wait_for
-from tests.sharing.fleet import SQLite, exchange, is_rejected
+from tests.sharing.fleet import SQLite, exchange, fail, is_rejected
 
 # A one-page cache spills the half-done write into the file itself.
 MID_WRITE = """
@@ -80,6 +80,31 @@ def test_a_file_that_cannot_be_made_is_reported_once_and_tried_again(hire, tmp_p
     (tmp_path / "missing").mkdir()
     worker.store_becomes(healthy=True)
     hire(f"sqlite://{tmp_path}/missing/a.db").becomes("open")
+
+
+def test_an_outage_that_ended_while_the_store_was_away_stays_ended(hire, tmp_path, clock):
+    worker = hire(f"sqlite://{tmp_path}/missing/a.db", clock=clock)
+    breakers = [worker.registry.register(f"breaker {number}") for number in range(30)]
+    for breaker in breakers:
+        fail(breaker, 5)
+    for _ in range(120):
+        clock.advance(0.01)
+        for breaker in breakers:
+            is_rejected(breaker)
+    (tmp_path / "missing").mkdir()
+    worker.store_becomes(healthy=True)
+    assert {breaker.state for breaker in breakers} == {"closed"}
+
+
+def test_a_python_without_sqlite_still_serves(store):
+    program = f"""
+import sys, recloser
+sys.modules["sqlite3"] = None
+print(recloser.Registry({store.url!r}).register("a").call(int, "7"))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "7\n"
+    assert "The sqlite store cannot be used" in done.stderr
 
 
 def test_a_file_that_is_no_database_is_left_alone(workers, store, caplog):

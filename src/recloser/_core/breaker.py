@@ -140,7 +140,10 @@ class CircuitBreaker(Controls):
             return functools.partial(self, fallback=fallback)
         if isinstance(fn, classmethod | staticmethod):
             return type(fn)(self(fn.__func__, fallback=fallback))
-        return functools.wraps(fn)(guard(self._gate, fn, fallback))
+        guarded = functools.wraps(fn)(guard(self._gate, fn, fallback))
+        if self.key is not None:
+            vars(guarded)["_breaker"] = self  # so that it stays its key's breaker after eviction
+        return guarded
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` through the breaker. If that gives an awaitable, its outcome is what counts."""

@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeVar, get_args, overload
 
@@ -38,6 +39,11 @@ Listener = Callable[[Event], object]
 L = TypeVar("L", bound=Listener)
 Listeners = dict[Kind, tuple[Listener, ...]]
 
+# Set by a thread that must not run users' code, to have that done elsewhere.
+delegate: ContextVar[Callable[[Callable[[], None]], None] | None] = ContextVar(
+    "recloser_delegate", default=None
+)
+
 _CHANGES = {
     "open": (logging.WARNING, "opened"),
     "half_open": (logging.INFO, "is half-open"),
@@ -62,6 +68,12 @@ def publish(event: Event, listeners: Sequence[Listener]) -> None:
     if event.kind in _CHANGES:
         level, verb = _CHANGES[event.kind]
         log.log(level, "Breaker %s %s: %s", label(event.name, event.key), verb, event.cause)
+    if listeners and (hand_over := delegate.get()) is not None:
+        return hand_over(lambda: _tell(event, listeners))
+    _tell(event, listeners)
+
+
+def _tell(event: Event, listeners: Sequence[Listener]) -> None:
     for listener in listeners:
         try:
             listener(event)

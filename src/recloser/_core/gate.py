@@ -82,9 +82,9 @@ class Gate(Keeper):
     async def admit_async(self, interruptible: bool = True) -> Permit:
         """`admit`, but a wait for the store leaves the event loop free."""
         if self._lane is None:
-            if self.link is None or self.clock() + 0.001 < self._shut_until:
+            if (link := self.link) is None or self.clock() + 0.001 < self._shut_until:
                 return self.admit(interruptible)  # which has nothing to wait for
-            if joining := self.link.join():
+            if joining := link.join():
                 await joining.sleep()
         permit = self._decide(interruptible)
         while permit.claim is not None:
@@ -172,7 +172,7 @@ class Gate(Keeper):
             term += OVERRUN  # or another probe slips in while this one's timeout is being raised
         permit.lease = os.urandom(6).hex()
         self.circuit.lend(permit.lease, now, term)
-        permit.claim = self.link.claim(now, permit.lease, term) if self.link else None
+        permit.claim = link.claim(now, permit.lease, term) if (link := self.link) else None
 
     @contextmanager
     def _claiming(self, permit: Permit) -> Iterator[None]:

@@ -96,7 +96,7 @@ class Keeper:
 
     def join(self) -> None:
         """Wait briefly for the store's first word, if there is one to come."""
-        if self.link is not None and (joining := self.link.join()):
+        if (link := self.link) is not None and (joining := link.join()):
             joining.block()
 
     def force(self, state: State | None, reason: str | None, duration: float | None) -> None:
@@ -139,7 +139,9 @@ class Keeper:
         counts.count(outcome.value)
         duration = permit.duration(now)
         if outcome is not IGNORED:
-            counts.time([duration])
+            # A timeout is raised just past its limit, which would put it in the next bucket up.
+            limit = permit.settings.call_timeout if outcome is FAILURE else None
+            counts.time([min(duration, limit or duration)])
             self.tell("failure" if outcome is FAILURE else "success", error, duration)
         if outcome is FAILURE:
             self._failures = next(_failure_numbers)

@@ -59,8 +59,8 @@ class Evidence:
             if self.run >= settings.failure_threshold:
                 return f"{self.run} failures in a row" if self.run > 1 else "1 failure"
         elif settings.failure_rate is None and self.run >= self.tuned_threshold():
-            rate = f"{max(self.error_rates):.0%}"
-            return f"{self.run} failures in a row, too many for a recent error rate of {rate}"
+            usual = f", too many for its usual error rate of {max(self.error_rates):.0%}"
+            return f"{self.run} failures in a row{usual if self.run > SHORTEST_RUN else ''}"
         if settings.failure_rate is not None:
             calls, failures = self._window_totals()
             if calls >= settings.minimum_calls and failures / calls >= settings.failure_rate:

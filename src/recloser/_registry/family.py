@@ -21,6 +21,13 @@ Key = str | int | UUID
 IDLE, BUSY, TRIPPED, FORCED = RANKS = range(4)
 
 
+class _Member(CircuitBreaker):
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        self._gate.link = None  # the two refer to each other, and would wait for the collector
+
+
 class Family(Controls):
     """Breakers with the same settings, one for each key: `family[tenant]`.
 
@@ -35,7 +42,7 @@ class Family(Controls):
         self._max_keys = 0  # until `_resize`
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
-        self._alive: weakref.WeakValueDictionary[str, Gate] = weakref.WeakValueDictionary()
+        self._alive: weakref.WeakValueDictionary[str, _Member] = weakref.WeakValueDictionary()
 
     def __getitem__(self, key: Key) -> CircuitBreaker:
         """The key's breaker. A number or a UUID is the same key as its text."""
@@ -49,8 +56,7 @@ class Family(Controls):
                     break
             else:
                 self._shrink(self._max_keys - 1)
-                breaker = CircuitBreaker._around(self._alive.get(key) or self._make(key))
-                self._sharer.add_member(breaker._gate)
+                breaker = self._alive.get(key) or self._make(key)
             self._ranks[IDLE][key] = breaker
         return breaker
 
@@ -75,7 +81,7 @@ class Family(Controls):
 
     def _members(self) -> list[Gate]:
         with self._gate.section:
-            return list(self._alive.values())
+            return [member._gate for member in self._alive.values()]
 
     def _gates(self) -> list[Gate]:
         return [self._gate, *self._members()]
@@ -95,15 +101,18 @@ class Family(Controls):
 
     def _shrink(self, keys: int) -> None:
         for _ in range(len(self) - keys):
-            self._sharer.drop_member(self._evict()._gate)
+            self._evict()
 
-    def _make(self, key: str) -> Gate:
+    def _make(self, key: str) -> CircuitBreaker:
         head = self._gate
-        gate = self._alive[key] = Gate(head.name, head.settings, head.clock, head, key)
-        return gate
+        gate = Gate(head.name, head.settings, head.clock, head, key)
+        member = self._alive[key] = _Member._around(gate)
+        self._sharer.add_member(gate)
+        return member
 
     def _find(self, key: str, wanted: bool) -> Gate | None:
-        return self[key[:LONGEST_KEY]]._gate if wanted else self._alive.get(key)
+        member = self[key[:LONGEST_KEY]] if wanted else self._alive.get(key)
+        return member._gate if member else None
 
     def _evict(self) -> CircuitBreaker:
         """Drop one key. Those passed over move to their rank, so that no key is looked at twice."""

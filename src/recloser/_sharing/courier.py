@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
-from .._core.events import log
+from .._core.events import delegate, log
 from .._core.gate import Clock
 from .._core.link import Wait
 from . import servers
+from .herald import Herald
 from .location import Location
 from .merge import NotOursError, merge
 from .replica import Replica, Sender
@@ -58,7 +59,7 @@ class Courier:
         self._cursor = 0
         self._lead = math.inf
         self._polled = self._round_ends = -math.inf
-        self._failing = self._stopping = self._crowded = False
+        self._failing = self._stopping = self._crowded = self._rereads = False
         self._asked_at: float | None = None
         self._wake = threading.Event()
         self._due: dict[weakref.ref[Replica], float] = {}
@@ -68,8 +69,12 @@ class Courier:
 
     @property
     def healthy(self) -> bool:
-        asked_at = self._asked_at
-        return not self._failing and (asked_at is None or time.monotonic() - asked_at < STALL)
+        return not self._failing and self.silence < STALL
+
+    @property
+    def silence(self) -> float:
+        """How long the store has left a request unanswered."""
+        return 0.0 if (asked_at := self._asked_at) is None else time.monotonic() - asked_at
 
     def start(self, roster: Roster) -> None:
         # The thread must not keep alive a registry that its program has dropped.
@@ -89,7 +94,7 @@ class Courier:
 
     def look_again(self) -> None:
         """Hear all announcements anew, for a family that was not there to hear them."""
-        self._cursor = 0
+        self._rereads = True
 
     def survey(self, patience: float) -> Wait | None:
         """Ask for every breaker's news to be sent, and its record to be read."""
@@ -107,7 +112,12 @@ class Courier:
             self._thread.join(patience)
 
     def _run(self, find_roster: Callable[[], Roster | None]) -> None:
+        herald, pid = Herald(), os.getpid()
+        delegate.set(herald.add)
         while (roster := find_roster()) is not None:
+            if os.getpid() != pid:
+                return  # under gevent this is a greenlet, and lives on in a forked child
+            herald.resume()
             is_last = self._stopping
             self._wake.clear()
             self._turn(roster, is_last=is_last)
@@ -173,8 +183,10 @@ class Courier:
 
     def _poll(self, roster: Roster) -> None:
         self._polled, asked = time.monotonic(), self._clock()
+        if self._failing or self._rereads:
+            self._cursor, self._rereads = 0, False
         with self._asking():
-            poll = self._store.poll(self._id, 0 if self._failing else self._cursor)
+            poll = self._store.poll(self._id, self._cursor)
             answered = self._clock()
             if not poll.remembered and self._cursor:
                 poll = self._store.poll(self._id, 0)._replace(now=poll.now, remembered=False)
@@ -221,8 +233,8 @@ class Courier:
 
     def _try(self, replicas: list[Replica]) -> list[Replica]:
         """Read, merge and write back each record. Gives those where another worker came between."""
-        me = Sender(self._id, self._server, self._lead, self._crowded)
-        parcels = [replica.pack(next(self._parcels)) for replica in replicas]
+        me = Sender(self._id, self._server, self._lead, self._crowded, self._location.private)
+        parcels = [replica.pack(next(self._parcels), me) for replica in replicas]
         with self._asking():
             stored = self._store.read([replica.key for replica in replicas])
         writes = []

@@ -58,6 +58,10 @@ class Journal:
     def __len__(self) -> int:
         return len(self._forced) + len(self._entries or ())
 
+    @property
+    def has_trouble(self) -> bool:
+        return not all(isinstance(entry, Succeeded) for entry in self.entries())
+
     def entries(self) -> list[Entry]:
         return [*self._forced, *(self._entries or ())]
 
@@ -79,14 +83,18 @@ class Journal:
 
 def replay(entries: Iterable[Entry], circuit: Circuit, settings: Settings, lead: float) -> None:
     """Apply entries to a circuit whose clock is `lead` seconds ahead of theirs."""
+    generation = circuit.generation
     for entry in entries:
         at = entry.at + lead
         circuit.advance(at)
         if isinstance(entry, Forced):
             _force(circuit, entry.override, at, lead)
         elif isinstance(entry, Claimed):
-            if circuit.is_running(OPEN) and at + SKEW >= circuit.probe_at:
-                circuit.advance(circuit.probe_at)
+            # If this replay opened it, the wait was drawn again, and the real one was over.
+            is_due = circuit.generation != generation or at + SKEW >= circuit.probe_at
+            if circuit.is_running(OPEN) and is_due:
+                circuit.probe_at = at
+                circuit.advance(at)
             if circuit.is_running(HALF_OPEN) and circuit.blocked_for(at, settings) is None:
                 circuit.lend(entry.lease, at, entry.term)
         elif circuit.changes and at + SKEW < circuit.since:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NoReturn, cast
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from . import servers
@@ -67,9 +68,21 @@ def _sqlite_path(rest: str) -> Path:
     return Path(re.sub("^/+", "/", rest)).absolute()
 
 
-def _open_file(find: Callable[[], Path], namespace: str) -> Store:
-    from .sqlite import SQLiteStore
+class _Unavailable:
+    """A store whose every use fails, so that it is reported like any other that is down."""
 
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __getattr__(self, method: str) -> NoReturn:
+        raise self._error.with_traceback(None)
+
+
+def _open_file(find: Callable[[], Path], namespace: str) -> Store:
+    try:
+        from .sqlite import SQLiteStore
+    except ImportError as error:  # a Python built without SQLite
+        return cast("Store", _Unavailable(error))
     return SQLiteStore(find, namespace)
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 from .._core.circuit import CLOSED, Circuit
 from .._core.events import label, log
 from .._core.tally import Tally
-from .journal import Claimed, Failed, Succeeded, replay
+from .journal import Claimed, Failed, Forced, Succeeded, replay
 from .record import DamagedRecordError, NewerRecordError, Record, decode, encode, shifted
 from .replica import Parcel, Replica, Sender
 from .store import IDLE_LIFE, Swap
@@ -14,6 +14,7 @@ from .witness import OVERTURNED
 T = TypeVar("T")
 
 REMEMBERED = 32
+STEP_BACK = 1.0  # a time this far ahead of the store's clock shows that the clock has stepped
 QUIET = 0.2  # seconds with no failure, after which the next is news
 # Keys of a family share a bounded number of slots. These say how long one keeps its slot.
 KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
@@ -29,14 +30,14 @@ def merge(
     """The record with the parcel in it, and the write that makes it so, if one is needed."""
     gate, witness, lead = replica.gate, replica.witness, me.lead
     now = gate.clock() + lead
-    record = _read(replica, stored, now)
+    record = _read(replica, stored, now, any(isinstance(each, Forced) for each in parcel.entries))
     mended = record is None and (stored is not None or replica.last is not None)
     if record is None:
         trouble = not all(isinstance(entry, Succeeded) for entry in parcel.entries)
         if not (mended or trouble or parcel.counts.calls or (parcel.entries and not gate.head)):
             return None, None
         record = Record(gate.key, now, now, Circuit(since=gate.circuit.since + lead))
-    mended |= _restore(record, replica.last) | _rewind(record, now)
+    mended |= _restore(record, replica.last, now) | _rewind(record, now)
 
     circuit = record.circuit
     before = circuit.changes, set(circuit.leases)
@@ -76,7 +77,7 @@ def _run_of(circuit: Circuit) -> tuple[int, float, float]:
     return circuit.evidence.run, circuit.evidence.run_began, circuit.evidence.last_failure
 
 
-def _read(replica: Replica, stored: bytes | None, now: float) -> Record | None:
+def _read(replica: Replica, stored: bytes | None, now: float, forcing: bool) -> Record | None:
     try:
         record = None if stored is None else decode(stored)
     except DamagedRecordError as error:
@@ -90,7 +91,10 @@ def _read(replica: Replica, stored: bytes | None, now: float) -> Record | None:
         return record
     record.circuit.advance(now)
     kept = KEPT_WHILE_CLOSED if record.circuit.state is CLOSED else KEPT_WHILE_OPEN
-    if replica.gate.head and (record.circuit.override or now - record.written < kept):
+    is_fresh = now - record.written < kept and not forcing
+    if replica.gate.head and (record.circuit.override or is_fresh):
+        if forcing:
+            _complain(replica, "has another key's override in it; this one holds in this worker")
         raise NotOursError
     return None
 
@@ -102,9 +106,9 @@ def _complain(replica: Replica, complaint: str) -> None:
         log.error("The shared record of breaker %s %s", who, complaint)
 
 
-def _restore(record: Record, last: Record | None) -> bool:
+def _restore(record: Record, last: Record | None, now: float) -> bool:
     """Put back what this worker saw and the store has lost, in a restart or a failover."""
-    if last is None or last.written > record.written + 60:  # that was before its clock stepped
+    if last is None or last.written > now + STEP_BACK:  # that was before its clock stepped
         return False
     restored = _changed_at(last.circuit) > _changed_at(record.circuit) and (
         last.circuit.changes[-1] not in record.circuit.changes
@@ -127,7 +131,7 @@ def _changed_at(circuit: Circuit) -> float:
 
 def _rewind(record: Record, now: float) -> bool:
     """If the store's clock has stepped back, bring the record's times back with it."""
-    if record.written <= now + 1.0:
+    if record.written <= now + STEP_BACK:
         return False
     record.circuit = shifted(record.circuit, now - record.written)
     record.tally, record.written = Tally(record.tally.total), now

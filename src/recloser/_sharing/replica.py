@@ -1,5 +1,7 @@
 """One gate's side of sharing: what it has to tell, and how it takes in what it hears."""
 
+import math
+import time
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -34,6 +36,9 @@ class Post(Protocol):
     @property
     def healthy(self) -> bool: ...
 
+    @property
+    def silence(self) -> float: ...
+
     def start(self) -> bool: ...
 
     def hurry(self, replica: "Replica") -> None: ...
@@ -44,6 +49,7 @@ class Sender(NamedTuple):
     server: str  # the same for all the workers of one server
     lead: float  # of the store's clock over this worker's
     crowded: bool  # whether the workers are so many that their writes are rationed
+    private: bool  # whether the store is one server's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +74,9 @@ class Replica:
     """
 
     __slots__ = (
-        "__weakref__", "_claims", "_hurried", "_joining", "_journal", "_post", "allowance", "alone",
-        "complaint", "gate", "joined", "key", "last", "parcel", "sends_counts", "witness",
+        "__weakref__", "_claims", "_hurried", "_joining", "_joining_at", "_journal", "_post",
+        "allowance", "alone", "complaint", "gate", "joined", "key", "last", "parcel",
+        "sends_counts", "witness",
     )  # fmt: skip
 
     def __init__(self, gate: Gate, key: str, post: Post) -> None:
@@ -82,6 +89,7 @@ class Replica:
         self.complaint: str | None = None
         self._journal = Journal()
         self._joining: Wait | None = None
+        self._joining_at = -math.inf
         self._claims: list[Wait] = []
         self.witness = Witness()
 
@@ -93,14 +101,16 @@ class Replica:
 
     def join(self) -> Wait | None:
         if self.gate.head is not None:
-            return self.gate.head.link.join() if self.gate.head.link else None
+            return link.join() if (link := self.gate.head.link) else None
         if self.joined:
             return None
         if self._post.start():
-            self._joining = self._joining or Wait(PATIENCE)
+            if (joining := self._joining) is None:
+                joining = self._joining = self._wait()
+                self._joining_at = time.monotonic()
             self._post.hurry(self)
-            if self._post.healthy and not (self.joined or self._joining.overdue):
-                return self._joining
+            if self._post.healthy and not (self.joined or joining.overdue):
+                return joining
         self.stop_waiting()
         return None
 
@@ -116,7 +126,7 @@ class Replica:
         self._note(Claimed(at, lease, term))
         if self.alone or not self._post.healthy:
             return None
-        self._claims = [*(each for each in self._claims if not each.overdue), Wait(PATIENCE)]
+        self._claims = [*(each for each in self._claims if not each.overdue), self._wait()]
         return self._claims[-1]
 
     def probed(self, at: float, lease: str, outcome: Outcome, hint: float | None) -> None:
@@ -130,6 +140,12 @@ class Replica:
     def forced(self, at: float, override: Override | None) -> None:
         self.alone = False
         self._note(Forced(at, override))
+
+    def _wait(self) -> Wait:
+        """What is left of a call's patience, after the store's silence or a wait to join."""
+        since_join = time.monotonic() - self._joining_at
+        spent = since_join if since_join < 1.5 * PATIENCE else 0.0
+        return Wait(PATIENCE - max(spent, self._post.silence))
 
     def _note(self, entry: Entry, *, pressing: bool = False) -> None:
         if self.alone:
@@ -194,14 +210,15 @@ class Replica:
         if gate.head is None:
             return bool(self._journal) or gate.meter.has_unsent
         # A family's key has no record until it has trouble.
-        return bool(self._journal) and (self.last is not None or self.witness.failures > 0)
+        with gate.section:
+            return bool(self._journal) and (self.last is not None or self._journal.has_trouble)
 
-    def pack(self, number: int) -> Parcel:
+    def pack(self, number: int, me: Sender) -> Parcel:
         gate = self.gate
         with gate.changing():
             if self.parcel is None:
-                # Totals go only once a round, or each announcement would draw a crowd of writes.
-                sends = gate.head is None and self.sends_counts
+                # In a crowd totals go only once a round, or a refused claim would be a write too.
+                sends = not gate.head and (self.sends_counts or (self._journal and not me.crowded))
                 counts = gate.meter.take_unsent() if sends else Counts()
                 self.sends_counts = False
                 self.parcel = Parcel(number, self._journal.entries(), counts, self._claims)
@@ -220,7 +237,8 @@ class Replica:
                 if doubts and witness.is_still_hearing(record.circuit, lead, now):
                     again = SKEW
                 else:
-                    self._adopt_circuit(shifted(record.circuit, -lead), now)
+                    failed_at = -math.inf if me.private else record.failing.get(me.server, 0) - lead
+                    self._adopt_circuit(shifted(record.circuit, -lead), now, failed_at)
                 self.last = record
             self.joined = True
         self.stop_waiting()
@@ -250,9 +268,9 @@ class Replica:
         meter.tally, meter.offset = tally.copy(), lead
         meter.tally.add(now + lead, meter.unsent)
 
-    def _adopt_circuit(self, shared: Circuit, now: float) -> None:
+    def _adopt_circuit(self, shared: Circuit, now: float, server_failed_at: float) -> None:
         gate, own = self.gate, self.gate.circuit
-        self.alone = self.alone or self.witness.stands_alone(shared, own)
+        self.alone = self.witness.stands_alone(shared, own, server_failed_at) or self.alone
         reset = any(each.by_operator and each.at > own.outage_began for each in shared.changes)
         self.alone = self.alone and shared.is_running(CLOSED) and not reset
         if self.alone:

@@ -97,14 +97,14 @@ def _private_directory() -> Path:
 
 def _birth(pid: int) -> str | None:
     """What tells a process from a later one with its pid, or None if it has ended."""
-    if sys.platform == "linux":
-        with suppress(FileNotFoundError, ProcessLookupError):
-            state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            return None if state == b"Z" else fields[18].decode()
-        return None
-    if sys.platform != "win32":  # where signal 0 would interrupt the process
-        try:
+    with suppress(OSError):  # not Linux, or /proc hides other users' processes
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if state == b"Z" else fields[18].decode()
+    try:
+        if sys.platform != "win32":  # where signal 0 would interrupt the process
             os.kill(pid, 0)
-        except OSError:
-            return None
+    except ProcessLookupError:
+        return None
+    except PermissionError:
+        pass
     return "0"

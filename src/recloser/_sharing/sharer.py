@@ -79,10 +79,11 @@ class Sharer:
                 self._members.add(gate)
             self._link(gate)
 
-    def drop_member(self, gate: Gate) -> None:
+    def remove(self, gate: Gate) -> None:
         with self._lock:
-            self._members.discard(gate)
-        gate.link = None
+            self._gates.pop(f"breaker:{_quoted(gate.name)}", None)
+        with gate.changing():
+            gate.link = None
 
     @property
     def _may_share(self) -> bool:
@@ -100,6 +101,8 @@ class Sharer:
             key = f"family:{name}:{slot}"
         with gate.changing():
             gate.link = Replica(gate, key, self) if self._may_share else None
+            if gate.link and gate.circuit.override:  # as one made at import, under `--preload`
+                gate.link.forced(gate.circuit.since, gate.circuit.override)
             if gate.head is None:
                 gate.meter.take_unsent()  # a parent process's, or from before this store
 
@@ -170,7 +173,11 @@ class Sharer:
 
     @property
     def healthy(self) -> bool:
-        return self._courier is not None and self._courier.healthy
+        return (courier := self._courier) is not None and courier.healthy
+
+    @property
+    def silence(self) -> float:
+        return courier.silence if (courier := self._courier) else 0.0
 
     def hurry(self, replica: Replica) -> None:
         if (courier := self._courier) is not None:

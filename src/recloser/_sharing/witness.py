@@ -3,6 +3,7 @@
 A host with a broken route or resolver fails every call, and so trips the shared circuit. A worker
 of another server that was busy and healthy holds that trip off for a moment, and overturns it if
 its calls go on succeeding. The workers that were failing then stay open by themselves.
+So do workers whose server has tripped it again after a recovery that they had no part in.
 """
 
 import math
@@ -26,11 +27,13 @@ class Witness:
     successes: int = 0
     busy_since: float = math.inf
     last_success: float = -math.inf
+    opened_at: float = math.inf  # when its circuit first opened, since its last success
 
     def succeeded(self, at: float, calls: int) -> None:
         if at - self.last_success > PAUSE:
             self.successes, self.busy_since = 0, math.inf
         self.failures, self.successes, self.last_success = 0, self.successes + calls, at
+        self.opened_at = math.inf
         if self.successes >= STREAK:
             self.busy_since = min(self.busy_since, at)
 
@@ -55,8 +58,14 @@ class Witness:
         """Whether a trip that it doubts must wait: for its next call, or to be overturned."""
         return now < shared.outage_began - lead + GRACE or self.has_succeeded_since(shared, lead)
 
-    def stands_alone(self, shared: Circuit, own: Circuit) -> bool:
-        """Whether its trip was overturned while its calls fail. Both are on its own clock."""
+    def stands_alone(self, shared: Circuit, own: Circuit, server_failed_at: float) -> bool:
+        """Whether to stay open though the shared circuit closes. All times are on its own clock."""
+        if any(change.by_operator and change.at > self.opened_at for change in shared.changes):
+            self.opened_at = math.inf
+            return False
+        if own.state is CLOSED or own.override:
+            return False
+        self.opened_at = min(self.opened_at, own.outage_began)
         overturned = any(change.cause == OVERTURNED for change in shared.changes[-1:])
-        tripped = own.state is not CLOSED and own.override is None
-        return overturned and tripped and self.failures > 0 and shared.since > own.outage_began
+        relapsed = server_failed_at > self.opened_at + PAUSE
+        return self.failures > 0 and shared.since > own.outage_began and (overturned or relapsed)
