@@ -24,9 +24,9 @@ class CircuitBreakerMiddleware:
         fallbacks: For a breaker's name, or `"*"` for the rest, a function of the scope and the
             error that gives the ASGI app to answer with. It runs on the event loop.
         routes: For a path such as `"/reports/{id}"`, the breaker that its requests go through.
-        status_path: Where the status is served. None turns it off.
+        status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether reading the status takes the token too.
+        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class CircuitBreakerMiddleware:
         **options: Unpack[AdapterOptions],
     ) -> None:
         mark_send_as_async()
-        self.app = app
+        self.app, self._falls_back = app, bool(fallbacks)
         self._mistake: Exception | None = None
         try:
             self._policy = Policy(registry, fallbacks, **options)
@@ -68,7 +68,8 @@ class CircuitBreakerMiddleware:
         app, relay = self.app, Relay()
         relay.collect, relay.deliver = receive, send
         try:
-            await app(scope, relay.receive, relay.send)
+            # Only a fallback needs to know how much of the body has been read.
+            await app(scope, relay.receive if self._falls_back else receive, relay.send)
         except Exception as raised:
             if (error := breaker_error(raised)) is None or relay.has_begun:
                 raise
