@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import gc
 import threading
 import time
 from contextlib import suppress
@@ -327,6 +328,15 @@ def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registr
         family["one more"].call(hang.wait, PATIENCE)
 
 
+@pytest.fixture
+def no_collections():
+    """On free-threaded Python one can stop the loop for longer than a probe's lease has spare."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
 def test_no_second_probe_slips_in_as_the_first_times_out():
     breaker = CircuitBreaker("a", failure_threshold=1, call_timeout=0.05, open_timeout=0.01)
     running, most = set(), []
