@@ -329,14 +329,17 @@ def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registr
 
 
 @pytest.fixture
-def no_collections():
-    """On free-threaded Python one can stop the loop for longer than a probe's lease has spare."""
+def undisturbed():
+    """No ending threads or collections, which can stall the loop until a probe's lease expires."""
+    for thread in threading.enumerate():
+        if thread.name == "recloser-call":
+            thread.join(PATIENCE)
     gc.disable()
     yield
     gc.enable()
 
 
-@pytest.mark.usefixtures("no_collections")
+@pytest.mark.usefixtures("undisturbed")
 def test_no_second_probe_slips_in_as_the_first_times_out():
     breaker = CircuitBreaker("a", failure_threshold=1, call_timeout=0.05, open_timeout=0.01)
     running, most = set(), []
