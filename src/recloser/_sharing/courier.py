@@ -30,8 +30,8 @@ RACES = 6
 
 # Routine counts go out once a round. A round lasts longer as the fleet grows, so that all
 # the workers together stay within these numbers of writes a second.
-ROUND = 0.6
-WRITES = 2000
+ROUND = 0.7
+WRITES = 1500
 WRITES_PER_RECORD = 60
 
 

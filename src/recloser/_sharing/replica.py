@@ -23,7 +23,7 @@ from .journal import (
     replay,
 )
 from .record import Record, shifted
-from .witness import STREAK, Witness
+from .witness import PAUSE, STREAK, Witness
 
 PATIENCE = 0.08  # the longest that a call waits for the store
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
@@ -198,7 +198,9 @@ class Replica:
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
         gate = self.gate
-        if gate.has_late_call or gate.durations:
+        # The witness must hear of successes often enough to tell them from a pause.
+        is_wanted = self.sees_run or gate.clock() - self.witness.last_success > PAUSE / 2
+        if gate.has_late_call or (gate.durations and is_wanted):
             gate.refresh()
 
     def has_news(self) -> bool:
