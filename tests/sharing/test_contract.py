@@ -421,8 +421,9 @@ def test_a_host_that_is_sick_from_the_start_soon_stops_tripping_the_others(worke
     for _ in range(5):
         with suppress(CircuitOpenError):
             sick.fail()
+    assert sick.breaker.state == "open"
     exchange(sick, well)
-    assert (sick.breaker.state, well.breaker.state) == ("open", "closed")
+    assert well.breaker.state == "closed"
 
 
 def test_a_slow_listener_holds_up_no_sharing(workers):

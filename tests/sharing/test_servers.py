@@ -28,7 +28,8 @@ class Scene:
         (self.directory / "diary").write_text("")
 
     def diary(self, *kinds):
-        entries = map(json.loads, (self.directory / "diary").read_text().splitlines())
+        *lines, _unfinished = (self.directory / "diary").read_text().split("\n")
+        entries = map(json.loads, lines)
         return [entry for entry in entries if entry["what"] in kinds]
 
     @contextmanager

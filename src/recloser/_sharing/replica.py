@@ -271,11 +271,13 @@ class Replica:
         meter.tally.add(now + lead, meter.unsent)
 
     def _adopt_circuit(self, shared: Circuit, now: float, server_failed_at: float) -> None:
-        gate, own = self.gate, self.gate.circuit
+        gate, own, was_alone = self.gate, self.gate.circuit, self.alone
         self.alone = self.witness.stands_alone(shared, own, server_failed_at) or self.alone
         reset = any(each.by_operator and each.at > own.outage_began for each in shared.changes)
         self.alone = self.alone and shared.is_running(CLOSED) and not reset
         if self.alone:
+            if not was_alone:
+                own.leases = {}  # the others' probes are no longer its own
             self._journal = Journal()
             return
         replay(self._journal.entries(), shared, gate.settings, 0.0)
