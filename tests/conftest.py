@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -33,6 +34,14 @@ def clock():
 @pytest.fixture
 def registry(clock):
     return Registry(clock=clock)
+
+
+@pytest.fixture
+def interruptible():
+    """Children hear SIGINT even if pytest is a background job, whose ignoring it they inherit."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="session")

@@ -132,14 +132,6 @@ def test_the_demo_shows_the_breaker_saving_the_shop(tmp_path):
     wait_for(lambda: not listening(printed()))
 
 
-@pytest.fixture
-def interruptible():
-    """Children hear SIGINT even if pytest is a background job, whose ignoring it they inherit."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_the_demo_and_its_servers(tmp_path):
     with command(tmp_path, "examples.demo") as (process, printed):

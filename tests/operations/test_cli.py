@@ -218,14 +218,6 @@ def test_a_servers_text_is_neither_markup_nor_escapes(registry, site):
         assert output.replace("\n", "").isprintable()
 
 
-@pytest.fixture
-def interruptible():
-    """Children hear SIGINT even if pytest is a background job, whose ignoring it they inherit."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.usefixtures("interruptible")
 def test_watching_outlasts_a_lost_server_and_ends_on_ctrl_c(registry, site):
     search = registry.register("search")

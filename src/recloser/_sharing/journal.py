@@ -58,10 +58,6 @@ class Journal:
     def __len__(self) -> int:
         return len(self._forced) + len(self._entries or ())
 
-    @property
-    def has_trouble(self) -> bool:
-        return not all(isinstance(entry, Succeeded) for entry in self.entries())
-
     def entries(self) -> list[Entry]:
         return [*self._forced, *(self._entries or ())]
 
@@ -79,6 +75,10 @@ class Journal:
                 entry = Succeeded(entry.at, last.calls + entry.calls, last.began)
                 self._entries.pop()
         self._entries.append(entry)
+
+
+def has_trouble(entries: Iterable[Entry]) -> bool:
+    return not all(isinstance(entry, Succeeded) for entry in entries)
 
 
 def replay(entries: Iterable[Entry], circuit: Circuit, settings: Settings, lead: float) -> None:

@@ -5,7 +5,7 @@ from typing import TypeVar
 from .._core.circuit import CLOSED, Circuit
 from .._core.events import label, log
 from .._core.tally import Tally
-from .journal import Claimed, Failed, Forced, Succeeded, replay
+from .journal import Claimed, Failed, Forced, has_trouble, replay
 from .record import DamagedRecordError, NewerRecordError, Record, decode, encode, shifted
 from .replica import Parcel, Replica, Sender
 from .store import IDLE_LIFE, Swap
@@ -33,7 +33,7 @@ def merge(
     record = _read(replica, stored, now, any(isinstance(each, Forced) for each in parcel.entries))
     mended = record is None and (stored is not None or replica.last is not None)
     if record is None:
-        trouble = not all(isinstance(entry, Succeeded) for entry in parcel.entries)
+        trouble = has_trouble(parcel.entries)
         if not (mended or trouble or parcel.counts.calls or (parcel.entries and not gate.head)):
             return None, None
         record = Record(gate.key, now, now, Circuit(since=gate.circuit.since + lead))

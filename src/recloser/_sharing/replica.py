@@ -20,6 +20,7 @@ from .journal import (
     Journal,
     Probed,
     Succeeded,
+    has_trouble,
     replay,
 )
 from .record import Record, shifted
@@ -213,7 +214,9 @@ class Replica:
             return bool(self._journal) or gate.meter.has_unsent
         # A family's key has no record until it has trouble.
         with gate.section:
-            return bool(self._journal) and (self.last is not None or self._journal.has_trouble)
+            return bool(self._journal) and (
+                self.last is not None or has_trouble(self._journal.entries())
+            )
 
     def pack(self, number: int, me: Sender) -> Parcel:
         gate = self.gate
