@@ -16,8 +16,8 @@ import redis
 
 from harness.servers import serve_redis
 from recloser import BreakerError, Registry
-from recloser._sharing.redis import RedisStore
-from recloser._sharing.sqlite import SQLiteStore
+from recloser._sharing.stores.redis import RedisStore
+from recloser._sharing.stores.sqlite import SQLiteStore
 
 from .report import machine, table
 from .scale import guarded, in_turn

@@ -12,7 +12,8 @@ import recloser
 
 LAYERS = [
     {"__init__", "starlette", "flask", "cli", "testing", "clients", "metrics"},
-    {"asgi", "wsgi", "_asgi", "_wsgi"},
+    {"asgi", "wsgi"},
+    {"_status"},
     {"_http"},
     {"_registry"},
     {"_sharing"},

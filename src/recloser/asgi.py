@@ -5,14 +5,23 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any, Unpack
 
-from ._core import loops
+from ._core import event_loops
 from ._core.nesting import innermost
-from ._http.asgi.answers import Fallback, refuse, serve_status
-from ._http.asgi.exchange import App, Exchange, Receive, Relay, Send, mark_send_as_async
-from ._http.asgi.guard import Guard
-from ._http.policy import AdapterOptions, Policy
+from ._http.asgi.guarded_route import GuardedRoute
+from ._http.asgi.refusals import Fallback, refuse
+from ._http.asgi.response_tracker import (
+    App,
+    Receive,
+    Relay,
+    ResponseTracker,
+    Send,
+    mark_send_as_async,
+)
+from ._http.options import AdapterKeywords, AdapterOptions
 from ._http.replies import breaker_error
 from ._registry.registry import Registry
+from ._status.asgi import serve_status
+from ._status.route import status_route
 
 __all__ = ["CircuitBreakerMiddleware"]
 
@@ -26,7 +35,7 @@ class CircuitBreakerMiddleware:
         routes: For a path such as `"/reports/{id}"`, the breaker that its requests go through.
         status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
+        private: Whether snapshot the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(
@@ -35,13 +44,14 @@ class CircuitBreakerMiddleware:
         registry: Registry,
         *,
         fallbacks: Mapping[str, Fallback] | None = None,
-        **options: Unpack[AdapterOptions],
+        **keywords: Unpack[AdapterKeywords],
     ) -> None:
         mark_send_as_async()
         self.app, self._falls_back = app, bool(fallbacks)
         self._mistake: Exception | None = None
         try:
-            self._policy = Policy(registry, fallbacks, **options)
+            self._options = AdapterOptions(registry, fallbacks, **keywords)
+            self._status = status_route(self._options)
         except (TypeError, ValueError) as mistake:
             # Starlette builds middleware inside the first call, where uvicorn takes an exception
             # for "no lifespan support" and starts anyway. So there it fails the lifespan instead.
@@ -49,7 +59,7 @@ class CircuitBreakerMiddleware:
                 raise
             self._mistake = mistake
         # A path that needs care has one of these in it, even under a `root_path`.
-        clues = ("",) if self._mistake or self._has_mounts(app) else self._policy.prefixes
+        clues = ("",) if self._mistake or self._has_mounts(app) else self._options.prefixes
         self._clue, *self._other_clues = clues or ("\0",)
 
     @staticmethod
@@ -73,33 +83,35 @@ class CircuitBreakerMiddleware:
         except Exception as raised:
             if (error := breaker_error(raised)) is None or relay.has_begun:
                 raise
-            await refuse(self._policy, error, scope, relay)
+            await refuse(self._options, error, scope, relay)
 
     async def _call_with_care(self, scope: Any, receive: Any, send: Any) -> None:
         if self._mistake or scope["type"] not in ("http", "websocket"):
             return await self._pass_on(scope, receive, send)
-        path, endpoint, routes = _path_of(scope), self._policy.endpoint, self._policy.routes
+        path, endpoint, routes = _path_of(scope), self._status, self._options.routes
         if endpoint and endpoint.owns(path) and scope["type"] == "http":
             return await serve_status(endpoint, path, scope, receive, send)
-        exchange = Exchange()
-        exchange.collect, exchange.deliver = receive, send
-        exchange.outer = innermost.get()
-        token = innermost.set(exchange)
+        tracker = ResponseTracker()
+        tracker.collect, tracker.deliver = receive, send
+        tracker.outer = innermost.get()
+        token = innermost.set(tracker)
         try:
             if routes and (gate := routes.match(path)):
-                await Guard(await gate.admit_async(), exchange).run(self.app, scope, self._policy)
+                await GuardedRoute(await gate.admit_async(), tracker).run(
+                    self.app, scope, self._options
+                )
             else:
-                await self.app(scope, exchange.receive, exchange.send)
+                await self.app(scope, tracker.receive, tracker.send)
         except Exception as raised:
-            if (error := breaker_error(raised)) is None or exchange.committed:
-                await exchange.release()
+            if (error := breaker_error(raised)) is None or tracker.committed:
+                await tracker.release()
                 raise
-            await refuse(self._policy, error, scope, exchange)
+            await refuse(self._options, error, scope, tracker)
         else:
-            if exchange.held:
-                await exchange.release()
+            if tracker.held:
+                await tracker.release()
         finally:
-            exchange.outer = None  # a server may start its next request in this context's copy
+            tracker.outer = None  # a server may start its next request in this context's copy
             try:  # noqa: SIM105
                 innermost.reset(token)
             except ValueError:  # a coroutine is being collected unfinished, somewhere else
@@ -115,13 +127,13 @@ class CircuitBreakerMiddleware:
         await self.app(scope, receive, self._share_until_shutdown(send) if is_lifespan else send)
 
     def _share_until_shutdown(self, send: Send) -> Send:
-        registry = self._policy.registry
-        registry._sharer.start()
+        registry = self._options.registry
+        registry._membership.start()
 
         async def send_lifespan(message: Any) -> None:
             # uvicorn ends a worker by a signal, which skips the exit handlers.
             if message["type"].startswith("lifespan.shutdown"):
-                await loops.in_thread(registry.close)
+                await event_loops.in_thread(registry.close)
             await send(message)
 
         return send_lifespan

@@ -6,20 +6,20 @@ from typing import Any, TypeVar, Unpack
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from ._core.deadlines import run_blocking
+from ._core.calling.helper_thread import run_blocking
 from ._core.errors import BreakerError
+from ._core.outcomes import IGNORED, SUCCESS
 from ._core.permit import Permit
-from ._core.verdicts import IGNORED, SUCCESS
 from ._extras import needs
-from ._http import judging
-from ._http.endpoint import Endpoint
-from ._http.policy import AdapterOptions, Policy, as_dict, log_broken_fallback
+from ._http import route_outcomes
+from ._http.options import AdapterKeywords, AdapterOptions, as_dict, log_broken_fallback
 from ._http.replies import breaker_error, fallback_headers, refusal
 from ._http.routes import Routes
-from ._http.wsgi.answers import path_of, serve_status
-from ._http.wsgi.guard import GuardedBody
+from ._http.wsgi.guarded_route import GuardedBody
 from ._registry import config
 from ._registry.registry import Registry
+from ._status.route import StatusRoute, status_route
+from ._status.wsgi import path_of, serve_status
 
 with needs("flask"):
     from flask import Flask, Response, request
@@ -32,7 +32,7 @@ __all__ = ["Recloser"]
 Fallback = Callable[[BreakerError], ResponseReturnValue | Awaitable[ResponseReturnValue]]
 F = TypeVar("F", bound=Fallback)
 
-_KEYS = ("breakers", "store", "namespace", "fallbacks", *AdapterOptions.__annotations__)
+_KEYS = ("breakers", "store", "namespace", "fallbacks", *AdapterKeywords.__annotations__)
 _PERMIT, _ERROR = "recloser.permit", "recloser.error"
 
 
@@ -48,7 +48,7 @@ class Recloser:
         routes: For a path such as `"/reports/<id>"`, the breaker that its requests go through.
         status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
+        private: Whether snapshot the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(
@@ -57,13 +57,13 @@ class Recloser:
         *,
         app: Flask | None = None,
         fallbacks: Mapping[str, Fallback] | None = None,
-        **options: Unpack[AdapterOptions],
+        **keywords: Unpack[AdapterKeywords],
     ) -> None:
         if isinstance(registry, Flask):
             raise TypeError("the first argument is the registry; pass the app as Recloser(app=app)")
         self.registry = Registry() if registry is None else registry
-        self._fallbacks, self._options = as_dict("fallbacks", fallbacks), options
-        self._policies: WeakSet[Policy] = WeakSet()
+        self._fallbacks, self._keywords = as_dict("fallbacks", fallbacks), keywords
+        self._app_options: WeakSet[AdapterOptions] = WeakSet()
         if app is not None:
             self.init_app(app)
 
@@ -71,20 +71,20 @@ class Recloser:
         """Protect an app. The breakers that the fallbacks and routes name must exist by now."""
         if "recloser" in app.extensions:
             raise RuntimeError("this app has a Recloser already; give it one, once")
-        options = _configure(self.registry, app.config)
-        for option, given in self._options.items():
+        keywords = _configure(self.registry, app.config)
+        for option, given in self._keywords.items():
             if given is not None or option == "status_path":  # where None means off
-                options[option] = given
-        fallbacks = as_dict("RECLOSER_FALLBACKS", options.pop("fallbacks", None)) | self._fallbacks
-        policy = Policy(self.registry, fallbacks, False, **options)
-        self._policies.add(policy)
+                keywords[option] = given
+        fallbacks = as_dict("RECLOSER_FALLBACKS", keywords.pop("fallbacks", None)) | self._fallbacks
+        options = AdapterOptions(self.registry, fallbacks, False, **keywords)
+        self._app_options.add(options)
         app.extensions["recloser"] = self
         report_strays = _at_first_request(app, self.registry._report_strays)
-        _answer_errors(app, policy)
-        if policy.routes:
-            _guard_routes(app, policy.routes)
-        if policy.endpoint:
-            _serve_status(app, policy.endpoint, report_strays)
+        _answer_errors(app, options)
+        if options.routes:
+            _guard_routes(app, options.routes)
+        if route := status_route(options):
+            _serve_status(app, route, report_strays)
 
     def fallback(self, name: str) -> Callable[[F], F]:
         """Decorate the function that answers for this breaker, or with `"*"` for the rest."""
@@ -92,8 +92,8 @@ class Recloser:
             raise TypeError('fallback takes a breaker\'s name, as in @breakers.fallback("search")')
 
         def register(fallback: F) -> F:
-            for policy in self._policies:
-                policy.add_fallback(name, fallback)
+            for options in self._app_options:
+                options.add_fallback(name, fallback)
             self._fallbacks[name] = fallback
             return fallback
 
@@ -121,7 +121,7 @@ def _at_first_request(app: Flask, action: Callable[[], None]) -> Callable[[], No
     return once
 
 
-def _answer_errors(app: Flask, policy: Policy) -> None:
+def _answer_errors(app: Flask, options: AdapterOptions) -> None:
     """Step in ahead of the handlers, since a blueprint's catch-all would beat one of ours."""
     handle, handle_last = app.handle_user_exception, app.handle_exception
 
@@ -130,20 +130,20 @@ def _answer_errors(app: Flask, policy: Policy) -> None:
             return handle(raised)
         if handler := _own_handler(app, error):
             return app.ensure_sync(handler)(error)
-        return _refuse(app, policy, error)
+        return _refuse(app, options, error)
 
     def handle_exception(raised: Exception) -> Response:
         """For an error where no handler reaches: the session, `after_request`, or a handler."""
         if (error := breaker_error(raised)) is None:
             return handle_last(raised)
-        return app.finalize_request(_refuse(app, policy, error), from_error_handler=True)
+        return app.finalize_request(_refuse(app, options, error), from_error_handler=True)
 
     app.handle_user_exception = handle_user_exception  # type: ignore[method-assign,assignment]
     app.handle_exception = handle_exception  # type: ignore[method-assign,assignment]
 
 
-def _refuse(app: Flask, policy: Policy, error: BreakerError) -> Response:
-    if fallback := policy.take_fallback(error):
+def _refuse(app: Flask, options: AdapterOptions, error: BreakerError) -> Response:
+    if fallback := options.take_fallback(error):
         try:
             response = app.make_response(app.ensure_sync(fallback)(error))
         except Exception:
@@ -212,21 +212,21 @@ def _close_unsent(returned: ResponseReturnValue) -> None:
 
 
 def _judge(permit: Permit, response: Response, handled: Exception | None) -> None:
-    judging.responded(permit, response.status_code, handled)
+    route_outcomes.responded(permit, response.status_code, handled)
     if response.is_streamed and not response.direct_passthrough and not permit.done:
         response.response = GuardedBody(response.response, permit, response.content_type or "")
     else:
         permit.settle(SUCCESS)
 
 
-def _serve_status(app: Flask, endpoint: Endpoint, before: Callable[[], None]) -> None:
+def _serve_status(app: Flask, route: StatusRoute, before: Callable[[], None]) -> None:
     """Answer ahead of Flask, so that its sessions, logins and CSRF checks do not get in the way."""
     wsgi_app = app.wsgi_app
 
     def with_status(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if endpoint.owns(path_of(environ)):
+        if route.owns(path_of(environ)):
             before()
-            return serve_status(endpoint, environ, start_response)
+            return serve_status(route, environ, start_response)
         return wsgi_app(environ, start_response)
 
     with_status.app = app  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from . import asgi
 from ._core.errors import BreakerError
 from ._extras import needs
-from ._http.policy import AdapterOptions
+from ._http.options import AdapterKeywords
 from ._registry.registry import Registry
 
 with needs("starlette"):
@@ -41,7 +41,7 @@ class CircuitBreakerMiddleware(asgi.CircuitBreakerMiddleware):
         registry: Registry,
         *,
         fallbacks: Mapping[str, Fallback] | None = None,
-        **options: Unpack[AdapterOptions],
+        **options: Unpack[AdapterKeywords],
     ) -> None:
         apps: Any = fallbacks
         if isinstance(fallbacks, Mapping):  # what is wrong with them is the base class's to say

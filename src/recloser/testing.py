@@ -40,8 +40,8 @@ def held_open(breaker: Controls) -> Iterator[None]:
     finally:
         with gate.changing() as now:
             gate.circuit.restore(before, now)
-            if gate.link:
-                gate.link.forced(now, before)
+            if gate.replica:
+                gate.replica.forced(now, before)
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ._http.policy import AdapterOptions, Policy
+from ._http.options import AdapterKeywords, AdapterOptions
 from ._http.replies import breaker_error
-from ._http.wsgi.answers import Fallback, path_of, refuse, serve_status
-from ._http.wsgi.exchange import Exchange
-from ._http.wsgi.guard import GuardedExchange
+from ._http.wsgi.guarded_route import GuardedRoute
+from ._http.wsgi.refusals import Fallback, refuse
+from ._http.wsgi.response_tracker import ResponseTracker
 from ._registry.registry import Registry
+from ._status.route import status_route
+from ._status.wsgi import path_of, serve_status
 
 __all__ = ["CircuitBreakerMiddleware"]
 
@@ -24,7 +26,7 @@ class CircuitBreakerMiddleware:
         routes: For a path such as `"/reports/{id}"`, the breaker that its requests go through.
         status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
+        private: Whether snapshot the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class CircuitBreakerMiddleware:
         registry: Registry,
         *,
         fallbacks: Mapping[str, Fallback] | None = None,
-        **options: Unpack[AdapterOptions],
+        **keywords: Unpack[AdapterKeywords],
     ) -> None:
         if _is_flask(app):
             raise TypeError(
@@ -41,22 +43,23 @@ class CircuitBreakerMiddleware:
                 "use the extension, recloser.flask.Recloser, instead"
             )
         self.app = app
-        self._policy = Policy(registry, fallbacks, **options)
+        self._options = AdapterOptions(registry, fallbacks, **keywords)
+        self._status = status_route(self._options)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        policy, path = self._policy, path_of(environ)
-        if policy.endpoint and policy.endpoint.owns(path):
-            return serve_status(policy.endpoint, environ, start_response)
-        if policy.routes and (gate := policy.routes.match(path)):
-            exchange: Exchange = GuardedExchange(environ, start_response, gate)
+        options, path = self._options, path_of(environ)
+        if self._status and self._status.owns(path):
+            return serve_status(self._status, environ, start_response)
+        if options.routes and (gate := options.routes.match(path)):
+            tracker: ResponseTracker = GuardedRoute(environ, start_response, gate)
         else:
-            exchange = Exchange(environ, start_response)
+            tracker = ResponseTracker(environ, start_response)
         try:
-            return exchange.run(self.app)
+            return tracker.run(self.app)
         except Exception as raised:
-            if (error := breaker_error(raised)) is None or exchange.committed:
+            if (error := breaker_error(raised)) is None or tracker.committed:
                 raise
-            return refuse(policy, error, environ, start_response)
+            return refuse(options, error, environ, start_response)
 
 
 def _is_flask(app: object) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 def counted(breaker):
     """Its totals that are not zero."""
-    calls = breaker._read(None).tally.total.calls
+    calls = breaker._read(None).stats.total.calls
     return {outcome: count for outcome, count in calls.items() if count}
 
 

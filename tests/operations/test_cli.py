@@ -16,6 +16,7 @@ from werkzeug.wrappers import Response
 from examples.serve import welcome
 from harness.servers import HOST, free_port
 from recloser import cli
+from recloser.cli._remote import _split
 from tests.operations.scenes import TOKEN, fail, succeed
 
 COMMAND = Path(sys.executable).with_name("recloser")
@@ -91,7 +92,7 @@ def test_a_url_works_as_people_type_it(site, url):
     ],
 )
 def test_only_a_public_name_is_taken_for_https(typed, origin):
-    assert cli._split(typed) == (origin, "")
+    assert _split(typed) == (origin, "")
 
 
 @pytest.mark.parametrize("url", ["", "ftp://localhost", "localhost:port", "me:hunter2@localhost"])

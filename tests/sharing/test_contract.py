@@ -12,8 +12,8 @@ import pytest
 
 from harness.servers import wait_for
 from recloser import BreakerError, CircuitOpenError
-from recloser._sharing.location import locate
-from recloser._sharing.store import Swap
+from recloser._sharing.stores.location import locate
+from recloser._sharing.stores.protocol import Swap
 from recloser.testing import collect_events
 from tests.sharing.fleet import exchange, fail, is_rejected
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recloser import CircuitBreaker
-from recloser._core.reading import read
-from recloser._http.status import describe
+from recloser._core.snapshot import read
 from recloser._sharing.record import DamagedRecordError, NewerRecordError, decode, encode
+from recloser._status.document import describe
 
 VERSION_1 = json.loads(Path(__file__).with_name("record-version-1.json").read_text())
 DOCS = Path(__file__).parents[2] / "docs" / "record.md"
@@ -37,6 +37,6 @@ def test_a_record_is_refused_or_harmless(field, value):
     except (DamagedRecordError, NewerRecordError):
         return
     breaker = CircuitBreaker("a", clock=lambda: VERSION_1["written"], failure_rate=0.5, shadow=True)
-    breaker._gate.circuit, breaker._gate.meter.tally = record.circuit, record.tally
+    breaker._gate.circuit, breaker._gate.recorder.stats = record.circuit, record.stats
     assert breaker.call(int, "7") == 7
     assert describe(read(breaker._gate), trusted=True, detail=True)["state"] == breaker.state

@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
-from . import blocks, checks
+from . import checks
+from .calling import blocks
+from .calling.decorators import guard
 from .checks import Duration
-from .circuit import State
-from .decorators import guard
 from .events import Kind, Listener, Observable, amend
 from .gate import Clock, Gate
-from .reading import Reading, read
+from .rules.circuit import State
 from .settings import Options, Settings
-from .tally import Tally
+from .snapshot import Snapshot, read
+from .stats import Stats
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -61,7 +62,7 @@ class Controls(Observable):
 
     def configure(self, **settings: Unpack[Options]) -> None:
         """Change these settings, in this process, and keep the state. None restores a default."""
-        with self._gate.section:
+        with self._gate.lock:
             self._use(settings_of(self.name, self._gate.settings, settings))
 
     def _force(self, state: State, reason: str | None, duration: Duration | None) -> None:
@@ -81,7 +82,7 @@ class Controls(Observable):
         for gate in self._gates():
             gate.renew()
 
-    def _read(self, shared: Tally | None) -> Reading:
+    def _read(self, shared: Stats | None) -> Snapshot:
         return read(self._gate, shared)
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:

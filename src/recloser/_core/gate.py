@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Self
 
-from .circuit import CLOSED, HALF_OPEN, Circuit
+from .backoff import Budget
 from .errors import BreakerError, BulkheadFullError, CircuitOpenError
 from .events import describe
 from .keeper import Clock, Keeper
 from .nesting import enclosures, innermost
+from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome
 from .permit import BATCH, Permit
-from .retry import Budget
+from .rules.circuit import CLOSED, HALF_OPEN, Circuit
 from .settings import Settings
-from .verdicts import FAILURE, IGNORED, SUCCESS, Outcome
 
 if TYPE_CHECKING:
-    from .alarm import Alarm
+    from .calling.shared_timer import SharedTimer
 
 __all__ = ["Clock", "Gate"]
 
@@ -82,9 +82,9 @@ class Gate(Keeper):
     async def admit_async(self, interruptible: bool = True) -> Permit:
         """`admit`, but a wait for the store leaves the event loop free."""
         if self._lane is None:
-            if (link := self.link) is None or self.clock() + 0.001 < self._shut_until:
+            if (replica := self.replica) is None or self.clock() + 0.001 < self._shut_until:
                 return self.admit(interruptible)  # which has nothing to wait for
-            if joining := link.join():
+            if joining := replica.join():
                 await joining.sleep()
         permit = self._decide(interruptible)
         while permit.claim is not None:
@@ -126,7 +126,7 @@ class Gate(Keeper):
 
     def _seat_on_lane(self, permit: Permit, late: float | None) -> bool:
         """Seat a call if there is room, and no call has become late since the last decision."""
-        with self.section.lock:
+        with self.lock.mutex:
             if self._lane is None or permit.started >= self._lane.expires or self._is_full():
                 return False
             self.running.add(permit)
@@ -158,7 +158,7 @@ class Gate(Keeper):
             raise self._reject(now, refusal)
         permit.weighed = refusal is None and circuit is self.circuit
         if refusal is not None:
-            self.meter.counts(now).count("would_reject")
+            self.recorder.counts(now).count("would_reject")
             return permit
         if circuit.is_running(HALF_OPEN):
             self._lend(permit, now)
@@ -172,7 +172,7 @@ class Gate(Keeper):
             term += OVERRUN  # or another probe slips in while this one's timeout is being raised
         permit.lease = os.urandom(6).hex()
         self.circuit.lend(permit.lease, now, term)
-        permit.claim = link.claim(now, permit.lease, term) if (link := self.link) else None
+        permit.claim = replica.claim(now, permit.lease, term) if (replica := self.replica) else None
 
     @contextmanager
     def _claiming(self, permit: Permit) -> Iterator[None]:
@@ -203,7 +203,7 @@ class Gate(Keeper):
             return self._reject(now, error)
 
     def _reject(self, now: float, error: BreakerError) -> BreakerError:
-        self.meter.counts(now).count("rejected")
+        self.recorder.counts(now).count("rejected")
         self.tell("reject", error=error)
         _mark_rejection()
         return error
@@ -219,7 +219,7 @@ class Gate(Keeper):
     ) -> None:
         if outcome is SUCCESS and self._settle_on_lane(permit):
             return
-        if self.section.put_off(lambda: self.settle(permit, outcome, error, timeout)):
+        if self.lock.put_off(lambda: self.settle(permit, outcome, error, timeout)):
             return
         told = describe(error) if outcome is FAILURE and error is not None else None
         with self.changing() as now:
@@ -238,7 +238,7 @@ class Gate(Keeper):
                 _last_failure.set((id(self), self._failures))
 
     def _settle_on_lane(self, permit: Permit) -> bool:
-        with self.section.lock:
+        with self.lock.mutex:
             lane, now = self._lane, self.clock()
             if (
                 lane is None
@@ -272,13 +272,13 @@ class Gate(Keeper):
 
     def abandon(self, permit: Permit) -> None:
         """Keep a call's place in the bulkhead after its caller has left, until `reclaim`."""
-        with self.section:
+        with self.lock:
             self.abandoned.add(permit)
             (self.head or self).abandoned.add(permit)
 
     def reclaim(self, permit: Permit) -> bool:
         """Note that a call's work has ended, and say whether it had been abandoned."""
-        with self.section:
+        with self.lock:
             if was_abandoned := permit in self.abandoned:
                 self.abandoned.discard(permit)
                 (self.head or self).abandoned.discard(permit)
@@ -298,18 +298,18 @@ class Gate(Keeper):
         with self.changing() as now:
             self.circuit = Circuit(since=now, generation=self.circuit.generation + 1)
             self.budget, self._announced = Budget(now), CLOSED
-            self.meter.renew()
+            self.recorder.renew()
             self._forget_calls()
 
     def after_fork(self) -> None:
         """The threads that held the lock and the permits are not in the child."""
-        self.section.renew()
+        self.lock.renew()
         self._forget_calls()
 
     def _forget_calls(self) -> None:
         self.running: set[Permit] = set()
         self.abandoned: set[Permit] = set()
-        self.alarm: Alarm | None = None
+        self.alarm: SharedTimer | None = None
         self._watched = {}
 
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from .circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override, State
 from .events import Event, Kind, Listeners, publish
-from .link import Link
+from .lock import Lock
+from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome
 from .permit import Lane, Permit
-from .section import Section
+from .replication import Replication
+from .rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override, State
+from .rules.trip import WINDOW_SLICES
 from .settings import Settings
-from .tally import STEP, Meter
-from .trip import WINDOW_SLICES
-from .verdicts import FAILURE, IGNORED, SUCCESS, Outcome
+from .stats import STEP, Recorder
 
 Clock = Callable[[], float]
 
@@ -25,7 +25,7 @@ _failure_numbers = itertools.count(1)
 class Keeper:
     """The half of a gate that counts outcomes and follows the time.
 
-    A member of a family has a `head`, whose lock, meter and listeners it shares, and whose
+    A member of a family has a `head`, whose lock, recorder and listeners it shares, and whose
     override it obeys.
 
     Attributes:
@@ -35,10 +35,29 @@ class Keeper:
     """
 
     __slots__ = (
-        "__weakref__", "_announced", "_failures", "_lane", "_next_late", "_refusals",
-        "_refusals_at", "_refusals_counted", "_shut_until", "_watched", "audiences", "circuit",
-        "clock", "durations", "encloses", "express", "head", "key", "link", "meter", "name",
-        "section", "settings",
+        "__weakref__",
+        "_announced",
+        "_failures",
+        "_lane",
+        "_next_late",
+        "_refusals",
+        "_refusals_at",
+        "_refusals_counted",
+        "_shut_until",
+        "_watched",
+        "audiences",
+        "circuit",
+        "clock",
+        "durations",
+        "encloses",
+        "express",
+        "head",
+        "key",
+        "lock",
+        "name",
+        "recorder",
+        "replica",
+        "settings",
     )  # fmt: skip
 
     def __init__(
@@ -47,10 +66,10 @@ class Keeper:
         self.name, self.key = name, key
         self.head: Self | None = head
         self.settings, self.clock = settings, clock
-        self.section: Section = head.section if head else Section()
-        self.meter: Meter = head.meter if head else Meter()
+        self.lock: Lock = head.lock if head else Lock()
+        self.recorder: Recorder = head.recorder if head else Recorder()
         self.audiences: tuple[Listeners, ...] = ({}, *head.audiences) if head else ({},)
-        self.link: Link | None = None
+        self.replica: Replication | None = None
         self.circuit = Circuit(since=clock())
         self._announced = CLOSED
         # The number of its last failure, in one series for all gates, since ids are reused.
@@ -72,7 +91,7 @@ class Keeper:
     @contextmanager
     def changing(self) -> Iterator[float]:
         """Hold the lock, with everything brought up to the time given. Events go out after it."""
-        with self.section:
+        with self.lock:
             now = self.clock()
             if self.head:
                 self.head._catch_up(now)
@@ -96,7 +115,7 @@ class Keeper:
 
     def join(self) -> None:
         """Wait briefly for the store's first word, if there is one to come."""
-        if (link := self.link) is not None and (joining := link.join()):
+        if (replica := self.replica) is not None and (joining := replica.join()):
             joining.block()
 
     def force(self, state: State | None, reason: str | None, duration: float | None) -> None:
@@ -106,8 +125,8 @@ class Keeper:
             until = None if duration is None else now + duration
             override = None if state is None else Override(state, until, reason)
             self.circuit.force(override, now)
-            if self.link:
-                self.link.forced(now, override)
+            if self.replica:
+                self.replica.forced(now, override)
 
     @property
     def has_uncounted(self) -> bool:
@@ -135,7 +154,7 @@ class Keeper:
                 parent.hint = permit.hint
                 self._count(parent, outcome, now, error, told)
             return
-        counts = self.meter.counts(now)
+        counts = self.recorder.counts(now)
         counts.count(outcome.value)
         duration = permit.duration(now)
         if outcome is not IGNORED:
@@ -150,21 +169,21 @@ class Keeper:
             self._weigh(permit, outcome, now)
 
     def _weigh(self, permit: Permit, outcome: Outcome, now: float) -> None:
-        circuit, settings, link = self.circuit, self.settings, self.link
+        circuit, settings, replica = self.circuit, self.settings, self.replica
         if permit.lease is not None:
             circuit.probed(permit.lease, outcome, now, settings, permit.hint)
-            if link:
-                link.probed(now, permit.lease, outcome, permit.hint)
+            if replica:
+                replica.probed(now, permit.lease, outcome, permit.hint)
         elif outcome is not IGNORED and circuit.is_running(CLOSED):
             if outcome is SUCCESS:
                 circuit.succeeded(now, 1, settings)
             else:
                 circuit.failed(now, settings)
             circuit.weigh(now, settings, permit.hint)
-            if link and outcome is SUCCESS:
-                link.succeeded(now, 1)
-            elif link:
-                link.failed(now, permit.hint)
+            if replica and outcome is SUCCESS:
+                replica.succeeded(now, 1)
+            elif replica:
+                replica.failed(now, permit.hint)
         self._announce()
 
     def _catch_up(self, now: float) -> None:
@@ -174,14 +193,14 @@ class Keeper:
             at = self._lane.latest if self._lane else now
             if self._lane:
                 self.circuit.succeeded(at, len(durations), self.settings)
-                if self.link:
-                    self.link.succeeded(at, len(durations))
-            counts = self.meter.counts(at)
+                if self.replica:
+                    self.replica.succeeded(at, len(durations))
+            counts = self.recorder.counts(at)
             counts.count("success", len(durations))
             counts.time(durations)
         ticks = next(self._refusals)  # the only way to read it, which ticks it too
         if refused := ticks - self._refusals_counted:
-            self.meter.counts(self._refusals_at).count("rejected", refused)
+            self.recorder.counts(self._refusals_at).count("rejected", refused)
         self._refusals_counted = ticks + 1
         if now >= self._next_late:
             late = [(due, permit) for permit, due in self._watched.items() if due <= now]
@@ -195,14 +214,14 @@ class Keeper:
     def _lay_shortcuts(self, now: float) -> None:
         """Work out until when calls can be admitted or refused with no new decision."""
         circuit, settings, lane = self.circuit, self.settings, self._lane
-        steady = self.head is None and (self.link is None or self.link.joined)
+        steady = self.head is None and (self.replica is None or self.replica.joined)
         until = min((now // STEP + 1) * STEP, self._next_late)
         self._refusals_at, self._shut_until = now, -math.inf
         if steady and circuit.is_running(OPEN) and not (settings.shadow or self.hears("reject")):
             self._shut_until = min(until, circuit.probe_at)
         clear = steady and circuit.is_running(CLOSED) and not self.hears("success")
         clear = clear and not circuit.evidence.is_on_brink(settings)
-        clear = clear and (self.link is None or self.link.is_busy)
+        clear = clear and (self.replica is None or self.replica.is_busy)
         if lane and not (
             clear and lane.generation == circuit.generation and lane.failures == self._failures
         ):
@@ -229,11 +248,11 @@ class Keeper:
         listeners = [each for audience in self.audiences for each in audience.get(kind, ())]
         if listeners or cause:
             event = Event(kind, self.name, self.key, cause, error, duration)
-            self.section.afterwards(lambda: publish(event, listeners))
+            self.lock.afterwards(lambda: publish(event, listeners))
 
     def fell_back(self, error: BaseException) -> None:
         if self.hears("fallback"):
-            with self.section:
+            with self.lock:
                 self.tell("fallback", error)
 
     def _announce(self) -> None:

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, cast
 
 from .errors import CallTimeoutError
-from .link import Wait
 from .nesting import Enclosure, enclosures
+from .outcomes import FAILURE, SUCCESS, Outcome, judge_error, judge_result, retry_after_of
+from .replication import Wait
 from .settings import Settings
-from .verdicts import FAILURE, SUCCESS, Outcome, judge_error, judge_result, retry_after_of
 
 if TYPE_CHECKING:
     from .gate import Gate

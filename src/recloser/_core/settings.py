@@ -7,8 +7,8 @@ from types import UnionType
 from typing import Any, Self, TypedDict
 
 from . import checks
+from .backoff import Retry
 from .checks import Check, Duration
-from .retry import Retry
 
 Predicate = Callable[[Any], object]
 ErrorFilter = tuple[type[BaseException], ...] | Predicate

@@ -6,11 +6,11 @@ from dataclasses import replace
 from uuid import UUID
 
 from .._core.breaker import CircuitBreaker, Controls
-from .._core.circuit import CLOSED, HALF_OPEN
 from .._core.gate import Gate
-from .._core.reading import Reading, read
-from .._core.tally import Tally
-from .._sharing.sharer import Sharer
+from .._core.rules.circuit import CLOSED, HALF_OPEN
+from .._core.snapshot import Snapshot, read
+from .._core.stats import Stats
+from .._sharing.membership import Membership
 
 LONGEST_KEY = 512
 FORGOTTEN_AFTER = 600.0  # seconds half-open with no call, after which a key counts as idle
@@ -25,7 +25,7 @@ class _Member(CircuitBreaker):
     __slots__ = ()
 
     def __del__(self) -> None:
-        self._gate.link = None  # the two refer to each other, and would wait for the collector
+        self._gate.replica = None  # the two refer to each other, and would wait for the collector
 
 
 class Family(Controls):
@@ -35,10 +35,10 @@ class Family(Controls):
     `Registry.family` makes one.
     """
 
-    __slots__ = ("_alive", "_coded_max_keys", "_max_keys", "_ranks", "_sharer")
+    __slots__ = ("_alive", "_coded_max_keys", "_max_keys", "_membership", "_ranks")
 
-    def __init__(self, head: Gate, max_keys: int, sharer: Sharer) -> None:
-        self._gate, self._coded_max_keys, self._sharer = head, max_keys, sharer
+    def __init__(self, head: Gate, max_keys: int, membership: Membership) -> None:
+        self._gate, self._coded_max_keys, self._membership = head, max_keys, membership
         self._max_keys = 0  # until `_resize`
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
@@ -50,7 +50,7 @@ class Family(Controls):
             raise TypeError(f"a key of family {self.name!r} is text, an int or a UUID, not {key!r}")
         if len(key := _text(key)) > LONGEST_KEY:
             raise ValueError(f"a key of family {self.name!r} has at most {LONGEST_KEY} characters")
-        with self._gate.section:
+        with self._gate.lock:
             for rank in self._ranks:
                 if (breaker := rank.pop(key, None)) is not None:
                     break
@@ -67,7 +67,7 @@ class Family(Controls):
         return True
 
     def __contains__(self, key: object) -> bool:
-        with self._gate.section:
+        with self._gate.lock:
             return isinstance(key, Key) and any(_text(key) in rank for rank in self._ranks)
 
     __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
@@ -80,7 +80,7 @@ class Family(Controls):
                 gate.force(None, None, None)
 
     def _members(self) -> list[Gate]:
-        with self._gate.section:
+        with self._gate.lock:
             return [member._gate for member in self._alive.values()]
 
     def _gates(self) -> list[Gate]:
@@ -88,16 +88,16 @@ class Family(Controls):
 
     def _renew(self) -> None:
         super()._renew()
-        with self._gate.section:
+        with self._gate.lock:
             self._shrink(0)
 
     def _resize(self, max_keys: int | None) -> None:
         """Hold at most this many keys, or with None as many as the code asked for."""
         if (max_keys := max_keys or self._coded_max_keys) != self._max_keys:
-            with self._gate.section:
+            with self._gate.lock:
                 self._max_keys = max_keys
                 self._shrink(max_keys)
-            self._sharer.add_family(self._gate, max_keys, self._find)
+            self._membership.add_family(self._gate, max_keys, self._find)
 
     def _shrink(self, keys: int) -> None:
         for _ in range(len(self) - keys):
@@ -107,7 +107,7 @@ class Family(Controls):
         head = self._gate
         gate = Gate(head.name, head.settings, head.clock, head, key)
         member = self._alive[key] = _Member._around(gate)
-        self._sharer.add_member(gate)
+        self._membership.add_member(gate)
         return member
 
     def _find(self, key: str, wanted: bool) -> Gate | None:
@@ -131,14 +131,14 @@ class Family(Controls):
                 self._ranks[deserved][key] = breaker
         raise LookupError("a full family has no key")
 
-    def _read(self, shared: Tally | None) -> Reading:
+    def _read(self, shared: Stats | None) -> Snapshot:
         gates = self._members()
         for gate in gates:
             if gate.has_late_call:
                 gate.refresh()
         head = read(self._gate, shared)
         troubled = [gate for gate in gates if not gate.circuit.is_running(CLOSED)]
-        members = [read(gate, head.tally) for gate in troubled]
+        members = [read(gate, head.stats) for gate in troubled]
         return replace(head, keys=len(self), members=tuple(members))
 
 

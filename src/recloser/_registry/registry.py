@@ -9,10 +9,10 @@ from .._core import checks
 from .._core.breaker import CircuitBreaker, settings_of
 from .._core.events import Kind, Listener, Listeners, Observable, amend, log
 from .._core.gate import Clock, Gate
-from .._core.reading import Reading
 from .._core.settings import Options, Settings
-from .._sharing.location import MEMORY, Location, locate
-from .._sharing.sharer import Coverage, Sharer
+from .._core.snapshot import Snapshot
+from .._sharing.membership import Coverage, Membership
+from .._sharing.stores.location import MEMORY, Location, locate
 from . import config
 from .family import Family
 
@@ -25,9 +25,9 @@ class UnknownBreakerError(KeyError):
         return str(self.args[0])
 
 
-class Survey(NamedTuple):
+class RegistrySnapshot(NamedTuple):
     coverage: Coverage
-    readings: list[Reading]
+    snapshots: list[Snapshot]
 
 
 class Registry(Observable):
@@ -61,7 +61,7 @@ class Registry(Observable):
         self._given = store is not None, namespace is not None
         location = _locate(config.variable("RECLOSER_STORE")) if store is None else locate(store)
         namespace = config.variable("RECLOSER_NAMESPACE") if namespace is None else namespace
-        self._sharer = Sharer(location, _check_namespace(namespace), clock)
+        self._membership = Membership(location, _check_namespace(namespace), clock)
 
     def register(self, name: str, **settings: Unpack[Options]) -> CircuitBreaker:
         """Make the breaker for one dependency. The settings are `CircuitBreaker`'s."""
@@ -73,7 +73,7 @@ class Registry(Observable):
                 if breaker.name != name:  # whoever holds it already keeps the same breaker
                     self._remove(breaker)
                     breaker._gate.name, self._entries[name] = name, breaker
-                    self._sharer.add(breaker._gate)
+                    self._membership.add(breaker._gate)
             else:
                 breaker = self._add(name, settings)
             self._coded[name] = settings
@@ -87,7 +87,7 @@ class Registry(Observable):
                 self._settings(name, settings)  # a family that is refused replaces nothing
                 self._remove(breaker)
             head = self._new_gate(name, settings)
-            family = self._entries[name] = Family(head, max_keys, self._sharer)
+            family = self._entries[name] = Family(head, max_keys, self._membership)
             self._coded[name] = settings
             family._resize(self._max_keys(name))
         return family
@@ -107,7 +107,7 @@ class Registry(Observable):
 
         It happens by itself when a process exits normally or an ASGI server shuts down.
         """
-        self._sharer.stop()
+        self._membership.stop()
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
         with self._lock:
@@ -123,7 +123,7 @@ class Registry(Observable):
 
     def _add(self, name: str, options: Mapping[str, Any]) -> CircuitBreaker:
         breaker = self._entries[name] = CircuitBreaker._around(self._new_gate(name, options))
-        self._sharer.add(breaker._gate)
+        self._membership.add(breaker._gate)
         return breaker
 
     def _declared(self, name: str) -> CircuitBreaker | None:
@@ -134,7 +134,7 @@ class Registry(Observable):
 
     def _remove(self, breaker: CircuitBreaker) -> None:
         del self._entries[breaker.name]
-        self._sharer.remove(breaker._gate)
+        self._membership.remove(breaker._gate)
 
     def _new_gate(self, name: str, options: Mapping[str, Any]) -> Gate:
         if name in self._entries:
@@ -145,7 +145,7 @@ class Registry(Observable):
         return gate
 
     def _renew(self) -> None:
-        self._sharer.move(MEMORY, None)
+        self._membership.move(MEMORY, None)
         for name, entry in list(self._entries.items()):
             entry._renew()
             self._reapply(name)
@@ -199,7 +199,7 @@ class Registry(Observable):
         location = None if store is None or self._given[0] else _locate(store)
         namespace = None if self._given[1] else _check_namespace(namespace)
         if location or namespace:
-            self._sharer.move(location, namespace)
+            self._membership.move(location, namespace)
 
     def _report_strays(self) -> None:
         """Log each override in the environment whose breaker nobody registered, once."""
@@ -214,17 +214,17 @@ class Registry(Observable):
 
     # Reading
 
-    def _survey(self) -> Survey:
+    def _snapshot(self) -> RegistrySnapshot:
         """Every breaker, across the workers. It waits briefly for the store, but not on a loop."""
-        if wait := self._sharer.survey():
+        if wait := self._membership.sync_all():
             wait.block()
-        return self._snapshot()
+        return self._last_snapshot()
 
-    def _snapshot(self) -> Survey:
+    def _last_snapshot(self) -> RegistrySnapshot:
         """Every breaker, as this process last heard."""
         entries = list(self._entries.values())
-        readings = [entry._read(self._sharer.shared_tally(entry._gate)) for entry in entries]
-        return Survey(self._sharer.coverage(), readings)
+        snapshots = [entry._read(self._membership.shared_stats(entry._gate)) for entry in entries]
+        return RegistrySnapshot(self._membership.coverage(), snapshots)
 
 
 def _locate(store: object) -> Location:

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._core.circuit import HALF_OPEN, OPEN, Circuit, Override
+from .._core.outcomes import Outcome
+from .._core.rules.circuit import HALF_OPEN, OPEN, Circuit, Override
+from .._core.rules.trip import WINDOW_SLICES
 from .._core.settings import Settings
-from .._core.trip import WINDOW_SLICES
-from .._core.verdicts import Outcome
 
 LONGEST = 2048
 # How far two workers' ideas of one moment may differ.

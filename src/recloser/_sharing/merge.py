@@ -1,14 +1,14 @@
-"""Putting a worker's parcel into a record. Both stores run this same logic."""
+"""Putting a worker's batch into a record. Both stores run this same logic."""
 
 from typing import TypeVar
 
-from .._core.circuit import CLOSED, Circuit
 from .._core.events import label, log
-from .._core.tally import Tally
+from .._core.rules.circuit import CLOSED, Circuit
+from .._core.stats import Stats
 from .journal import Claimed, Failed, Forced, has_trouble, replay
 from .record import DamagedRecordError, NewerRecordError, Record, decode, encode, shifted
-from .replica import Parcel, Replica, Sender
-from .store import IDLE_LIFE, Swap
+from .replica import Batch, Replica, Sender
+from .stores.protocol import IDLE_LIFE, Swap
 from .witness import OVERTURNED
 
 T = TypeVar("T")
@@ -25,16 +25,16 @@ class NotOursError(Exception):
 
 
 def merge(
-    replica: Replica, parcel: Parcel, stored: bytes | None, me: Sender
+    replica: Replica, batch: Batch, stored: bytes | None, me: Sender
 ) -> tuple[Record | None, Swap | None]:
-    """The record with the parcel in it, and the write that makes it so, if one is needed."""
+    """The record with the batch in it, and the write that makes it so, if one is needed."""
     gate, witness, lead = replica.gate, replica.witness, me.lead
     now = gate.clock() + lead
-    record = _read(replica, stored, now, any(isinstance(each, Forced) for each in parcel.entries))
+    record = _read(replica, stored, now, any(isinstance(each, Forced) for each in batch.entries))
     mended = record is None and (stored is not None or replica.last is not None)
     if record is None:
-        trouble = has_trouble(parcel.entries)
-        if not (mended or trouble or parcel.counts.calls or (parcel.entries and not gate.head)):
+        trouble = has_trouble(batch.entries)
+        if not (mended or trouble or batch.counts.calls or (batch.entries and not gate.head)):
             return None, None
         record = Record(gate.key, now, now, Circuit(since=gate.circuit.since + lead))
     mended |= _restore(record, replica.last, now) | _rewind(record, now)
@@ -42,18 +42,18 @@ def merge(
     circuit = record.circuit
     before = circuit.changes, set(circuit.leases)
     run, run_began, last_failure = _run_of(circuit)
-    is_new = record.receipts.get(me.worker) != parcel.number
-    if is_new and (parcel.entries or parcel.counts.calls):
-        replay(parcel.entries, circuit, gate.settings, lead)
-        record.tally.add(now, parcel.counts)
-        _remember(record.receipts, me.worker, parcel.number)
-        if failures := [entry.at for entry in parcel.entries if isinstance(entry, Failed)]:
+    is_new = record.receipts.get(me.worker) != batch.number
+    if is_new and (batch.entries or batch.counts.calls):
+        replay(batch.entries, circuit, gate.settings, lead)
+        record.stats.add(now, batch.counts)
+        _remember(record.receipts, me.worker, batch.number)
+        if failures := [entry.at for entry in batch.entries if isinstance(entry, Failed)]:
             _remember(record.failing, me.server, failures[-1] + lead)
     doubts = witness.doubts(record, gate.circuit, me.server, lead)
     if doubts and witness.has_succeeded_since(circuit, lead):
         circuit.close(now, OVERTURNED)
     changed = before != (circuit.changes, set(circuit.leases))
-    counted = parcel.counts.calls or not all(isinstance(each, Claimed) for each in parcel.entries)
+    counted = batch.counts.calls or not all(isinstance(each, Claimed) for each in batch.entries)
     if not ((is_new and counted) or changed or mended):
         return record, None
 
@@ -117,9 +117,9 @@ def _restore(record: Record, last: Record | None, now: float) -> bool:
         record.circuit = shifted(last.circuit, 0.0)
     # A record that was made anew has new counts of its own, on top of what was carried into it.
     is_remade = record.born > last.born
-    lost = last.tally.total.beyond(record.carried if is_remade else record.tally.total)
+    lost = last.stats.total.beyond(record.carried if is_remade else record.stats.total)
     if lost.calls:
-        record.tally.restore(lost, last.tally)
+        record.stats.restore(lost, last.stats)
         if is_remade:
             record.carried.add(lost)
     return restored or bool(lost.calls)
@@ -134,7 +134,7 @@ def _rewind(record: Record, now: float) -> bool:
     if record.written <= now + STEP_BACK:
         return False
     record.circuit = shifted(record.circuit, now - record.written)
-    record.tally, record.written = Tally(record.tally.total), now
+    record.stats, record.written = Stats(record.stats.total), now
     return True
 
 

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._core.circuit import Change, Circuit, Override, State
-from .._core.tally import BOUNDS, PLOTTED, Counts, Tally
-from .._core.trip import MEMORIES, Evidence
+from .._core.rules.circuit import Change, Circuit, Override, State
+from .._core.rules.trip import MEMORIES, Evidence
+from .._core.stats import BOUNDS, PLOTTED, Counts, Stats
 
 VERSION = 1
 LARGEST = 256 * 1024
@@ -26,7 +26,7 @@ class Record:
 
     Attributes:
         carried: The part of its totals that came from an earlier record, which the store lost.
-        receipts: For its latest writers, the number of their last parcel. A worker that never
+        receipts: For its latest writers, the number of their last batch. A worker that never
             heard the answer to a write looks here, so that it counts nothing twice.
         failing: For the servers that most lately reported a failure, when that was.
     """
@@ -35,7 +35,7 @@ class Record:
     born: float
     written: float
     circuit: Circuit
-    tally: Tally = field(default_factory=Tally)
+    stats: Stats = field(default_factory=Stats)
     carried: Counts = field(default_factory=Counts)
     receipts: dict[str, int] = field(default_factory=dict)
     failing: dict[str, float] = field(default_factory=dict)
@@ -66,7 +66,7 @@ def shifted(circuit: Circuit, by: float) -> Circuit:
 
 
 def encode(record: Record) -> bytes:
-    circuit, evidence, tally = record.circuit, record.circuit.evidence, record.tally
+    circuit, evidence, stats = record.circuit, record.circuit.evidence, record.stats
     document = {
         "version": VERSION,
         "key": record.key,
@@ -87,11 +87,11 @@ def encode(record: Record) -> bytes:
         "last_success": max(evidence.last_success, 0),
         "error_rates": evidence.error_rates,
         "window": evidence.window,
-        **_totals(tally.total),
+        **_totals(stats.total),
         "carried": _totals(record.carried),
-        "last_error": tally.total.last_error,
-        "steps": tally.steps,
-        "spans": tally.spans,
+        "last_error": stats.total.last_error,
+        "steps": stats.steps,
+        "spans": stats.spans,
         "receipts": record.receipts,
         "failing": record.failing,
     }
@@ -150,9 +150,9 @@ def _record(it: Any) -> Record:
         born=_number(it["born"]),
         written=_number(it["written"]),
         circuit=circuit,
-        tally=Tally(total, steps, spans),
+        stats=Stats(total, steps, spans),
         carried=_counts(it["carried"]),
-        receipts={worker: _count(parcel) for worker, parcel in it["receipts"].items()},
+        receipts={worker: _count(batch) for worker, batch in it["receipts"].items()},
         failing={server: _number(at) for server, at in it["failing"].items()},
     )
 

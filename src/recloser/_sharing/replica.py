@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from .._core.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override
 from .._core.gate import Gate
-from .._core.link import Wait
-from .._core.tally import Counts, Tally
-from .._core.verdicts import FAILURE, SUCCESS, Outcome
+from .._core.outcomes import FAILURE, SUCCESS, Outcome
+from .._core.replication import Wait
+from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override
+from .._core.stats import Counts, Stats
 from .journal import (
     LONGEST,
     SKEW,
@@ -31,7 +31,7 @@ BURST = 8  # failures that may each go to the store at once, before they are sen
 BROWNOUT = 0.1
 
 
-class Post(Protocol):
+class Syncer(Protocol):
     """Who carries a replica's news."""
 
     @property
@@ -54,7 +54,7 @@ class Sender(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Batch:
     """News on its way to the store. It never changes, so its number can stand for it."""
 
     number: int
@@ -64,27 +64,41 @@ class Parcel:
 
 
 class Replica:
-    """The `Link` of a gate. The gate's lock guards all of it.
+    """The `Replication` of a gate. The gate's lock guards all of it.
 
     Attributes:
         last: The record as the store last had it.
-        parcel: What has been packed, and is not yet known to have arrived.
-        sends_counts: Whether its next parcel takes the totals.
+        batch: What has been packed, and is not yet known to have arrived.
+        sends_counts: Whether its next batch takes the totals.
         alone: Whether its circuit is open for trouble that the other workers do not have.
         complaint: What was last logged about its record.
     """
 
     __slots__ = (
-        "__weakref__", "_claims", "_hurried", "_joining", "_joining_at", "_journal", "_post",
-        "allowance", "alone", "complaint", "gate", "joined", "key", "last", "parcel",
-        "sends_counts", "witness",
+        "__weakref__",
+        "_claims",
+        "_hurried",
+        "_joining",
+        "_joining_at",
+        "_journal",
+        "_syncer",
+        "allowance",
+        "alone",
+        "batch",
+        "complaint",
+        "gate",
+        "joined",
+        "key",
+        "last",
+        "sends_counts",
+        "witness",
     )  # fmt: skip
 
-    def __init__(self, gate: Gate, key: str, post: Post) -> None:
-        self.gate, self.key, self._post = gate, key, post
+    def __init__(self, gate: Gate, key: str, syncer: Syncer) -> None:
+        self.gate, self.key, self._syncer = gate, key, syncer
         self.joined = gate.head is not None
         self.last: Record | None = None
-        self.parcel: Parcel | None = None
+        self.batch: Batch | None = None
         self.alone = self.sends_counts = self._hurried = False
         self.allowance = BURST
         self.complaint: str | None = None
@@ -102,15 +116,15 @@ class Replica:
 
     def join(self) -> Wait | None:
         if self.gate.head is not None:
-            return link.join() if (link := self.gate.head.link) else None
+            return replica.join() if (replica := self.gate.head.replica) else None
         if self.joined:
             return None
-        if self._post.start():
+        if self._syncer.start():
             if (joining := self._joining) is None:
                 joining = self._joining = self._wait()
                 self._joining_at = time.monotonic()
-            self._post.hurry(self)
-            if self._post.healthy and not (self.joined or joining.overdue):
+            self._syncer.hurry(self)
+            if self._syncer.healthy and not (self.joined or joining.overdue):
                 return joining
         self.stop_waiting()
         return None
@@ -125,7 +139,7 @@ class Replica:
 
     def claim(self, at: float, lease: str, term: float) -> Wait | None:
         self._note(Claimed(at, lease, term))
-        if self.alone or not self._post.healthy:
+        if self.alone or not self._syncer.healthy:
             return None
         self._claims = [*(each for each in self._claims if not each.overdue), self._wait()]
         return self._claims[-1]
@@ -146,7 +160,7 @@ class Replica:
         """What is left of a call's patience, after the store's silence or a wait to join."""
         since_join = time.monotonic() - self._joining_at
         spent = since_join if since_join < 1.5 * PATIENCE else 0.0
-        return Wait(PATIENCE - max(spent, self._post.silence))
+        return Wait(PATIENCE - max(spent, self._syncer.silence))
 
     def _note(self, entry: Entry, *, pressing: bool = False) -> None:
         if self.alone:
@@ -155,14 +169,14 @@ class Replica:
         self._journal.add(entry, gate.settings)
         is_count = isinstance(entry, Succeeded | Failed) and gate.circuit.state is CLOSED
         if is_count and len(self._journal) != LONGEST // 2:
-            payer = gate.head.link if gate.head else self
+            payer = gate.head.replica if gate.head else self
             if self._hurried or not (pressing and isinstance(payer, Replica) and payer.allowance):
                 return
             payer.allowance -= 1
         self._hurried = True
-        gate.section.afterwards(lambda: self._post.hurry(self))
+        gate.lock.afterwards(lambda: self._syncer.hurry(self))
 
-    # What the courier asks
+    # What the sync loop asks
 
     @property
     def sees_run(self) -> bool:
@@ -177,15 +191,15 @@ class Replica:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether its parcel holds a change of state, or a call is waiting for the answer."""
-        entries = self.parcel.entries if self.parcel else ()
+        """Whether its batch holds a change of state, or a call is waiting for the answer."""
+        entries = self.batch.entries if self.batch else ()
         is_count = all(isinstance(entry, Succeeded | Failed) for entry in entries)
         return not is_count or (bool(entries) and self.gate.circuit.state is not CLOSED)
 
     @property
     def is_delivered(self) -> bool:
-        with self.gate.section:
-            waiting = self._journal.entries() + (self.parcel.entries if self.parcel else [])
+        with self.gate.lock:
+            waiting = self._journal.entries() + (self.batch.entries if self.batch else [])
         return self.last is not None and not any(isinstance(each, Forced) for each in waiting)
 
     def begin_round(self, *, crowded: bool) -> None:
@@ -206,38 +220,38 @@ class Replica:
 
     def has_news(self) -> bool:
         gate = self.gate
-        if self.parcel:
+        if self.batch:
             return True
         if gate.has_uncounted:
             gate.refresh()
         if gate.head is None:
-            return bool(self._journal) or gate.meter.has_unsent
+            return bool(self._journal) or gate.recorder.has_unsent
         # A family's key has no record until it has trouble.
-        with gate.section:
+        with gate.lock:
             return bool(self._journal) and (
                 self.last is not None or has_trouble(self._journal.entries())
             )
 
-    def pack(self, number: int, me: Sender) -> Parcel:
+    def pack(self, number: int, me: Sender) -> Batch:
         gate = self.gate
         with gate.changing():
-            if self.parcel is None:
+            if self.batch is None:
                 # In a crowd totals go only once a round, or a refused claim would be a write too.
                 sends = not gate.head and (self.sends_counts or (self._journal and not me.crowded))
-                counts = gate.meter.take_unsent() if sends else Counts()
+                counts = gate.recorder.take_unsent() if sends else Counts()
                 self.sends_counts = False
-                self.parcel = Parcel(number, self._journal.entries(), counts, self._claims)
+                self.batch = Batch(number, self._journal.entries(), counts, self._claims)
                 self._journal, self._claims, self._hurried = Journal(), [], False
-            return self.parcel
+            return self.batch
 
     def adopt(self, record: Record | None, me: Sender) -> float | None:
-        """Take the record that the parcel went into. Says how soon to look again, if at all."""
+        """Take the record that the batch went into. Says how soon to look again, if at all."""
         gate, witness, lead, again = self.gate, self.witness, me.lead, None
         with gate.changing() as now:
-            parcel, self.parcel = self.parcel, None
+            batch, self.batch = self.batch, None
             if record is not None:
                 if gate.head is None:
-                    self._adopt_tally(record.tally, lead, now)
+                    self._adopt_stats(record.stats, lead, now)
                 doubts = witness.doubts(record, gate.circuit, me.server, lead)
                 if doubts and witness.is_still_hearing(record.circuit, lead, now):
                     again = SKEW
@@ -247,16 +261,16 @@ class Replica:
                 self.last = record
             self.joined = True
         self.stop_waiting()
-        for claim in parcel.claims if parcel else ():
+        for claim in batch.claims if batch else ():
             claim.answer()
         return 0.0 if self._hurried or self.sends_counts else again
 
     def go_without(self) -> None:
         """Carry on locally, because the record is not this gate's to write."""
         with self.gate.changing():
-            if self.parcel and self.gate.head is None:
-                self.gate.meter.unsent.add(self.parcel.counts)
-            self.parcel = self.last = None
+            if self.batch and self.gate.head is None:
+                self.gate.recorder.unsent.add(self.batch.counts)
+            self.batch = self.last = None
         self.stop_waiting()
 
     def stop_waiting(self) -> None:
@@ -267,11 +281,11 @@ class Replica:
         if joining is not None:
             joining.answer()
 
-    def _adopt_tally(self, tally: Tally, lead: float, now: float) -> None:
-        meter = self.gate.meter
-        meter.file()
-        meter.tally, meter.offset = tally.copy(), lead
-        meter.tally.add(now + lead, meter.unsent)
+    def _adopt_stats(self, stats: Stats, lead: float, now: float) -> None:
+        recorder = self.gate.recorder
+        recorder.file()
+        recorder.stats, recorder.offset = stats.copy(), lead
+        recorder.stats.add(now + lead, recorder.unsent)
 
     def _adopt_circuit(self, shared: Circuit, now: float, server_failed_at: float) -> None:
         gate, own, was_alone = self.gate, self.gate.circuit, self.alone

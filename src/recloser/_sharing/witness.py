@@ -9,7 +9,7 @@ So do workers whose server has tripped it again after a recovery that they had n
 import math
 from dataclasses import dataclass
 
-from .._core.circuit import CLOSED, Circuit
+from .._core.rules.circuit import CLOSED, Circuit
 from .journal import SKEW
 from .record import Record
 

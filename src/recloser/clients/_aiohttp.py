@@ -10,9 +10,9 @@ from typing import Any
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
-from .._core.deadlines import Deadline
-from .._core.verdicts import FAILURE, IGNORED, SUCCESS, Outcome
-from ._exchange import Breaker, Errors, Exchange
+from .._core.calling.timeouts import Deadline
+from .._core.outcomes import FAILURE, IGNORED, SUCCESS, Outcome
+from ._request import Breaker, Errors, GuardedRequest
 
 
 def adapt(_library: object, session: Any, breaker: Breaker) -> Callable[..., Any]:
@@ -22,14 +22,14 @@ def adapt(_library: object, session: Any, breaker: Breaker) -> Callable[..., Any
         except (TypeError, ValueError):
             return unguarded(method, str_or_url, **options)  # which says what is wrong with it
         work = partial(unguarded, method, str_or_url, **options)
-        exchange = _Exchange(breaker, method, url, work)
-        exchange.prepare(session, options)
-        return exchange.call_async()
+        guarded = _Request(breaker, method, url, work)
+        guarded.prepare(session, options)
+        return guarded.call_async()
 
     return send
 
 
-class _Exchange(Exchange):
+class _Request(GuardedRequest):
     errors = Errors(
         refusal=aiohttp.ClientConnectionError,
         timeout=aiohttp.ServerTimeoutError,
@@ -51,7 +51,7 @@ class _Exchange(Exchange):
         try:
             return await (self.send(raise_for_status=self._vet) if self._check else self.send())
         except BaseException as error:
-            self.limit.queued = _was_queued(error)
+            self.deadline.queued = _was_queued(error)
             raise
 
     async def _vet(self, response: aiohttp.ClientResponse) -> None:
@@ -72,7 +72,7 @@ class _Exchange(Exchange):
         cause = error.__cause__
         # aiohttp wraps what the caller's own request body raises in its plainest error.
         own_body = type(error) is aiohttp.ClientConnectionError and not isinstance(cause, OSError)
-        if self.limit.queued or (own_body and cause is not None):
+        if self.deadline.queued or (own_body and cause is not None):
             return IGNORED
         outcome = super().judge_error(error)
         # These carry a 4xx that is no answer from the dependency.
@@ -84,7 +84,7 @@ class _Exchange(Exchange):
         if connection is None or content.is_eof() or response.status == 101:
             self.finish()
             return response
-        self._left = self.limit.left()
+        self._left = self.deadline.left()
         handle = object.__new__(_handle_kind(type(response)))  # type: ignore[arg-type,var-annotated]
         handle.__dict__, handle._guarded = vars(response), (response, self)
         if not self.permit.done:
@@ -115,7 +115,7 @@ class _Exchange(Exchange):
         left = None if response.content.is_eof() else self._left
         self._reading = True
         try:
-            with Deadline(self.permit, left, error=self.limit.error):
+            with Deadline(self.permit, left, error=self.deadline.error):
                 return await response.read()
         except BaseException as error:
             self.broke(error)
@@ -132,8 +132,8 @@ def _handle_kind(kind: type) -> type:
     """
 
     async def read(handle: Any) -> Any:
-        response, exchange = handle._guarded
-        return await exchange.read(response)
+        response, guarded = handle._guarded
+        return await guarded.read(response)
 
     members = {"__slots__": ("_guarded",), "read": read, "__del__": lambda handle: None}
     return type(kind.__name__, (kind,), members)

@@ -1,8 +1,8 @@
-"""Makes the connection pools under httpx and httpx2 obey the limit."""
+"""Makes the connection pools under httpx and httpx2 obey the deadline."""
 
 from typing import Any
 
-from ._limit import connect, note_queued, shorten
+from ._deadline import connect, note_queued, shorten
 
 _PIECE = 64 * 1024
 
@@ -17,7 +17,7 @@ def pools_of(transport: object, depth: int = 3) -> list[Any]:
 
 
 def fit(pool: Any, blocking: bool) -> None:
-    """Have the limit end each wait on a pool's sockets. Other requests are not affected."""
+    """Have the deadline end each wait on a pool's sockets. Other requests are not affected."""
     if not isinstance(pool._network_backend, _Wrapper):
         pool._network_backend = (_Backend if blocking else _AsyncBackend)(pool._network_backend)
         for connection in pool.connections:

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from ._exchange import Breaker, Errors, Exchange
 from ._httpcore import Timeouts, fit, pools_of
+from ._request import Breaker, Errors, GuardedRequest
 
 
 def adapt(httpx: Any, client: Any, breaker: Breaker) -> Callable[..., Any]:
@@ -17,9 +17,9 @@ def adapt(httpx: Any, client: Any, breaker: Breaker) -> Callable[..., Any]:
 
     def send(unguarded: Callable[..., Any], request: Any, **options: Any) -> Any:
         work = partial(unguarded, request, **options)
-        exchange = _Exchange(breaker, request.method, request.url, work)
-        exchange.prepare(httpx, client, request, blocking)
-        return exchange.call() if blocking else exchange.call_async()
+        guarded = _Request(breaker, request.method, request.url, work)
+        guarded.prepare(httpx, client, request, blocking)
+        return guarded.call() if blocking else guarded.call_async()
 
     return send
 
@@ -35,7 +35,7 @@ def _errors(httpx: Any) -> Errors:
     )
 
 
-class _Exchange(Exchange):
+class _Request(GuardedRequest):
     def prepare(self, httpx: Any, client: Any, request: Any, blocking: bool) -> None:
         self.httpx, self.errors, self.request = httpx, _errors(httpx), request
         self.replayable, self.blocking = isinstance(request.stream, httpx.ByteStream), blocking
@@ -68,10 +68,10 @@ def _body_kind(httpx: Any, blocking: bool) -> type:
 
 
 class _Body:
-    """The stream of a response, which tells its exchange how it ends."""
+    """The stream of a response, which tells its request how it ends."""
 
-    def __init__(self, stream: Any, exchange: Exchange) -> None:
-        self._stream, self._exchange = stream, exchange
+    def __init__(self, stream: Any, guarded: GuardedRequest) -> None:
+        self._stream, self._guarded = stream, guarded
 
     @property
     def elapsed(self) -> Any:
@@ -81,9 +81,9 @@ class _Body:
         try:
             yield from self._stream
         except BaseException as error:
-            self._exchange.broke(error)
+            self._guarded.broke(error)
             raise
-        self._exchange.finish()
+        self._guarded.finish()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = aiter(self._stream)
@@ -91,16 +91,16 @@ class _Body:
             async for chunk in chunks:
                 yield chunk
         except BaseException as error:
-            self._exchange.broke(error)
+            self._guarded.broke(error)
             if hasattr(chunks, "aclose"):
                 await chunks.aclose()
             raise
-        self._exchange.finish()
+        self._guarded.finish()
 
     def close(self) -> None:
-        self._exchange.closed()
+        self._guarded.closed()
         self._stream.close()
 
     async def aclose(self) -> None:
-        self._exchange.closed()
+        self._guarded.closed()
         await self._stream.aclose()

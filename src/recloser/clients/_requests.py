@@ -11,7 +11,7 @@ from requests import PreparedRequest, Session, exceptions
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPDigestAuth
 
-from ._exchange import Breaker, Errors, Exchange
+from ._request import Breaker, Errors, GuardedRequest
 from ._urllib3 import fit
 
 # A session calls its own `send` again for each redirect.
@@ -30,14 +30,14 @@ def adapt(_library: object, session: Session, breaker: Breaker) -> Callable[...,
             finally:
                 _sending.reset(token)
 
-        exchange = _Exchange(breaker, request.method or "", request.url, work)
-        exchange.prepare(session, request, options.get("stream", session.stream))
-        return exchange.call()
+        guarded = _Request(breaker, request.method or "", request.url, work)
+        guarded.prepare(session, request, options.get("stream", session.stream))
+        return guarded.call()
 
     return send
 
 
-class _Exchange(Exchange):
+class _Request(GuardedRequest):
     errors = Errors(
         refusal=exceptions.ConnectionError,
         timeout=exceptions.ReadTimeout,
@@ -83,9 +83,9 @@ class _Exchange(Exchange):
 class _Body:
     """Stands in for two methods of urllib3's response: one around each read, and one at its end."""
 
-    def __init__(self, raw: Any, exchange: Exchange) -> None:
+    def __init__(self, raw: Any, guarded: GuardedRequest) -> None:
         # Weakly, so that a dropped response gives back its permit and its socket at once.
-        self._raw, self._kind, self._exchange = weakref.proxy(raw), type(raw), exchange
+        self._raw, self._kind, self._guarded = weakref.proxy(raw), type(raw), guarded
         self._reading = False
 
     @contextmanager
@@ -95,16 +95,16 @@ class _Body:
             with self._kind._error_catcher(self._raw):
                 yield
         except BaseException as error:
-            self._exchange.broke(_as_requests_raises(error))
+            self._guarded.broke(_as_requests_raises(error))
             raise
         finally:
             self._reading = False
         if self._raw.isclosed():
-            self._exchange.finish()
+            self._guarded.finish()
 
     def release(self) -> None:
         if not self._reading:
-            self._exchange.closed()
+            self._guarded.closed()
         with suppress(ReferenceError):
             self._kind.release_conn(self._raw)
 

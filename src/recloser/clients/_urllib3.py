@@ -1,4 +1,4 @@
-"""Makes the connection pools under requests obey the limit."""
+"""Makes the connection pools under requests obey the deadline."""
 
 import io
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 from urllib3 import Timeout
 
-from ._limit import connect, note_queued, shorten
+from ._deadline import connect, note_queued, shorten
 
 
 def fit(adapter: object) -> bool:
@@ -76,7 +76,7 @@ def _timeout_of(connection: Any) -> float | None:
 
 
 class _Reader(io.RawIOBase):
-    """Sets the timeout for each read, so that a server cannot drip its way past the limit."""
+    """Sets the timeout for each read, so that a server cannot drip its way past the deadline."""
 
     def __init__(self, raw: Any, sock: Any, timeout: float | None) -> None:
         self._raw, self._sock, self._timeout = raw, sock, timeout

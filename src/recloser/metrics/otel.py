@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._core.circuit import State
 from .._core.events import Event
-from .._core.tally import OUTCOMES
+from .._core.rules.circuit import State
+from .._core.stats import OUTCOMES
 from .._extras import needs
-from .._http import status
 from .._registry.registry import Registry
+from .._status import document
 
 with needs("otel"):
     from opentelemetry.metrics import CallbackT, Meter, MeterProvider, Observation, get_meter
@@ -20,7 +20,7 @@ BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5
 
 # Values, with their attributes, from what the status route says of a breaker without the token.
 Values = list[tuple[Any, dict[str, str]]]
-Figure = Callable[[status.Document], Values]
+Figure = Callable[[document.Document], Values]
 
 _COUNTERS: dict[tuple[str, str, str], Figure] = {
     ("recloser.calls", "{call}", "Calls, by outcome."): lambda breaker: [
@@ -74,21 +74,21 @@ def instrument(
 
 def _observer(registry: Registry, figure: Figure) -> CallbackT:
     def observe(_options: object) -> Iterator[Observation]:
-        for reading in registry._survey().readings:
-            for value, attributes in figure(status.describe(reading, trusted=False)):
+        for snapshot in registry._snapshot().snapshots:
+            for value, attributes in figure(document.describe(snapshot, trusted=False)):
                 if value is not None:
-                    yield Observation(value, {"breaker": reading.name, **attributes})
+                    yield Observation(value, {"breaker": snapshot.name, **attributes})
 
     return observe
 
 
 def _observe_sharing(registry: Registry, meter: Meter) -> None:
     def workers(_options: object) -> Iterator[Observation]:
-        coverage = registry._sharer.coverage()
+        coverage = registry._membership.coverage()
         yield Observation(coverage.workers, {"scope": coverage.scope, "store": coverage.store})
 
     def healthy(_options: object) -> Iterator[Observation]:
-        yield Observation(int(registry._sharer.coverage().healthy))
+        yield Observation(int(registry._membership.coverage().healthy))
 
     gauge = meter.create_observable_gauge
     gauge("recloser.workers", [workers], "{worker}", "The workers that the figures take in.")

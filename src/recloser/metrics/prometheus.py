@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from .._core.loops import on_event_loop
-from .._http.exposition import Exposition
-from .._registry.registry import Registry, Survey
-from .._sharing.sharer import Coverage
+from .._core.event_loops import on_event_loop
+from .._registry.registry import Registry, RegistrySnapshot
+from .._sharing.membership import Coverage
+from .._status.prometheus import Exposition
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -27,16 +27,16 @@ class BreakerCollector:
         self._registry = registry
 
     def collect(self) -> Iterator["Metric"]:
-        return Exposition(self._survey()).collect()
+        return Exposition(self._snapshot()).collect()
 
     def describe(self) -> Iterator["Metric"]:
         """The names alone. Without this, registering at import would connect to the store."""
-        return Exposition(Survey(Coverage("", 0, "", healthy=True), [])).collect()
+        return Exposition(RegistrySnapshot(Coverage("", 0, "", healthy=True), [])).collect()
 
-    def _survey(self) -> Survey:
+    def _snapshot(self) -> RegistrySnapshot:
         if not on_event_loop():
-            return self._registry._survey()
-        # prometheus_client's ASGI app collects on the loop, where a survey does not wait. A worker
-        # that answered from memory could give lower totals than the last one did.
+            return self._registry._snapshot()
+        # prometheus_client's ASGI app collects on the loop, where a snapshot does not wait. A
+        # worker that answered from memory could give lower totals than the last one did.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._registry._survey).result()
+            return thread.submit(self._registry._snapshot).result()

@@ -4,7 +4,7 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..._core import loops
+from ..._core import event_loops
 
 
 class Watchdog:
@@ -19,7 +19,7 @@ class Watchdog:
     _error: Exception | None = None
 
     def __init__(self, seconds: float, work: Callable[[], Awaitable[None]]) -> None:
-        self._work, self._library = work, loops.library()
+        self._work, self._library = work, event_loops.library()
         if self._library.__name__ == "trio":
             scope, context = self._library.CancelScope(), contextvars.copy_context()
             self._library.lowlevel.spawn_system_task(self._sleep, scope, seconds, context=context)

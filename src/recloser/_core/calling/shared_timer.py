@@ -1,0 +1,50 @@
+"""One asyncio timer for many deadlines of the same length."""
+
+import contextvars
+from collections import OrderedDict
+from typing import Any, Protocol
+
+
+class Sleeper(Protocol):
+    def expire(self) -> None: ...
+
+
+class SharedTimer:
+    """Deadlines of one length fall due in the order that they were set, so one timer serves all.
+
+    Setting and cancelling a timer for each call would cost more than the rest of the call does.
+
+    Attributes:
+        pending: When each deadline is due. Take one out to cancel it.
+    """
+
+    __slots__ = ("_timer", "loop", "pending", "seconds")
+
+    def __init__(self, loop: Any, seconds: float) -> None:
+        self.loop, self.seconds = loop, seconds
+        self.pending: OrderedDict[Sleeper, float] = OrderedDict()
+        self._timer: Any = None
+
+    def add(self, sleeper: Sleeper) -> None:
+        self.pending[sleeper] = due = self.loop.time() + self.seconds
+        if self._timer is None:
+            self._set(due)
+
+    def stop(self) -> None:
+        """Cancel the timer, once nothing is pending and nothing more will be added."""
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _set(self, due: float) -> None:
+        # An empty context, or the timer would keep the first request's variables alive.
+        self._timer = self.loop.call_at(due, self._ring, due, context=contextvars.Context())
+
+    def _ring(self, rung_for: float) -> None:
+        self._timer = None
+        now = max(rung_for, self.loop.time())  # a loop may ring a tick early
+        while self.pending:
+            sleeper, due = next(iter(self.pending.items()))
+            if due > now:
+                return self._set(due)
+            del self.pending[sleeper]
+            sleeper.expire()

@@ -1,0 +1,154 @@
+"""The state machine. It has no lock, clock or I/O: every method is told the time."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from ..outcomes import FAILURE, SUCCESS, Outcome
+from ..settings import Settings
+from .trip import LONGEST_WAIT, SHORTEST_WAIT, Evidence, open_wait
+
+CHANGES_KEPT = 10
+
+
+class State(StrEnum):
+    """Whether calls go through: all of them, none, or only probes."""
+
+    CLOSED = "closed"
+    OPEN = "open"
+    HALF_OPEN = "half_open"
+
+
+CLOSED, OPEN, HALF_OPEN = State
+
+
+class Override(NamedTuple):
+    """An operator's word, which stands in front of the circuit's own state."""
+
+    state: State
+    until: float | None
+    reason: str | None
+
+
+class Change(NamedTuple):
+    at: float
+    state: State
+    cause: str
+
+    @property
+    def by_operator(self) -> bool:
+        return self.cause in ("forced open", "forced closed", "reset")
+
+
+@dataclass(slots=True)
+class Circuit:
+    since: float
+    state: State = CLOSED
+    # Goes up with every change. A call's outcome counts only in the generation that admitted it.
+    generation: int = 0
+    override: Override | None = None
+    tripped_by: str | None = None
+    outage_began: float = 0.0
+    probe_at: float = 0.0
+    probes_passed: int = 0
+    leases: dict[str, float] = field(default_factory=dict)  # the expiry of each probe's slot
+    evidence: Evidence = field(default_factory=Evidence)
+    changes: tuple[Change, ...] = ()
+
+    @property
+    def shown(self) -> State:
+        return self.override.state if self.override else self.state
+
+    @property
+    def next_change(self) -> float | None:
+        """When time alone will change the state."""
+        if self.override:
+            return self.override.until
+        return self.probe_at if self.state is OPEN else None
+
+    def is_running(self, state: State) -> bool:
+        """Whether the circuit is in this state of its own accord."""
+        return self.state is state and self.override is None
+
+    def advance(self, now: float) -> None:
+        while (due := self.next_change) is not None and now >= due:
+            if self.override:
+                self.restore(None, due)
+            else:
+                self._enter(HALF_OPEN, due, "the wait is over")
+
+    def blocked_for(self, now: float, settings: Settings) -> float | None:
+        """Seconds until a call may go, or None if one may go now."""
+        if self.shown is OPEN:
+            return LONGEST_WAIT if self.next_change is None else self.next_change - now
+        if self.shown is HALF_OPEN:
+            held = [expiry - now for expiry in self.leases.values() if expiry > now]
+            if len(held) >= settings.half_open_calls:
+                return min(*held, SHORTEST_WAIT)
+        return None
+
+    def lease_term(self, now: float, settings: Settings) -> float:
+        return settings.call_timeout or open_wait(settings, now - self.outage_began)
+
+    def lend(self, lease: str, now: float, term: float) -> None:
+        """Give a probe its slot. The slot expires, but a probe that outlives it still counts."""
+        self.leases = {held: expiry for held, expiry in self.leases.items() if expiry > now}
+        self.leases[lease] = now + term
+
+    def probed(
+        self, lease: str, outcome: Outcome, now: float, settings: Settings, hint: float | None
+    ) -> None:
+        self.leases.pop(lease, None)
+        if not self.is_running(HALF_OPEN):
+            return
+        if outcome is FAILURE:
+            self._open(now, "a probe failed", settings, hint)
+        elif outcome is SUCCESS:
+            # A sign of life: if the next probe is unlucky, the wait starts short again.
+            self.outage_began = now
+            self.probes_passed += 1
+            if (passed := self.probes_passed) >= settings.success_threshold:
+                self.close(now, f"{passed} probe{'s' * (passed > 1)} succeeded")
+
+    def succeeded(self, now: float, calls: int, settings: Settings) -> None:
+        if self.is_running(CLOSED):
+            self.evidence.succeeded(now, calls, settings)
+
+    def failed(self, now: float, settings: Settings) -> None:
+        if self.is_running(CLOSED):
+            self.evidence.failed(now, settings)
+
+    def weigh(self, now: float, settings: Settings, hint: float | None = None) -> None:
+        """Open if the evidence calls for it. `hint` is the dependency's own `Retry-After`."""
+        if self.is_running(CLOSED) and (cause := self.evidence.verdict(settings)):
+            self.tripped_by, self.outage_began = cause, now
+            self._open(now, cause, settings, hint)
+
+    def close(self, now: float, cause: str) -> None:
+        self.evidence.start_afresh()
+        self._enter(CLOSED, now, cause)
+
+    def force(self, override: Override | None, now: float) -> None:
+        """Put an override in force, or with None lift it and close."""
+        self.override = override
+        if override:
+            self._enter(self.state, now, f"forced {override.state}")
+        else:
+            self.evidence = Evidence()
+            self.close(now, "reset")
+
+    def restore(self, override: Override | None, now: float) -> None:
+        """End an override, and go back to what was underneath it."""
+        self.override = override
+        waited = self.state is OPEN and now >= self.probe_at
+        self._enter(HALF_OPEN if waited else self.state, now, "the override ended")
+
+    def _open(self, now: float, cause: str, settings: Settings, hint: float | None) -> None:
+        self.probe_at = now + open_wait(settings, now - self.outage_began, hint)
+        self._enter(OPEN, now, cause)
+
+    def _enter(self, state: State, now: float, cause: str) -> None:
+        self.state, self.since = state, now
+        self.generation += 1
+        self.probes_passed, self.leases = 0, {}
+        self.changes = (*self.changes, Change(now, self.shown, cause))[-CHANGES_KEPT:]

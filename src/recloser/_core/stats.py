@@ -1,0 +1,174 @@
+"""The counts and latencies that a breaker reports. None of them trips it."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
+
+K = TypeVar("K")
+
+# The upper bound of each latency bucket, in seconds; one more bucket holds the rest.
+BOUNDS = tuple(float(f"{m}e{e}") for e in range(-4, 2) for m in (1, 1.5, 2, 3, 5, 7.5))
+
+OUTCOMES = ("success", "failure", "ignored", "rejected")
+
+STEP, STEPS = 5, 36  # the timeline: three minutes
+PLOTTED = ("success", "failure", "rejected")
+SPAN, SPANS = 30, 3  # "recent": the last 60 to 90 seconds
+
+
+def _add(counts: dict[K, int], more: Mapping[K, int]) -> None:
+    for key, count in more.items():
+        counts[key] = counts.get(key, 0) + count
+
+
+def _trim(slots: dict[int, K], kept: int) -> None:
+    if len(slots) > kept:
+        for slot in sorted(slots)[:-kept]:
+            del slots[slot]
+
+
+@dataclass(slots=True)
+class Counts:
+    """Calls by outcome, and how many of those that succeeded or failed fell in each bucket."""
+
+    calls: dict[str, int] = field(default_factory=dict)
+    latency: dict[int, int] = field(default_factory=dict)
+    seconds: float = 0.0
+    last_error: tuple[str, str] | None = None  # its type, and its text
+
+    def count(self, outcome: str, calls: int = 1) -> None:
+        self.calls[outcome] = self.calls.get(outcome, 0) + calls
+
+    def time(self, durations: list[float]) -> None:
+        """Put durations in their buckets, with one search a bucket and not one a call."""
+        self.seconds += max(0.0, sum(durations))
+        if max(durations) > BOUNDS[0]:  # the quickest calls, which would feel it, need no order
+            durations.sort()
+        done = 0
+        while done < len(durations):
+            bucket = bisect_left(BOUNDS, durations[done])
+            last = bucket == len(BOUNDS)
+            end = len(durations) if last else bisect_right(durations, BOUNDS[bucket], done)
+            self.latency[bucket] = self.latency.get(bucket, 0) + end - done
+            done = end
+
+    def beyond(self, other: Self) -> "Counts":
+        """What this has that the other lacks."""
+        calls = Counter(self.calls) - Counter(other.calls)
+        latency = Counter(self.latency) - Counter(other.latency)
+        return Counts(calls, latency, max(0.0, self.seconds - other.seconds))
+
+    def add(self, more: Self) -> None:
+        _add(self.calls, more.calls)
+        _add(self.latency, more.latency)
+        self.seconds += more.seconds
+        self.last_error = more.last_error or self.last_error
+
+
+@dataclass(slots=True)
+class Stats:
+    """Running totals, and the last few minutes by slot of time."""
+
+    total: Counts = field(default_factory=Counts)
+    steps: dict[int, list[int]] = field(default_factory=dict)
+    spans: dict[int, dict[int, int]] = field(default_factory=dict)
+
+    def add(self, at: float, counts: Counts) -> None:
+        if not counts.calls:
+            return
+        self.total.add(counts)
+        step = self.steps.setdefault(int(at // STEP), [0] * len(PLOTTED))
+        for column, outcome in enumerate(PLOTTED):
+            step[column] += counts.calls.get(outcome, 0)
+        _add(self.spans.setdefault(int(at // SPAN), {}), counts.latency)
+        _trim(self.steps, STEPS)
+        _trim(self.spans, SPANS)
+
+    def restore(self, lost: Counts, source: "Stats") -> None:
+        """Put back lost totals, and the recent past of the stats that still had them."""
+        self.total.add(lost)
+        self.total.last_error = self.total.last_error or source.total.last_error
+        source = source.copy()
+        self.steps, self.spans = source.steps | self.steps, source.spans | self.spans
+        _trim(self.steps, STEPS)
+        _trim(self.spans, SPANS)
+
+    def copy(self) -> "Stats":
+        copied = Stats(
+            steps={slot: step.copy() for slot, step in self.steps.items()},
+            spans={slot: span.copy() for slot, span in self.spans.items()},
+        )
+        copied.total.add(self.total)
+        return copied
+
+    def timeline(self, now: float) -> dict[str, list[int]]:
+        """For each plotted outcome its count in each step, oldest first."""
+        last, quiet = int(now // STEP), [0] * len(PLOTTED)
+        steps = [self.steps.get(slot, quiet) for slot in range(last - STEPS + 1, last + 1)]
+        return dict(zip(PLOTTED, map(list, zip(*steps, strict=True)), strict=True))
+
+    def failure_rate(self, now: float) -> float | None:
+        recent = [step for slot, step in self.steps.items() if _is_recent(slot * STEP, now)]
+        failures = sum(step[1] for step in recent)
+        calls = failures + sum(step[0] for step in recent)
+        return failures / calls if calls else None
+
+    def percentile(self, now: float, share: float) -> float | None:
+        """The recent latency at this share of calls, interpolated within its bucket."""
+        recent: dict[int, int] = {}
+        for slot, span in self.spans.items():
+            if _is_recent(slot * SPAN, now):
+                _add(recent, span)
+        rank = share * sum(recent.values())
+        for bucket, calls in sorted(recent.items()):
+            if rank <= calls:
+                low = BOUNDS[bucket - 1] if bucket else 0.0
+                high = BOUNDS[min(bucket, len(BOUNDS) - 1)]
+                return low + (high - low) * rank / calls
+            rank -= calls
+        return None
+
+
+def _is_recent(at: float, now: float) -> bool:
+    return at // SPAN > now // SPAN - SPANS
+
+
+class Recorder:
+    """Gathers a breaker's or a family's counts, and files them once a step. Not thread-safe."""
+
+    __slots__ = ("_at", "_fresh", "offset", "stats", "unsent")
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self.stats = Stats()
+        # While sharing: what the store has yet to hear, and its clock's lead over ours.
+        self.unsent = Counts()
+        self.offset = 0.0
+        self._fresh = Counts()
+        self._at = 0.0
+
+    def counts(self, at: float) -> Counts:
+        """Where to count what happened at this time."""
+        if at // STEP != self._at // STEP:
+            self.file()
+        self._at = at
+        return self._fresh
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._fresh.calls or self.unsent.calls)
+
+    def take_unsent(self) -> Counts:
+        self.file()
+        unsent, self.unsent = self.unsent, Counts()
+        return unsent
+
+    def file(self) -> None:
+        if self._fresh.calls:
+            fresh, self._fresh = self._fresh, Counts()
+            self.stats.add(self._at + self.offset, fresh)
+            self.unsent.add(fresh)

@@ -1,0 +1,117 @@
+"""A guarded route: the app's whole response as one call through a breaker."""
+
+import math
+import sys
+import time
+from typing import Any
+
+from ..._core.calling.timeouts import Deadline
+from ..._core.errors import CallTimeoutError
+from ..._core.outcomes import FAILURE, IGNORED, SUCCESS
+from ..._core.permit import Permit
+from .. import route_outcomes
+from ..options import AdapterOptions
+from .refusals import refuse
+from .response_tracker import PRELUDES, App, ResponseTracker
+from .watchdog import Watchdog
+
+# Seconds that a cancelled app has to end in, before the client is answered without it.
+GRACE = 0.05
+
+_STARTS = frozenset({"http.response.start", "websocket.http.response.start"})
+_BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
+
+
+class GuardedRoute:
+    """Settles a permit by what goes to the client. The call ends with the response's body."""
+
+    _timeout: CallTimeoutError | None = None
+    _ends_at_first_chunk = _abandoned = False
+
+    def __init__(self, permit: Permit, tracker: ResponseTracker) -> None:
+        self._permit, self._tracker, self._deliver = permit, tracker, tracker.deliver
+        seconds = permit.settings.call_timeout
+        self._due = math.inf if seconds is None else time.monotonic() + seconds
+        self._deadline = Deadline(permit, seconds)
+
+    async def run(self, app: App, scope: Any, options: AdapterOptions) -> None:
+        permit = self._permit
+        if (seconds := permit.settings.call_timeout) is None:
+            return await self._call(app, scope)
+        watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, options))
+        try:
+            await self._call(app, scope)
+        except Exception:
+            if not self._abandoned:
+                raise
+        finally:
+            watchdog.call_off()
+            if self._abandoned:
+                permit.gate.reclaim(permit)
+        await watchdog.wait()
+
+    async def _abandon(self, scope: Any, options: AdapterOptions) -> None:
+        """Answer for an app that cannot be cancelled, as while a sync endpoint's thread runs."""
+        permit, tracker = self._permit, self._tracker
+        if permit.done or tracker.answered:
+            return
+        permit.gate.abandon(permit)
+        self._timeout = permit.timed_out()
+        self._abandoned, tracker.committed, tracker.held = True, True, None
+        await refuse(options, self._timeout, scope, tracker)
+
+    async def _call(self, app: App, scope: Any) -> None:
+        permit, tracker = self._permit, self._tracker
+        tracker.deliver = self._judge
+        try:
+            with self._deadline:
+                permit.enter()
+                await app(scope, tracker.receive, self._send_in_time)
+            if tracker.held:
+                await tracker.release()
+        except BaseException as error:
+            if not tracker.client_left:
+                permit.raised(error)
+            if self._timeout and isinstance(error, Exception):
+                raise self._timeout from None  # whatever the app has made of it
+            raise
+        else:
+            if not (tracker.answered or tracker.client_left):
+                permit.settle(FAILURE)  # the server answers 500 for an app that says nothing
+        finally:
+            tracker.deliver = self._deliver
+            permit.settle(IGNORED)
+
+    async def _send_in_time(self, message: Any) -> None:
+        # Code that blocks, or is shielded, outlives its cancellation and answers all the same.
+        if time.monotonic() >= self._due and not self._tracker.answered:
+            self._timeout = self._permit.timed_out()
+        if self._timeout is not None:
+            raise self._timeout
+        await self._tracker.send(message)
+
+    async def _judge(self, message: Any) -> None:
+        permit, kind = self._permit, message["type"]
+        if kind not in PRELUDES:
+            self._deadline.lift()
+        if permit.done or kind in PRELUDES:
+            return await self._deliver(message)
+        if self._tracker.client_left:
+            permit.settle(IGNORED)
+        elif kind in _STARTS:
+            route_outcomes.responded(permit, message["status"], sys.exception())
+            if permit.lease is not None:
+                self._ends_at_first_chunk = route_outcomes.is_endless(_content_type(message))
+        is_last = kind in _BODIES and (self._ends_at_first_chunk or not message.get("more_body"))
+        if is_last or kind.startswith("websocket."):
+            permit.settle(SUCCESS)  # first, so that the client's next request finds it counted
+        try:
+            await self._deliver(message)
+        except OSError:
+            permit.settle(IGNORED)
+            raise
+
+
+def _content_type(start: Any) -> str:
+    start["headers"] = headers = list(start.get("headers", ()))  # it may be an iterator
+    return next((v.decode("latin-1") for name, v in headers if name.lower() == b"content-type"), "")

@@ -1,0 +1,115 @@
+"""The options that all four adapters take, checked once."""
+
+from collections.abc import Callable, Mapping
+from types import EllipsisType
+from typing import Any, TypedDict
+
+from .._core import checks
+from .._core.errors import BreakerError
+from .._core.events import log
+from .._registry import config
+from .._registry.family import Family
+from .._registry.registry import Registry, UnknownBreakerError
+from .routes import Routes
+
+STATUS_PATH = "/_breakers"
+ANY = "*"
+
+
+class AdapterKeywords(TypedDict, total=False):
+    """The options besides `fallbacks`, whose type depends on the adapter."""
+
+    routes: Mapping[str, str] | None
+    status_path: str | None
+    token: str | None
+    private: bool | None
+
+
+class AdapterOptions:
+    def __init__(
+        self,
+        registry: Registry,
+        fallbacks: Mapping[str, Callable[..., Any]] | None,
+        all_registered: bool = True,
+        /,
+        *,
+        routes: Mapping[str, str] | None = None,
+        status_path: str | EllipsisType | None = ...,
+        token: str | None = None,
+        private: bool | None = None,
+        **unknown: object,
+    ) -> None:
+        for option in unknown:
+            hint = checks.nearest(option, ["fallbacks", *AdapterKeywords.__annotations__])
+            raise TypeError(f"there is no option {option!r}; {hint}")
+        if not isinstance(registry, Registry):
+            raise TypeError(f"registry takes a recloser.Registry, not {registry!r}")
+        self.registry = registry
+        self._fallbacks: dict[str, Callable[..., Any]] = {}
+        for name, fallback in as_dict("fallbacks", fallbacks).items():
+            self.add_fallback(name, fallback)
+        gates = {}
+        for route, name in as_dict("routes", routes).items():
+            self._check_name("routes", name)
+            if isinstance(registry._entry(name), Family):
+                raise TypeError(f"routes: {name!r} is a family, and a route has no key for it")
+            gates[route] = registry[name]._gate
+        self.routes = Routes(gates) if gates else None
+        if status_path is ...:
+            typed = config.variable("RECLOSER_STATUS_PATH") or STATUS_PATH
+            status_path = config.status_path("RECLOSER_STATUS_PATH", typed)
+        if private is None:
+            private = config.flag("RECLOSER_PRIVATE", config.variable("RECLOSER_PRIVATE"))
+        self.status_path, self.private = status_path, private
+        self.token = None if status_path is None else _checked_token(status_path, token, private)
+        if all_registered:
+            registry._report_strays()
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        """Every path that is the status route's, or guarded, starts with one of these."""
+        status = (self.status_path.rstrip("/"),) if self.status_path else ()
+        return status + (self.routes.prefixes if self.routes else ())
+
+    def add_fallback(self, name: str, fallback: Callable[..., Any]) -> None:
+        if name != ANY:
+            self._check_name("fallbacks", name)
+        if not callable(fallback):
+            raise TypeError(f"the fallback for {name!r} must be a function, not {fallback!r}")
+        self._fallbacks[name] = fallback
+
+    def take_fallback(self, error: BreakerError) -> Callable[..., Any] | None:
+        """The fallback for this error, if there is one. Listeners are told that it runs."""
+        fallback = self._fallbacks.get(error.name, self._fallbacks.get(ANY))
+        if fallback is not None and error.name in self.registry:
+            self.registry[error.name]._gate.fell_back(error)
+        return fallback
+
+    def _check_name(self, option: str, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"{option} takes a breaker's name, not {name!r}")
+        try:
+            self.registry._entry(name)
+        except UnknownBreakerError as error:
+            raise ValueError(f"{option}: {error}") from None
+
+
+def _checked_token(path: object, token: str | None, private: bool) -> str | None:
+    if not (isinstance(path, str) and path.startswith("/") and path.strip("/")):
+        raise ValueError(f"status_path takes a path such as '/_breakers', or None, not {path!r}")
+    if token is not None and not isinstance(token, str):
+        raise TypeError(f"token takes text, not {type(token).__name__}")
+    token = config.variable("RECLOSER_TOKEN") if token is None else token.strip()
+    if checks.flag("private", private) and not token:
+        raise ValueError("a private status needs a token: pass token=, or set RECLOSER_TOKEN")
+    return token
+
+
+def as_dict(option: str, given: object) -> dict[Any, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{option} takes a dict, not {given!r}")
+    return dict(given or {})
+
+
+def log_broken_fallback(error: BreakerError) -> None:
+    log.exception("The fallback for breaker %r raised", error.name)

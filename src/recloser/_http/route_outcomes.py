@@ -1,0 +1,36 @@
+"""What the response of a guarded route says about the dependency."""
+
+from .._core.outcomes import FAILURE, IGNORED, SUCCESS
+from .._core.permit import Permit
+from .replies import breaker_error
+
+
+def responded(permit: Permit, status: int, handled: BaseException | None = None) -> None:
+    """Judge a route by its status. Below 400 the verdict waits for the body's end.
+
+    Args:
+        handled: The exception that an error handler made this response of. It is judged as if it
+            had got out, so that `ignore` holds under a catch-all handler too.
+    """
+    permit.answered()
+    if handled is not None and _is_the_cause(handled, status):
+        permit.raised(handled)
+    elif status == 503 and permit.saw_rejection:
+        permit.settle(IGNORED)
+    elif status >= 400:
+        permit.settle(FAILURE if status >= 500 else SUCCESS)
+
+
+def _is_the_cause(handled: BaseException, status: int) -> bool:
+    """A framework's `HTTPException` is no cause: it is the response, spelt another way."""
+    is_response = status in (getattr(handled, "status_code", None), getattr(handled, "code", None))
+    return bool(breaker_error(handled)) or (status >= 500 and not is_response)
+
+
+def is_endless(content_type: str) -> bool:
+    """Whether a probe is to end at this body's first chunk.
+
+    An event stream ends only when its client leaves, which is ignored. A breaker whose probes
+    waited for that would never close.
+    """
+    return content_type.lower().startswith("text/event-stream")

@@ -1,0 +1,132 @@
+"""A guarded route: the app's whole response as one call through a breaker."""
+
+import contextvars
+import io
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from ..._core.calling.helper_thread import run_blocking
+from ..._core.gate import Gate
+from ..._core.nesting import innermost
+from ..._core.outcomes import IGNORED, SUCCESS
+from ..._core.permit import Permit
+from .. import route_outcomes
+from .response_tracker import Headers, ResponseTracker, close
+
+T = TypeVar("T")
+
+
+class GuardedRoute(ResponseTracker):
+    """A request that a gate must admit. The call ends with the response's body."""
+
+    _given_up = False
+
+    def __init__(self, environ: WSGIEnvironment, start_response: StartResponse, gate: Gate) -> None:
+        super().__init__(environ, start_response)
+        self._gate = gate
+        # An app that has timed out runs on, and may begin to write just as the 504 goes.
+        self._lock = threading.Lock()
+
+    def run(self, app: WSGIApplication) -> Iterable[bytes]:
+        permit = self._permit = self._gate.admit()
+        context = None
+        if permit.settings.call_timeout is not None:
+            # A generator that begins on the helper thread has to go on in the same context. It
+            # is not the thread's own, which the thread may not have left when the body is pulled.
+            context = contextvars.copy_context()
+            context.run(permit.enter)
+        try:
+            body: Iterable[bytes] = run_blocking(
+                permit,
+                lambda: _run(context, self._begin, app),
+                discard=partial(_run, context, close),
+            )
+            status, headers = self._commit(body)
+        except BaseException as error:
+            with self._lock:
+                self._given_up = True
+            permit.raised(error)
+            raise
+        route_outcomes.responded(permit, int(status[:3]))
+        if isinstance(body, list | tuple) or self._is_file(body):
+            permit.settle(SUCCESS)
+            return body
+        content_type = next((v for name, v in headers if name.lower() == "content-type"), "")
+        return GuardedBody(body, permit, content_type, context)
+
+    def _is_file(self, body: object) -> bool:
+        """A server knows its file wrapper by its class, and without that cannot use sendfile."""
+        wrapper = self._environ.get("wsgi.file_wrapper")
+        is_wrapper = isinstance(wrapper, type) and isinstance(body, wrapper)
+        return is_wrapper or hasattr(body, "filelike") or isinstance(body, io.IOBase)
+
+    def _capture(
+        self, status: str, headers: Headers, exc_info: Any = None
+    ) -> Callable[[bytes], object]:
+        return self._write_now if self._given_up else super()._capture(status, headers, exc_info)
+
+    def _write_now(self, data: bytes) -> None:
+        with self._lock:
+            if self._given_up:
+                raise ConnectionAbortedError("the request has timed out")
+            self._commit(())
+        try:
+            self._write(data)
+        except OSError:
+            self._permit.settle(IGNORED)  # the client has left
+            raise
+
+
+class GuardedBody:
+    """A streamed body that settles its route's permit. One that is left unfinished is ignored."""
+
+    def __init__(
+        self,
+        body: Iterable[Any],
+        permit: Permit,
+        content_type: str,
+        context: contextvars.Context | None = None,
+    ) -> None:
+        self._body, self._permit, self._context = body, permit, context
+        self._ends_at_first_chunk = permit.lease is not None and route_outcomes.is_endless(
+            content_type
+        )
+        self._chunks: Iterator[bytes] | None = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
+        return _run(self._context, self._pull)
+
+    def _pull(self) -> bytes:
+        token = innermost.set(self._permit)
+        try:
+            if self._chunks is None:
+                self._chunks = iter(self._body)
+            chunk = next(self._chunks)
+        except StopIteration:
+            self._permit.settle(SUCCESS)
+            raise
+        except BaseException as error:
+            self._permit.raised(error)
+            raise
+        finally:
+            innermost.reset(token)
+        if self._ends_at_first_chunk:
+            self._permit.settle(SUCCESS)
+        return chunk
+
+    def close(self) -> None:
+        self._permit.settle(IGNORED)
+        _run(self._context, close, self._body)
+
+    def __del__(self) -> None:
+        self._permit.settle(IGNORED)
+
+
+def _run(context: contextvars.Context | None, work: Callable[..., T], *arguments: object) -> T:
+    return work(*arguments) if context is None else context.run(work, *arguments)

@@ -1,0 +1,38 @@
+"""What the middleware sends in the app's place: a refusal or a fallback."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from ..._core.errors import BreakerError
+from ..options import AdapterOptions, log_broken_fallback
+from ..replies import Reply, fallback_headers, refusal
+from .response_tracker import Headers, ResponseTracker
+
+Fallback = Callable[[WSGIEnvironment, BreakerError], WSGIApplication]
+
+
+def refuse(
+    options: AdapterOptions,
+    error: BreakerError,
+    environ: WSGIEnvironment,
+    start_response: StartResponse,
+) -> Iterable[bytes]:
+    def start(status: str, headers: Headers, exc_info: Any = None) -> Callable[[bytes], object]:
+        more = fallback_headers(error, int(status[:3]), [name for name, _ in headers])
+        return start_response(status, [*headers, *more], *((exc_info,) if exc_info else ()))
+
+    if fallback := options.take_fallback(error):
+        tracker = ResponseTracker(environ, start)
+        try:
+            return tracker.run(fallback(environ, error))
+        except Exception:
+            if tracker.committed:
+                raise
+            log_broken_fallback(error)
+    return send_reply(refusal(error).to(environ["REQUEST_METHOD"]), start_response)
+
+
+def send_reply(reply: Reply, start_response: StartResponse) -> Iterable[bytes]:
+    start_response(reply.status_line, reply.headers)
+    return [reply.body]

@@ -1,0 +1,134 @@
+"""From what the user wrote as `store` to the store itself."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, cast
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from .. import servers
+from .protocol import Store
+
+_FORMS = "memory://, sqlite:///path, redis://, rediss://, unix:// or a redis-py client"
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where to share.
+
+    Attributes:
+        open: Gives this process's store for a namespace, or None if it should not share.
+        private: Whether it belongs to one server, so that nothing else can be meant to use it.
+    """
+
+    kind: str
+    scope: str
+    open: Callable[[str], Store | None] = field(repr=False)
+    private: bool = False
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    def explain(self, error: Exception) -> str:
+        """An error of the store, fit for the log."""
+        text = f"{type(error).__name__}: {error}"
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        return text
+
+
+MEMORY = Location("memory", "process", lambda namespace: None)
+
+
+def locate(store: object) -> Location:
+    """Check a `store` value. No error repeats it, because it may hold a password."""
+    if store is None or (isinstance(store, str) and not store.strip()):
+        return Location("sqlite", "host", _open_servers_file, private=True)
+    if not isinstance(store, str):
+        return _redis_client(store)
+    scheme, separator, rest = store.strip().partition("://")
+    scheme = scheme.lower()
+    if scheme == "memory" and not rest:
+        return MEMORY
+    if separator and scheme == "sqlite":
+        path = _sqlite_path(unquote(rest))
+        return Location("sqlite", "host", partial(_open_file, lambda: path))
+    if separator and scheme in ("redis", "rediss", "unix"):
+        return _redis_url(f"{scheme}://{rest}")
+    named = f", not {scheme}://" if separator and re.fullmatch(r"[a-z+]{1,20}", scheme) else ""
+    raise ValueError(f"store takes {_FORMS}{named}")
+
+
+def _sqlite_path(rest: str) -> Path:
+    if not rest.strip("/") or ":memory:" in rest:
+        raise ValueError("store needs a file after sqlite://, as in sqlite:///run/shop/breakers.db")
+    # As SQLAlchemy's users write them, sqlite:///breakers.db and sqlite:///./x/y.db are relative.
+    if re.fullmatch(r"/([^/]+|\.\.?/.*)", rest):
+        rest = rest[1:]
+    return Path(re.sub("^/+", "/", rest)).absolute()
+
+
+class _Unavailable:
+    """A store whose every use fails, so that it is reported like any other that is down."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __getattr__(self, method: str) -> NoReturn:
+        raise self._error.with_traceback(None)
+
+
+def _open_file(find: Callable[[], Path], namespace: str) -> Store:
+    try:
+        from .sqlite import SQLiteStore
+    except ImportError as error:  # a Python built without SQLite
+        return cast("Store", _Unavailable(error))
+    return SQLiteStore(find, namespace)
+
+
+def _open_servers_file(namespace: str) -> Store | None:
+    master = servers.master_pid()
+    return None if master is None else _open_file(partial(servers.file_of, master), namespace)
+
+
+def _redis_url(url: str) -> Location:
+    from . import redis
+
+    try:
+        parts = urlsplit(url)
+        stray = parts.scheme != "unix" and "@" in parts.path + parts.fragment
+        if not stray:
+            redis.connect(url).connection_pool.make_connection()
+    except Exception:
+        stray = True
+    if stray:
+        raise ValueError(
+            "store is not a valid Redis URL; the form is redis://user:password@host:6379/0, "
+            "with any @ / # ? or % in the password percent-encoded"
+        )
+    written = parts.password or ""
+    secrets = (written, unquote(written), *parse_qs(parts.query).get("password", ()))
+    return Location(
+        "redis",
+        "fleet",
+        lambda namespace: redis.RedisStore(redis.connect(url), namespace, owned=True),
+        secrets=tuple(filter(None, secrets)),
+    )
+
+
+def _redis_client(client: object) -> Location:
+    if any(kind.__module__.partition(".")[0] == "redis" for kind in type(client).__mro__):
+        from . import redis
+
+        if redis.is_client(client):
+            password = client.get_connection_kwargs().get("password")  # type: ignore[attr-defined]
+            return Location(
+                "redis",
+                "fleet",
+                partial(redis.RedisStore, client, owned=False),
+                secrets=(password,) if password and isinstance(password, str) else (),
+            )
+    raise TypeError(
+        f"store takes {_FORMS} (a blocking one, even in an async app), "
+        f"not {type(client).__module__}.{type(client).__qualname__}"
+    )

@@ -1,0 +1,1 @@
+"""The status route: its document, controls, metrics and dashboard."""

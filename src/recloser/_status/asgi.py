@@ -1,0 +1,42 @@
+"""The status route, served through ASGI."""
+
+from typing import Any
+
+from .._core.replication import Wait
+from .._http.asgi.refusals import send_reply
+from .._http.asgi.response_tracker import Receive, Send
+from .route import Request, StatusRoute
+
+
+async def serve_status(
+    route: StatusRoute, path: str, scope: Any, receive: Receive, send: Send
+) -> None:
+    headers = {name.lower(): value.decode("latin-1") for name, value in scope.get("headers", ())}
+    request = Request(
+        method=scope["method"],
+        path=path,
+        query=scope.get("query_string", b"").decode("latin-1"),
+        accept=headers.get(b"accept", ""),
+        authorization=headers.get(b"authorization", ""),
+        content_length=headers.get(b"content-length", ""),
+    )
+    conversation = route.answer(request)
+    try:
+        need = next(conversation)
+        while True:
+            if isinstance(need, Wait):
+                await need.sleep()
+                need = conversation.send(b"")
+            else:
+                need = conversation.send(await _read(receive, need))
+    except StopIteration as stop:
+        reply = stop.value
+    await send_reply(reply, send)
+
+
+async def _read(receive: Receive, size: int) -> bytes:
+    body, more = b"", True
+    while more and len(body) < size:
+        message = await receive()
+        body, more = body + message.get("body", b""), message.get("more_body")
+    return body

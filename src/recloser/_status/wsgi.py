@@ -1,0 +1,41 @@
+"""The status route, served through WSGI."""
+
+from collections.abc import Iterable
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from .._core.replication import Wait
+from .._http.wsgi.refusals import send_reply
+from .route import Request, StatusRoute
+
+
+def path_of(environ: WSGIEnvironment) -> str:
+    """The path within the app, as text. WSGI gives its UTF-8 bytes as latin-1."""
+    path: str = environ.get("PATH_INFO", "")
+    return path if path.isascii() else path.encode("latin-1", "replace").decode(errors="replace")
+
+
+def serve_status(
+    route: StatusRoute, environ: WSGIEnvironment, start_response: StartResponse
+) -> Iterable[bytes]:
+    request = Request(
+        method=environ["REQUEST_METHOD"],
+        path=path_of(environ),
+        query=environ.get("QUERY_STRING", ""),
+        accept=environ.get("HTTP_ACCEPT", ""),
+        authorization=environ.get("HTTP_AUTHORIZATION", ""),
+        content_length=environ.get("CONTENT_LENGTH", ""),
+    )
+    # With neither, a read would wait for ever for a body that has no end.
+    can_read = request.content_length.strip() or environ.get("wsgi.input_terminated")
+    conversation = route.answer(request)
+    try:
+        need = next(conversation)
+        while True:
+            if isinstance(need, Wait):
+                need.block()
+                need = conversation.send(b"")
+            else:
+                need = conversation.send(environ["wsgi.input"].read(need) if can_read else b"")
+    except StopIteration as stop:
+        reply = stop.value
+    return send_reply(reply, start_response)

@@ -1,0 +1,94 @@
+"""The commands and their options."""
+
+import json
+import sys
+
+import click
+
+from .._registry import config
+from ._display import keep_showing, new_console, notes_on, report
+from ._errors import CommandError, Exit, printable
+from ._remote import Remote
+
+_EXIT_OF_STATUS = {"ok": Exit.OK, "degraded": Exit.DEGRADED, "down": Exit.DOWN}
+
+
+def duration(text: str) -> float:
+    return config.seconds("it", str(text))
+
+
+_timeout = click.option(
+    "--timeout", type=duration, default="5s", show_default=True, help="The wait for an answer."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print the server's answer as JSON.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="recloser")
+def main() -> None:
+    """See and control the circuit breakers of a running app.
+
+    URL is the app's, such as localhost:8000, or its status route's. The token is taken from
+    RECLOSER_TOKEN.
+
+    \b
+    Exit codes:
+      0  done; for status, all is closed   4  no answer, or not Recloser's
+      1  status is degraded                5  token missing or refused
+      2  a mistake in the command          6  no such breaker
+      3  status is down                    7  the order reached one worker only
+    """
+
+
+@main.command()
+@click.argument("url")
+@click.argument("name", required=False)
+@_json
+@click.option("--watch", "-w", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@click.option(
+    "--interval", type=duration, default="1s", show_default=True, help="How often, with --watch."
+)
+@_timeout
+def status(
+    url: str, name: str | None, as_json: bool, watch: bool, interval: float, timeout: float
+) -> None:
+    """Show every breaker, trouble first, or the one named."""
+    remote = Remote(url, timeout)
+    name = name or remote.name
+    if watch:
+        keep_showing(lambda: remote.read(name), interval, as_json=as_json)
+        return
+    document = remote.read(name)
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        new_console().print(report(document))
+    sys.exit(_EXIT_OF_STATUS.get(document["status"], Exit.DEGRADED))
+
+
+def _add_order(action: str, summary: str, *, lasts: bool) -> None:
+    @click.argument("url")
+    @click.argument("name")
+    @click.option("--reason", "-r", help="Why, for the log and the other operators.")
+    @_json
+    @_timeout
+    def command(url: str, name: str, as_json: bool, timeout: float, **fields: object) -> None:
+        if not name:
+            raise click.BadParameter("it is empty", param_hint="NAME")
+        answer = Remote(url, timeout).order(name, {"action": action, **fields})
+        state = notes_on(answer)[0] if answer["override"] else answer["state"]
+        click.echo(json.dumps(answer, indent=2) if as_json else printable(f"{name} is {state}."))
+        if not answer["shared"] and answer["store"]["kind"] != "memory":
+            raise CommandError(Exit.NOT_SHARED, answer["detail"])
+        if not as_json:
+            click.echo(printable(answer["detail"]))
+
+    if lasts:
+        described = "How long, such as 30s or 5m. Left out, until reset."
+        click.option("--duration", "--for", "-d", type=duration, help=described)(command)
+    main.command(action, help=summary)(command)
+
+
+_add_order("open", "Force a breaker open: reject every call.", lasts=True)
+_add_order("close", "Force a breaker closed: let calls through, however they end.", lasts=True)
+_add_order("reset", "Lift an override, close, and forget past failures.", lasts=False)

@@ -1,0 +1,124 @@
+"""Showing the status in a terminal."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+import click
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from .._status.document import Document
+from ._errors import CommandError, Exit, printable
+
+_STYLES = {"closed": "green", "half_open": "yellow", "open": "bold red"}
+
+
+def _text(text: object, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def report(document: Document) -> RenderableType:
+    store, workers = document["store"], document["workers"]
+    heading = _text(document["status"], "bold green" if document["status"] == "ok" else "bold red")
+    covers = f"scope {document['scope']}, {workers} worker{'s' * (workers != 1)}"
+    lines = [Text.assemble(heading, "  ", _text(f"{covers}, {store['kind']} store", "dim"))]
+    if not store["healthy"]:
+        lines.append(Text("The store cannot be used: these figures are one worker's.", "yellow"))
+    breakers = document["breakers"] if "breakers" in document else {document["name"]: document}
+    if not breakers:
+        return Group(*lines, Text("No breaker is registered."))
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("BREAKER", overflow="fold")
+    table.add_column("STATE", no_wrap=True)
+    for column in ("SUCCESS", "FAILURE", "REJECTED", "FAILING", "P99"):
+        table.add_column(column, justify="right", no_wrap=True)
+    notes = []
+    for name, breaker in sorted(breakers.items(), key=lambda pair: (_rank(pair[1]), pair[0])):
+        calls, rate, p99 = breaker["calls"], breaker["failure_rate"], breaker["latency"]["p99"]
+        table.add_row(
+            _text(name),
+            _state(breaker),
+            *(f"{calls[outcome]:,}" for outcome in ("success", "failure", "rejected")),
+            "-" if rate is None else f"{rate:.1%}",
+            "-" if p99 is None else _span(p99),
+        )
+        if note := "; ".join(notes_on(breaker)):
+            notes.append(Text.assemble(_text(name, "bold"), ": ", _text(note)))
+    return Group(*lines, "", table, *([""] if notes else []), *notes)
+
+
+def _state(breaker: Document) -> Text:
+    state, family = breaker["state"], breaker.get("family")
+    if state == "closed" and family and family["tripped"]:
+        return _text(f"{family['tripped']:,} of {family['keys']:,} tripped", "yellow")
+    return _text(state.replace("_", "-"), _STYLES.get(state, ""))
+
+
+def _rank(breaker: Document) -> int:
+    if breaker["state"] != "closed" or breaker.get("family", {}).get("tripped"):
+        return 0
+    return 1 if breaker["override"] else 2
+
+
+def notes_on(breaker: Document) -> list[str]:
+    notes = []
+    if breaker["override"]:
+        left = breaker.get("override_ends_in")
+        term = "until reset" if left is None else f"for another {_span(math.ceil(left))}"
+        reason = f" ({breaker['reason']})" if breaker.get("reason") else ""
+        notes.append(f"forced {breaker['override']} {term}{reason}")
+    elif breaker["state"] != "closed":
+        wait, error = breaker["retry_after"], breaker["last_error"]
+        notes.append(breaker["cause"])
+        notes.append(error and f"last error {error}")
+        notes.append("probing" if wait is None else f"next probe in {_span(math.ceil(wait))}")
+    if breaker.get("shadow"):
+        notes.append(f"shadow mode, would have rejected {breaker['would_reject']:,}")
+    if family := breaker.get("family"):
+        notes.append(f"{family['tripped']:,} of {family['keys']:,} keys tripped")
+    return [note for note in notes if note]
+
+
+def _span(seconds: float) -> str:
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def keep_showing(read: Callable[[], Document], interval: float, *, as_json: bool) -> None:
+    """Show the status until interrupted. It outlasts a server that goes away for a while."""
+    console = new_console()
+    live = Live(console=console, auto_refresh=False) if console.is_terminal else None
+    with suppress(KeyboardInterrupt), live if live and not as_json else nullcontext():
+        while True:
+            try:
+                document = read()
+            except CommandError as error:
+                if error.code is not Exit.UNREACHABLE:
+                    raise
+                document = {"status": "unreachable", "detail": error.message}
+            if as_json:
+                click.echo(json.dumps(document))
+            else:
+                lost = document["status"] == "unreachable"
+                shown = Text(document["detail"], "bold red") if lost else report(document)
+                frame = Group(Text(time.strftime("%H:%M:%S"), "dim"), shown)
+                if live:
+                    live.update(frame, refresh=True)
+                else:
+                    console.print(frame, "")
+            time.sleep(interval)
+
+
+def new_console() -> Console:
+    # In a pipe a breaker stays on one line, however long its name.
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 1000)

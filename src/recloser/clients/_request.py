@@ -1,0 +1,250 @@
+"""One request, with its redirects, auth flow and retries: the same for every client."""
+
+import sys
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._core.breaker import CircuitBreaker
+from .._core.calling.retry import Attempts
+from .._core.calling.timeouts import Deadline
+from .._core.errors import REJECTIONS, BreakerError, BulkheadFullError, CallTimeoutError
+from .._core.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result, judge_status
+from .._core.permit import Permit
+from .._registry.family import LONGEST_KEY, Family
+from ._deadline import RequestDeadline
+from ._errors import blend
+
+Breaker = CircuitBreaker | Family
+
+IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
+_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A client library's kinds of error.
+
+    Attributes:
+        refusal: What a rejection also is.
+        timeout: What a `CallTimeoutError` also is.
+        status: What `raise_for_status` raises.
+        faults: Those that say something about the dependency.
+        mistakes: Those among them that are the caller's doing after all.
+    """
+
+    refusal: type[Exception]
+    timeout: type[Exception]
+    status: type[Exception]
+    faults: tuple[type[Exception], ...]
+    mistakes: tuple[type[Exception], ...]
+
+
+def origin(url: object) -> str:
+    """A family's key for a URL. A bad URL gets one too, and its client then refuses it."""
+    try:
+        parts = urlsplit(str(url))
+        host, port = parts.hostname or "", parts.port or _PORTS.get(parts.scheme)
+    except ValueError:
+        return "invalid"
+    host = f"[{host}]" if ":" in host else host
+    return f"{parts.scheme}://{host}{f':{port}' if port else ''}"[:LONGEST_KEY]
+
+
+class GuardedRequest(ABC):
+    """Sends a request through a breaker and judges how it ends. An adapter fills in its client.
+
+    Attributes:
+        permit: The permit of the latest attempt.
+        deadline: That attempt's deadline.
+        request: The client's own request, for our errors to carry as the client's do.
+        replayable: Whether the body can be sent again.
+    """
+
+    errors: Errors
+    permit: Permit
+    deadline: RequestDeadline
+    request: Any = None
+    replayable: bool
+
+    def __init__(
+        self, breaker: Breaker, method: str, url: object, send: Callable[..., Any]
+    ) -> None:
+        self.gate = (breaker[origin(url)] if isinstance(breaker, Family) else breaker)._gate
+        self.method, self.send = method.upper(), send
+
+    # What an adapter says about its client
+
+    @abstractmethod
+    def follow(self, response: Any) -> Any:
+        """Give the caller's response, and see that `finish` or `broke` hears how its body ends."""
+
+    def status_of(self, response: Any) -> int:
+        return int(response.status_code)
+
+    def response_in(self, error: BaseException) -> Any:
+        """The response, if a hook raised `error` because of its status."""
+        if isinstance(error, self.errors.faults) and not isinstance(error, self.errors.status):
+            return None
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        return response if hasattr(response, "status_code") else None
+
+    def sockets_keep_time(self) -> bool:
+        """Whether every wait of a blocking client is on a socket that obeys the deadline."""
+        return False
+
+    async def send_async(self) -> Any:
+        return await self.send()
+
+    async def discard_async(self, response: Any) -> None:
+        response.close()
+
+    # Judging
+
+    def judge_response(self, response: Any) -> Outcome:
+        if self.permit.settings.fail_if is not None:
+            return judge_result(self.permit.settings, response)
+        return judge_status(self.status_of(response))
+
+    def judge_error(self, error: BaseException) -> Outcome:
+        settings, errors = self.permit.settings, self.errors
+        if (
+            isinstance(error, errors.mistakes)
+            or (outcome := judge_error(settings, error)) is IGNORED
+        ):
+            return IGNORED
+        if (response := self.response_in(error)) is not None:
+            return self.judge_response(response)
+        # An error from the caller's own hook or body counts only if `fail_on` asks for it.
+        is_fault = isinstance(error, (*errors.faults, ConnectionError, TimeoutError))
+        return outcome if is_fault or "fail_on" in settings.given else IGNORED
+
+    def broke(self, error: BaseException) -> None:
+        if isinstance(error, GeneratorExit):
+            self.finish()
+        elif not self.permit.done:
+            self.permit.settle(self.judge_error(error), error)
+
+    def finish(self) -> None:
+        """The body has ended, or the caller has had as much of it as it wants."""
+        self.permit.settle(SUCCESS)
+
+    def closed(self) -> None:
+        """The caller has closed the response, perhaps because it was made to give up."""
+        cause = sys.exception()
+        cancelled = not isinstance(cause, Exception | GeneratorExit | None)
+        self.permit.settle(IGNORED if cancelled or isinstance(cause, TimeoutError) else SUCCESS)
+
+    def tie_to(self, body: object) -> None:
+        """Give the permit back if the caller drops `body` without closing it."""
+        weakref.finalize(body, self.permit.settle, IGNORED).atexit = False
+
+    def _answered(self, response: Any) -> Any:
+        if (outcome := self.judge_response(response)) is not SUCCESS:
+            self.permit.settle(outcome, response)
+        elif self.status_of(response) == 101:  # what follows is another protocol, not a body
+            self.finish()
+        return self.follow(response)
+
+    # Calling
+
+    def call(self) -> Any:
+        try:
+            attempts = Attempts(self.gate.admit())
+        except REJECTIONS as error:
+            raise self._refusal(error) from None
+        stale = None
+        while True:
+            try:
+                response = self._attempt(attempts.permit, stale)
+            except Exception:
+                if not (self._repeatable and attempts.again()):
+                    raise
+                stale = None
+                continue
+            try:
+                if not (self._repeatable and attempts.again()):
+                    return response
+            except BaseException:
+                response.close()
+                raise
+            stale = response
+
+    async def call_async(self) -> Any:
+        try:
+            attempts = Attempts(await self.gate.admit_async())
+        except REJECTIONS as error:
+            raise self._refusal(error) from None
+        stale = None
+        while True:
+            try:
+                response = await self._attempt_async(attempts.permit, stale)
+            except Exception:
+                if not (self._repeatable and await attempts.again_async()):
+                    raise
+                stale = None
+                continue
+            try:
+                if not (self._repeatable and await attempts.again_async()):
+                    return response
+            except BaseException:
+                await self.discard_async(response)
+                raise
+            stale = response
+
+    def _attempt(self, permit: Permit, stale: Any) -> Any:
+        deadline = self._begin(permit)
+        try:
+            if stale is not None:
+                stale.close()
+            with deadline.in_force():
+                if deadline.left() is None or self.sockets_keep_time():
+                    response = self.send()
+                else:
+                    response = deadline.on_helper(self.send, lambda late: late.close())
+            if deadline.left() == 0:
+                response.close()
+                raise permit.timed_out(deadline.error)
+            return self._answered(response)
+        except BaseException as error:
+            if permit.done and isinstance(error, BulkheadFullError):  # out of helper threads
+                raise self._refusal(error) from None
+            told = permit.done and isinstance(error, CallTimeoutError)
+            if deadline.left() == 0 and isinstance(error, Exception) and not told:
+                raise permit.timed_out(deadline.error) from error
+            self.broke(error)
+            raise
+
+    async def _attempt_async(self, permit: Permit, stale: Any) -> Any:
+        deadline = self._begin(permit)
+        response = None
+        try:
+            if stale is not None:
+                await self.discard_async(stale)
+            with (
+                Deadline(permit, permit.settings.call_timeout, deadline.error),
+                deadline.in_force(),
+            ):
+                response = await self.send_async()
+            return self._answered(response)
+        except BaseException as error:
+            self.broke(error)
+            if response is not None:
+                await self.discard_async(response)
+            raise
+
+    @property
+    def _repeatable(self) -> bool:
+        return self.method in IDEMPOTENT and self.replayable
+
+    def _begin(self, permit: Permit) -> RequestDeadline:
+        dress = partial(blend, theirs=self.errors.timeout, request=self.request)
+        self.permit, self.deadline = permit, RequestDeadline(permit, dress)
+        return self.deadline
+
+    def _refusal(self, error: BreakerError) -> BreakerError:
+        return blend(error, self.errors.refusal, self.request)
