@@ -5,6 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+from harness.postgres import find_programs, serve_postgres
 from harness.servers import serve_redis
 from recloser import Registry
 from recloser.testing import ManualClock
@@ -44,16 +45,22 @@ def interruptible():
     signal.signal(signal.SIGINT, before)
 
 
+def required(name, found):
+    """Without a program that pip cannot install, a test is skipped, or in CI fails."""
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
+
+
 @pytest.fixture(scope="session")
 def program():
-    """Finds a program that pip cannot install. Without it the test is skipped, or in CI fails."""
+    return lambda name: required(name, shutil.which(name))
 
-    def find(name):
-        if (path := shutil.which(name)) is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-        return path
 
-    return find
+@pytest.fixture(scope="session")
+def postgres():
+    with serve_postgres(required("PostgreSQL", find_programs())) as server:
+        yield server
 
 
 @pytest.fixture
