@@ -24,6 +24,8 @@ COMMANDS = {
     "gunicorn-threads": _GUNICORN + " --threads 8",
     "gunicorn-preload": _GUNICORN + " --preload",
     "gunicorn-gevent": _GUNICORN + " --worker-class gevent",
+    "uwsgi": "uwsgi --http-socket {host}:{port} --processes {workers} --threads 4 --master "
+    "--die-on-term --need-app --disable-logging",
     "uvicorn": "uvicorn --host {host} --port {port} --workers {workers} --no-access-log",
     "hypercorn": "hypercorn --bind {host}:{port} --workers {workers}",
     "granian-asgi": _GRANIAN + " asgi",
@@ -118,6 +120,8 @@ def serve(
     port = port or free_port()
     words = COMMANDS[kind].format(host=HOST, port=port, workers=workers).split()
     command = [sys.executable, "-m", *words, *arguments, app]
+    if words[0] == "uwsgi":  # a program of its own, with Python inside
+        command = [str(Path(sys.executable).with_name("uwsgi")), *words[1:], *arguments, "-w", app]
     with Server(command, port, env or {}, cwd).running() as server:
         yield server
 

@@ -15,6 +15,7 @@ from ._http import route_outcomes
 from ._http.options import AdapterKeywords, AdapterOptions, as_dict, log_broken_fallback
 from ._http.replies import breaker_error, fallback_headers, refusal
 from ._http.routes import Routes
+from ._http.wsgi.environ import lend
 from ._http.wsgi.guarded_route import GuardedBody
 from ._registry import config
 from ._registry.registry import Registry
@@ -175,6 +176,8 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
         if (gate := routes.match(current.path)) is None:
             return dispatch()
         permit = current.environ[_PERMIT] = gate.admit()
+        if permit.settings.call_timeout is not None:
+            lend(current.environ)
         try:
             return run_blocking(permit, dispatch, discard=_close_unsent)
         except ClientDisconnected:

@@ -2,6 +2,7 @@
 
 import contextvars
 import io
+import queue
 import sys
 import threading
 from functools import wraps
@@ -207,3 +208,23 @@ def test_around_flask_it_refuses_and_names_the_extension(registry, inner):
 def test_the_registry_must_be_one(db):
     with pytest.raises(TypeError, match=r"registry takes a recloser\.Registry"):
         CircuitBreakerMiddleware(as_wsgi(Page()), db)
+
+
+def test_an_app_that_has_timed_out_cannot_read_the_next_request(registry):
+    registry.register("dep", call_timeout=0.2)
+    answered, seen = threading.Event(), queue.SimpleQueue()
+
+    def app(environ, start_response):
+        seen.put(environ["wsgi.input"].read(4))
+        answered.wait(30)
+        try:
+            seen.put(environ["wsgi.input"].read())
+        except OSError as error:
+            seen.put(type(error))
+        start_response("200 OK", [])
+        return []
+
+    environ = {"PATH_INFO": "/", "REQUEST_METHOD": "POST", "wsgi.input": io.BytesIO(b"bodyGET /")}
+    CircuitBreakerMiddleware(app, registry, routes={"/": "dep"})(environ, lambda *_: None)
+    answered.set()
+    assert [seen.get(timeout=30) for _ in range(2)] == [b"body", ConnectionAbortedError]

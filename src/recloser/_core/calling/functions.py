@@ -1,11 +1,13 @@
 """Guarding functions and coroutine functions."""
 
 import inspect
+import re
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from .. import event_loops
 from ..gate import Gate
 from ..nesting import enclosures
 from ..outcomes import IGNORED
@@ -15,6 +17,8 @@ from .retry import Attempts
 from .timeouts import Deadline
 
 Function = Callable[..., Any]
+
+_ASYNC_MODULE = re.compile(r"\b(aio|asyncio\b)")
 
 # The types of result that are known not to be awaitable: a look-up here is the cheapest test.
 _plain_types: set[type] = set()
@@ -75,11 +79,21 @@ def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
     return guarded
 
 
-def _call(permit: Permit, work: Function) -> Any:
+def _makes_awaitables(fn: Function) -> bool:
+    """Whether this is part of an asyncio client, such as a stub of `grpc.aio`, on its loop."""
+    module = type(getattr(fn, "__self__", fn)).__module__
+    return bool(_ASYNC_MODULE.search(module)) and event_loops.on_event_loop()
+
+
+def _call(permit: Permit, work: "partial[Any]") -> Any:
     attempts = Attempts(permit)
     while True:
         try:
-            result = run_blocking(attempts.permit, work, discard=_close_coroutine)
+            with attempts.attempt():
+                if _makes_awaitables(work.func):
+                    result = work()
+                else:
+                    result = run_blocking(attempts.permit, work, discard=_close_coroutine)
         except BaseException as error:
             attempts.permit.raised(error)
             if not attempts.again():
@@ -96,7 +110,8 @@ async def _call_async(attempts: Attempts, work: Function, first: Function | None
     while True:
         this, first = first or work, None
         try:
-            result = await _attempt_async(attempts.permit, this, (), {})
+            with attempts.attempt():
+                result = await _attempt_async(attempts.permit, this, (), {})
         except Exception:
             if not await attempts.again_async():
                 raise

@@ -1,56 +1,81 @@
 """`call_timeout` for a blocking call: running it on a thread that can be left behind."""
 
 import contextvars
+import sys
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from .. import event_loops
+from ..caller_thread import CallerThread, Task
 from ..errors import BulkheadFullError, CallTimeoutError
 from ..events import log
 from ..permit import Permit
+from ..transactions import follow_libraries
+from ..transactions.loan import Loan
 
 T = TypeVar("T")
 
 MOST_ABANDONED = 64
 MOST_ABANDONED_IN_FAMILY = 512
+AFTER_COMMIT = 0.25  # seconds in which a call that committed past its deadline may still return
 
 
 class _HelperThread(Generic[T]):
     """A blocking call on a thread of its own, so that no queue eats its time."""
 
-    result: T
-
     def __init__(
         self, permit: Permit, work: Callable[[], T], discard: Callable[[T], object] | None
     ) -> None:
-        self.permit, self.work, self.discard = permit, work, discard
-        self.error: BaseException | None = None
-        self.ended = threading.Event()
-        self.is_over = False
+        self.permit, self.task, self.discard = permit, Task(work), discard
+        self.caller = CallerThread()
+        self.loan = Loan(timed=True, caller=self.caller)
+        task = event_loops.asyncio_task()
+        self._loop = task and task.get_loop()
 
-    def run(self) -> None:
-        permit, gate = self.permit, self.permit.gate
-        permit.enter()
-        try:
-            self.result = self.work()
-        except BaseException as error:
-            self.error = error
-        with gate.lock:
-            self.is_over = True
-            abandoned = gate.reclaim(permit)
-        self.ended.set()
-        if abandoned and self.discard and self.error is None:
+    def run(self, context: contextvars.Context) -> None:
+        permit, gate, task = self.permit, self.permit.gate, self.task
+        context.run(self._work)  # and leave it before the caller wakes, who may go on in it
+        with self.caller.changed:
+            task.done = True
+            self.caller.changed.notify_all()
+        if gate.reclaim(permit) and self.discard and task.error is None:
             try:
-                self.discard(self.result)
+                self.discard(task.result)
             except Exception:
                 log.exception("Could not clean up after a late call through %r", gate.name)
 
-    def abandon(self) -> bool:
-        """Leave the call to run on, unless it has just ended."""
-        with self.permit.gate.lock:
-            if not self.is_over:
-                self.permit.gate.abandon(self.permit)
-            return not self.is_over
+    def _work(self) -> None:
+        self.caller.helper = threading.get_ident()
+        if self._loop:  # for a function that only makes an awaitable
+            sys.modules["asyncio"].set_event_loop(self._loop)
+        self.permit.enter()
+        with self.loan:
+            self.task.run()
+
+    def result(self, error: type[CallTimeoutError]) -> T:
+        """Wait for the call until its deadline, and then leave it."""
+        permit, task, caller, loan = self.permit, self.task, self.caller, self.loan
+        try:
+            if not caller.wait(lambda: task.done, permit.settings.call_timeout):
+                self._see_commit_through(error)
+        finally:
+            with caller.changed:
+                if abandoned := not task.done:
+                    permit.gate.abandon(permit)
+                    caller.leave()
+                    loan.revoke()
+            loan.give_back()
+        if abandoned:
+            raise permit.timed_out(error)
+        return task.outcome()
+
+    def _see_commit_through(self, error: type[CallTimeoutError]) -> None:
+        """The caller is better told the truth late than told of a timeout that was committed."""
+        if self.loan.is_committing:
+            self.permit.timed_out(error)  # now, so that the circuit can open for the others
+            self.caller.wait(lambda: not self.loan.is_committing)
+            self.caller.wait(lambda: self.task.done, AFTER_COMMIT)
 
 
 def run_blocking(
@@ -74,20 +99,10 @@ def run_blocking(
             return work()
         finally:
             permit.leave()
+    follow_libraries()
     helper = _HelperThread(permit, work, discard)
     _start(helper, context or contextvars.copy_context())
-    try:
-        helper.ended.wait(permit.settings.call_timeout)
-    finally:
-        abandoned = helper.abandon()
-    if abandoned:
-        raise permit.timed_out(error)
-    if helper.error is not None:
-        try:
-            raise helper.error
-        finally:
-            helper.error = None  # its traceback leads back to the helper
-    return helper.result
+    return helper.result(error)
 
 
 def _start(helper: _HelperThread[T], context: contextvars.Context) -> None:
@@ -96,7 +111,7 @@ def _start(helper: _HelperThread[T], context: contextvars.Context) -> None:
     if len(gate.abandoned) < MOST_ABANDONED and in_family < MOST_ABANDONED_IN_FAMILY:
         # A daemon, so that a call that hangs for good does not keep the process alive.
         thread = threading.Thread(
-            target=context.run, args=(helper.run,), name="recloser-call", daemon=True
+            target=helper.run, args=(context,), name="recloser-call", daemon=True
         )
         try:
             return thread.start()

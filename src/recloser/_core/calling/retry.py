@@ -1,12 +1,15 @@
 """The steps between one attempt at a call and the next."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 
 from .. import event_loops
 from ..backoff import wait_before_retry
 from ..errors import BreakerError
 from ..permit import Permit
 from ..rules.circuit import CLOSED
+from ..transactions import follow_libraries
+from ..transactions.loan import Loan
 
 
 class Attempts:
@@ -15,6 +18,8 @@ class Attempts:
     Attributes:
         permit: The permit of the current attempt.
     """
+
+    _loan: Loan | None = None
 
     def __init__(self, permit: Permit) -> None:
         self.permit = permit
@@ -26,6 +31,11 @@ class Attempts:
         if self._retry is not None:
             with permit.gate.lock:
                 permit.gate.budget.earn(permit.started)
+
+    def attempt(self) -> AbstractContextManager[object]:
+        """Around each attempt, to see whether it works inside a database transaction."""
+        self._loan = Loan(timed=False) if self._retry and follow_libraries() else None
+        return self._loan or nullcontext()
 
     def again(self) -> bool:
         """After a settled attempt: if another is due, wait, and get its permit."""
@@ -48,7 +58,11 @@ class Attempts:
 
     def _wait(self) -> float | None:
         permit, gate = self.permit, self.permit.gate
-        if self._retry is None or not permit.failed:
+        if (
+            self._retry is None
+            or not permit.failed
+            or (self._loan and self._loan.holds_transaction())
+        ):
             return None
         wait = wait_before_retry(self._retry, self._made, permit.hint)
         with gate.changing():

@@ -3,12 +3,15 @@
 import math
 import sys
 import time
+from contextlib import nullcontext
 from typing import Any
 
 from ..._core.calling.timeouts import Deadline
 from ..._core.errors import CallTimeoutError
 from ..._core.outcomes import FAILURE, IGNORED, SUCCESS
 from ..._core.permit import Permit
+from ..._core.transactions import follow_libraries
+from ..._core.transactions.loan import Loan
 from .. import route_outcomes
 from ..options import AdapterOptions
 from .refusals import refuse
@@ -26,6 +29,7 @@ class GuardedRoute:
     """Settles a permit by what goes to the client. The call ends with the response's body."""
 
     _timeout: CallTimeoutError | None = None
+    _loan: Loan | None = None
     _ends_at_first_chunk = _abandoned = False
 
     def __init__(self, permit: Permit, tracker: ResponseTracker) -> None:
@@ -39,6 +43,8 @@ class GuardedRoute:
         if (seconds := permit.settings.call_timeout) is None:
             return await self._call(app, scope)
         watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, options))
+        follow_libraries()
+        self._loan = Loan(timed=True)
         try:
             await self._call(app, scope)
         except Exception:
@@ -56,6 +62,8 @@ class GuardedRoute:
         if permit.done or tracker.answered:
             return
         permit.gate.abandon(permit)
+        if self._loan:
+            self._loan.revoke()
         self._timeout = permit.timed_out()
         self._abandoned, tracker.committed, tracker.held = True, True, None
         await refuse(options, self._timeout, scope, tracker)
@@ -64,7 +72,7 @@ class GuardedRoute:
         permit, tracker = self._permit, self._tracker
         tracker.deliver = self._judge
         try:
-            with self._deadline:
+            with self._loan or nullcontext(), self._deadline:
                 permit.enter()
                 await app(scope, tracker.receive, self._send_in_time)
             if tracker.held:

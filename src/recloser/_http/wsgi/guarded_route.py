@@ -2,7 +2,6 @@
 
 import contextvars
 import io
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from ..._core.nesting import innermost
 from ..._core.outcomes import IGNORED, SUCCESS
 from ..._core.permit import Permit
 from .. import route_outcomes
+from .environ import lend, on_servers_thread
 from .response_tracker import Headers, ResponseTracker, close
 
 T = TypeVar("T")
@@ -27,27 +27,19 @@ class GuardedRoute(ResponseTracker):
     def __init__(self, environ: WSGIEnvironment, start_response: StartResponse, gate: Gate) -> None:
         super().__init__(environ, start_response)
         self._gate = gate
-        # An app that has timed out runs on, and may begin to write just as the 504 goes.
-        self._lock = threading.Lock()
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
         permit = self._permit = self._gate.admit()
         context = None
         if permit.settings.call_timeout is not None:
-            # A generator that begins on the helper thread has to go on in the same context. It
-            # is not the thread's own, which the thread may not have left when the body is pulled.
-            context = contextvars.copy_context()
-            context.run(permit.enter)
+            lend(self._environ)
+            context = contextvars.copy_context()  # a generator has to go on where it began
         try:
-            body: Iterable[bytes] = run_blocking(
-                permit,
-                lambda: _run(context, self._begin, app),
-                discard=partial(_run, context, close),
-            )
+            work, discard = partial(self._begin, app), partial(_run, context, close)
+            body: Iterable[bytes] = run_blocking(permit, work, discard=discard, context=context)
             status, headers = self._commit(body)
         except BaseException as error:
-            with self._lock:
-                self._given_up = True
+            self._given_up = True
             permit.raised(error)
             raise
         route_outcomes.responded(permit, int(status[:3]))
@@ -69,10 +61,12 @@ class GuardedRoute(ResponseTracker):
         return self._write_now if self._given_up else super()._capture(status, headers, exc_info)
 
     def _write_now(self, data: bytes) -> None:
-        with self._lock:
-            if self._given_up:
-                raise ConnectionAbortedError("the request has timed out")
-            self._commit(())
+        on_servers_thread(self._write_chunk, data)
+
+    def _write_chunk(self, data: bytes) -> None:
+        if self._given_up:
+            raise ConnectionAbortedError("the request has timed out")
+        self._commit(())
         try:
             self._write(data)
         except OSError:

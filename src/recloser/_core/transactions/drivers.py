@@ -1,0 +1,40 @@
+"""Ending a driver's wait for its database, from another thread."""
+
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+# Seconds to wait for the server to be asked to cancel, and for that request to be given up.
+CANCEL_WAIT, CANCEL_TIMEOUT = 0.02, 2.0
+
+
+def cut(connection: Any) -> None:
+    """Make whatever waits on a PEP 249 connection raise. The server then rolls back."""
+    with suppress(Exception):  # it has closed already, or has no socket to be found
+        if hasattr(connection, "interrupt"):  # SQLite
+            connection.interrupt()
+            return
+        _cancel(connection)
+        owner = getattr(connection, "_sock", None) or getattr(connection, "_usock", connection)
+        with socket.socket(fileno=socket.dup(number := owner.fileno())) as duplicate:
+            if owner.fileno() == number:  # else it closed meanwhile, and this is another's socket
+                duplicate.shutdown(socket.SHUT_RDWR)
+
+
+def _cancel(connection: Any) -> None:
+    """PostgreSQL goes on with a statement whose client has gone, and keeps its locks meanwhile.
+
+    The drivers' older way to cancel holds the GIL while it waits for a frozen server.
+    """
+
+    def ask() -> None:
+        with suppress(Exception):
+            connection.cancel_safe(timeout=CANCEL_TIMEOUT)
+
+    if hasattr(connection, "cancel_safe") and sys.modules["psycopg"].capabilities.has_cancel_safe():
+        thread = threading.Thread(target=ask, name="recloser-cancel", daemon=True)
+        with suppress(RuntimeError):
+            thread.start()
+            thread.join(CANCEL_WAIT)

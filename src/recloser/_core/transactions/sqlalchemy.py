@@ -1,0 +1,198 @@
+"""Lending SQLAlchemy's sessions and connections, and so Flask-SQLAlchemy's."""
+
+import weakref
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial, wraps
+from operator import attrgetter, methodcaller
+from typing import Any
+
+from sqlalchemy import event, exc
+from sqlalchemy.engine import Connection, Engine, RootTransaction, Transaction
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.util import ScopedRegistry, ThreadLocalRegistry
+
+from . import drivers
+from .hooks import Method, connect, hook, hook_steps
+from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
+
+# The transactions that an abandoned call has left half done.
+_spoilt: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class _Transacting(Borrowed):
+    """What a session and a connection have in common."""
+
+    error = exc.ResourceClosedError
+
+    def __init__(self, thing: Any, *, own: bool) -> None:
+        super().__init__(thing, own=own)
+        self._savepoint, self._block = thing.get_nested_transaction(), thing._trans_context_manager
+
+    def take_back(self) -> None:
+        self.thing._trans_context_manager = self._block  # the call's `with` blocks will never end
+
+    def _spoil(self) -> None:
+        in_savepoint = self._savepoint is not None and not self._savepoint._transaction_is_closed()
+        if transaction := self._savepoint if in_savepoint else self.thing.get_transaction():
+            _spoilt.add(transaction)
+
+
+class _Connection(_Transacting):
+    def cut(self) -> None:
+        connection = self.thing
+        # Outside a transaction it may be back in its pool, and in another request's hands.
+        if connection.in_transaction() and not connection.dialect.is_async:
+            self.is_cut = True
+            with suppress(AttributeError):  # the call has just found it broken
+                drivers.cut(connection._dbapi_connection.dbapi_connection)
+
+    def after_cut(self) -> None:
+        if self.thing.dialect.name != "sqlite" and not self.thing.closed:
+            self.thing.invalidate()
+
+    def take_back(self) -> None:
+        super().take_back()
+        if self.is_cut:
+            self.after_cut()
+        if self.used and self.direct:
+            self._spoil()
+
+
+class _Session(_Transacting):
+    """A session, whose pending changes are part of its transaction too.
+
+    Attributes:
+        edits: For each attribute that the call has set, whether its caller had a change pending.
+    """
+
+    def __init__(self, thing: Any, *, own: bool) -> None:
+        super().__init__(thing, own=own)
+        self._new, self._deleted = thing.new, thing.deleted
+        self.edits: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()
+
+    def take_back(self) -> None:
+        super().take_back()
+        if self.used or not self._undo_pending():
+            self._spoil()
+        elif not self.was_in_transaction and (begun := self.thing.get_transaction()):
+            begun.close()
+
+    def _undo_pending(self) -> bool:
+        """Drop the changes that the call never flushed. False if they are mixed with others."""
+        session = self.thing
+        for added in session.new - self._new:
+            if added in session:  # or it went with its parent
+                session.expunge(added)
+        session.add_all(session.deleted - self._deleted)
+        for state, attributes in list(self.edits.items()):
+            if state.pending or any(attributes.values()):
+                return False
+            if state.persistent:
+                session.expire(state.obj(), list(attributes))
+        return not (self._new - session.new or self._deleted - session.deleted)
+
+
+def _made(kind: type[Borrowed], method: Method, thing: Any, /, *args: Any, **kwargs: Any) -> None:
+    method(thing, *args, **kwargs)
+    for loan in open_loans():
+        loan.borrow(kind, thing, made=True)
+
+
+def _edit(method: Method, state: Any, values: Any, attribute: Any, *args: Any, **more: Any) -> None:
+    if attribute is None or (session := state.session) is None:
+        return method(state, values, attribute, *args, **more)  # type: ignore[no-any-return]
+    with step_of_all(_Session, session, Step.CHANGE) as borrowed:
+        for each in borrowed:
+            was_changed = attribute.key in state.committed_state
+            each.edits.setdefault(state, {}).setdefault(attribute.key, was_changed)
+        method(state, values, attribute, *args, **more)
+
+
+def _execute(method: Method, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with step_of_all(_Connection, connection, Step.STATEMENT) as borrowed:
+        result = method(connection, *args, **kwargs)
+        for each in borrowed:
+            each.streams |= bool(getattr(getattr(result, "context", None), "_is_server_side", 0))
+        return result
+
+
+def _check_out(method: Method, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    checking_out = partial(method, engine, *args, **kwargs)
+    if engine.dialect.is_async or engine.dialect.name == "sqlite":  # these keep to their thread
+        return checking_out()
+    return connect(_Connection, checking_out, methodcaller("close"))
+
+
+def _in_callers_scope(method: Method, registry: Any, *args: Any) -> Any:
+    """A scoped session may go by the thread, so the caller's looks it up, in the call's context."""
+    loan = helpers_loan()
+    if loan is None or loan.caller is None or _HAS[type(registry) is ThreadLocalRegistry](registry):
+        return method(registry, *args)
+    context = copy_context()
+
+    def look_up() -> Any:
+        found = context.run(getattr(registry, method.__name__), *args)
+        with suppress(Exception):  # the caller is in no scope at all
+            if isinstance(found, Session) and registry.has() and registry() is found:
+                loan.borrow(_Session, found).own = False
+        return found
+
+    return loan.caller.ask(look_up, _Session.refusal)
+
+
+def _unless_spoilt(commit: Method) -> Method:
+    @wraps(commit)
+    def checked(transaction: Any, *args: Any, **kwargs: Any) -> Any:
+        if transaction in _spoilt:
+            raise exc.PendingRollbackError(
+                "a call that was part of this transaction ran out of its breaker's call_timeout; "
+                "roll back before you commit"
+            )
+        return commit(transaction, *args, **kwargs)
+
+    return checked
+
+
+def _keep_the_pool(context: Any) -> None:
+    """SQLAlchemy takes one lost connection for a restart, and would reopen all the others."""
+    if any(loan.revoked for loan in open_loans()):
+        context.invalidate_pool_on_disconnect = False
+
+
+def _itself(thing: object) -> object:
+    return thing
+
+
+_HAS = ScopedRegistry.has, ThreadLocalRegistry.has
+_SESSION_METHODS = """
+    add add_all begin begin_nested bulk_insert_mappings bulk_save_objects bulk_update_mappings close
+    commit connection delete delete_all execute expire expire_all expunge expunge_all flush get
+    invalidate merge merge_all prepare refresh reset rollback scalar scalars
+"""
+
+hook(Session, "__init__", partial(_made, _Session))
+hook(InstanceState, "_modified_event", _edit)
+hook_steps(Session, _Session, _itself, {Step.CHANGE: _SESSION_METHODS})
+hook_steps(
+    SessionTransaction,
+    _Session,
+    attrgetter("session"),
+    {Step.CHANGE: "__enter__ __exit__ commit rollback close"},
+)
+hook(Connection, "__init__", partial(_made, _Connection))
+hook(Connection, "execute exec_driver_sql scalar", _execute)
+hook_steps(Connection, _Connection, _itself, {Step.CHANGE: "begin begin_nested close invalidate"})
+hook_steps(
+    Transaction,
+    _Connection,
+    attrgetter("connection"),
+    {Step.CHANGE: "__enter__ __exit__", Step.ROLLBACK: "rollback close"},
+)
+hook(Engine, "raw_connection", _check_out)
+for _kind in (SessionTransaction, Transaction):
+    _kind.commit = _unless_spoilt(_kind.commit)  # type: ignore[method-assign]
+hook_steps(RootTransaction, _Connection, attrgetter("connection"), {Step.COMMIT: "commit"})
+for _registry in (ScopedRegistry, ThreadLocalRegistry):
+    hook(_registry, "__call__ has set clear", _in_callers_scope)
+event.listen(Engine, "handle_error", _keep_the_pool)
