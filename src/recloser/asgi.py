@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, Unpack
 
 from ._core import event_loops
+from ._core.errors import breaker_error
 from ._core.nesting import innermost
 from ._http.asgi.guarded_route import GuardedRoute
 from ._http.asgi.refusals import Fallback, refuse
@@ -18,7 +19,6 @@ from ._http.asgi.response_tracker import (
     mark_send_as_async,
 )
 from ._http.options import AdapterKeywords, AdapterOptions
-from ._http.replies import breaker_error
 from ._registry.registry import Registry
 from ._status.asgi import serve_status
 from ._status.route import status_route

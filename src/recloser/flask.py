@@ -7,13 +7,13 @@ from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from ._core.calling.helper_thread import run_blocking
-from ._core.errors import BreakerError
+from ._core.errors import BreakerError, breaker_error
 from ._core.outcomes import IGNORED, SUCCESS
 from ._core.permit import Permit
 from ._extras import needs
 from ._http import route_outcomes
 from ._http.options import AdapterKeywords, AdapterOptions, as_dict, log_broken_fallback
-from ._http.replies import breaker_error, fallback_headers, refusal
+from ._http.replies import fallback_headers, refusal
 from ._http.routes import Routes
 from ._http.wsgi.environ import lend
 from ._http.wsgi.guarded_route import GuardedBody
@@ -127,9 +127,9 @@ def _answer_errors(app: Flask, options: AdapterOptions) -> None:
     handle, handle_last = app.handle_user_exception, app.handle_exception
 
     def handle_user_exception(raised: Exception) -> Any:
-        if (error := breaker_error(raised)) is None:
+        if (error := breaker_error(raised)) is None or _handles_wrapper(app, raised):
             return handle(raised)
-        if handler := _own_handler(app, error):
+        if handler := _handler_for(app, error, lambda kind: issubclass(kind, BreakerError)):
             return app.ensure_sync(handler)(error)
         return _refuse(app, options, error)
 
@@ -157,12 +157,21 @@ def _refuse(app: Flask, options: AdapterOptions, error: BreakerError) -> Respons
     return app.response_class(body, status, headers)
 
 
-def _own_handler(app: Flask, error: BreakerError) -> Callable[..., Any] | None:
-    """The app's handler for breaker errors in particular, found in Flask's order."""
+def _handles_wrapper(app: Flask, raised: Exception) -> bool:
+    """Whether this was raised `from` a breaker's error, and has a handler that is no catch-all."""
+    if isinstance(raised, BreakerError | ExceptionGroup):
+        return False
+    return _handler_for(app, raised, lambda kind: kind is not Exception) is not None
+
+
+def _handler_for(
+    app: Flask, error: Exception, wanted: Callable[[type], bool]
+) -> Callable[..., Any] | None:
+    """The app's handler for one of the error's classes that is wanted, found in Flask's order."""
     for blueprint in (*request.blueprints, None):
         handlers = app.error_handler_spec[blueprint][None]
         for kind in type(error).__mro__:
-            if issubclass(kind, BreakerError) and kind in handlers:
+            if kind in handlers and wanted(kind):
                 return handlers[kind]
     return None
 

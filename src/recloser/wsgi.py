@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from ._core.errors import breaker_error
 from ._http.options import AdapterKeywords, AdapterOptions
-from ._http.replies import breaker_error
 from ._http.wsgi.guarded_route import GuardedRoute
 from ._http.wsgi.refusals import Fallback, refuse
 from ._http.wsgi.response_tracker import ResponseTracker

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from contextvars import Context
+from itertools import pairwise
 from types import SimpleNamespace
 from wsgiref.util import setup_testing_defaults
 
@@ -29,6 +30,13 @@ class DownError(Exception):
 class HTTPError(Exception):
     def __init__(self, status, headers=None):
         self.response = SimpleNamespace(status_code=status, headers=headers or {})
+
+
+def chained(*errors):
+    """The first error, with each as if it had been raised `from` the next."""
+    for error, cause in pairwise(errors):
+        error.__cause__ = cause
+    return errors[0]
 
 
 def ok():

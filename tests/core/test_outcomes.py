@@ -83,12 +83,12 @@ def test_a_4xx_is_an_answer_unless_it_says_slow_or_swamped(outcome, library, cod
     [
         carrying(code=404),
         carrying(status="404"),
-        carrying(status_code=302),
+        carrying(status_code=200),
         carrying(response={}),
         carrying(response=property(lambda self: 1 / 0)),
         carrying(__str__=lambda self: 1 / 0),
     ],
-    ids=["driver code", "text", "redirect", "empty", "broken property", "broken str"],
+    ids=["driver code", "text", "200", "empty", "broken property", "broken str"],
 )
 def test_an_error_with_no_4xx_status_is_a_failure(outcome, error):
     assert outcome(error) == "failure"

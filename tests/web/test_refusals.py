@@ -1,10 +1,13 @@
 """All four adapters: what a breaker's error becomes."""
 
 import pytest
+from starlette.exceptions import HTTPException
+from werkzeug.exceptions import default_exceptions
 
 from recloser import BulkheadFullError, CallTimeoutError, CircuitBreaker, CircuitOpenError
 from recloser.testing import collect_events
-from tests.web.sites import Page, counts, raising
+from tests.core.scenes import chained
+from tests.web.sites import FlaskSite, Page, StarletteSite, WsgiSite, counts, raising
 
 
 def test_a_healthy_response_is_untouched(site):
@@ -64,6 +67,49 @@ def test_any_other_exception_passes_through(site, error):
     result = site.get()
     assert result.status in (None, 500)
     assert result.error is (None if site.hides_errors else error)
+
+
+class SdkError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(CircuitOpenError("db", 3), 503), (CallTimeoutError("db"), 504)]
+)
+def test_an_error_raised_from_a_breakers_gets_its_refusal(site, error, status):
+    site.view = raising(chained(KeyError(), SdkError(), error))
+    site.start()
+    result = site.get()
+    assert (result.status, result.json["breaker"], result.error) == (status, "db", None)
+
+
+def test_an_error_raised_from_a_rejection_gets_its_fallback_and_spares_the_route(
+    site, registry, db, search
+):
+    site.view = raising(chained(SdkError(), CircuitOpenError("search")))
+    site.start(routes={"/": "db"}, fallbacks={"search": lambda error: Page(error.name.encode())})
+    assert (site.get().text, counts(registry)) == ("search", {"ignored": 1})
+
+
+def test_an_error_raised_while_handling_a_rejection_passes_through(site):
+    error = SdkError()
+    error.__context__ = CircuitOpenError("db")
+    site.view = raising(error)
+    site.start()
+    assert site.get().status in (None, 500)
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_response_raised_from_a_rejection_is_left_alone(site, status):
+    is_wsgi = isinstance(site, WsgiSite)
+    response = default_exceptions[status]() if is_wsgi else HTTPException(status)
+    site.view = raising(chained(response, CircuitOpenError("db")))
+    site.start(fallbacks={"*": lambda error: Page()})
+    result = site.get()
+    if isinstance(site, FlaskSite | StarletteSite):
+        assert result.status == status
+    else:  # whatever is around the middleware makes the response
+        assert result.error is response
 
 
 def test_a_refusal_to_head_has_no_body(site, search):

@@ -1,6 +1,14 @@
-"""The errors that a breaker raises in place of a result."""
+"""The errors that a breaker raises in place of a result, and finding them inside other errors."""
 
+from collections.abc import Iterator
 from typing import Any
+
+from .error_readers import cause_of
+from .known_errors import is_response
+
+Path = tuple[BaseException, ...]
+
+LONGEST_CHAIN = 32
 
 
 class BreakerError(Exception):
@@ -76,3 +84,40 @@ def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]
+
+
+def causes(error: BaseException, outer: Path = ()) -> Iterator[BaseException]:
+    """An error and what it was raised `from`, up to a cancellation or one that has been passed.
+
+    Args:
+        outer: Those passed on the way to a group that holds it. A leaf's cause can be its group.
+    """
+    passed = set(map(id, outer))
+    link: BaseException | None = error
+    while link is not None and id(link) not in passed and len(passed) < LONGEST_CHAIN:
+        yield link
+        passed.add(id(link))
+        link = cause if isinstance(cause := cause_of(link), Exception) else None
+
+
+def breaker_error(
+    error: BaseException | None, owner: tuple[str, str | None] | None = None, outer: Path = ()
+) -> BreakerError | None:
+    """The breaker's error that this one is, or was raised `from`. A group must hold nothing else.
+
+    Args:
+        owner: The name and key of the only breaker whose errors will do.
+    """
+    # A cancellation must go on its way, whatever caused it.
+    if not isinstance(error, Exception):
+        return None
+    for link in causes(error, outer):
+        outer = (*outer, link)
+        if isinstance(link, BreakerError):
+            return link if owner in (None, (link.name, link.key)) else None
+        if isinstance(link, BaseExceptionGroup):
+            found = [breaker_error(leaf, owner, outer) for leaf in leaves(link)]
+            return None if None in found else found[0]
+        if is_response(link):
+            break
+    return None

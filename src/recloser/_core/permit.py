@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, cast
 
 from .errors import CallTimeoutError
 from .nesting import Enclosure, enclosures
-from .outcomes import FAILURE, SUCCESS, Outcome, judge_error, judge_result, retry_after_of
+from .outcomes import FAILURE, SUCCESS, Outcome, judge_error, judge_result
 from .replication import Wait
+from .retry_after import retry_after_of
 from .settings import Settings
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from .._core.errors import BreakerError, CallTimeoutError, CircuitOpenError, leaves
+from .._core.errors import BreakerError, CallTimeoutError, CircuitOpenError
 
 
 class Reply(NamedTuple):
@@ -76,10 +76,3 @@ def fallback_headers(
 
 def _retry_after_for(error: BreakerError) -> dict[str, str]:
     return retry_after(error.retry_after if isinstance(error, CircuitOpenError) else None)
-
-
-def breaker_error(error: BaseException | None) -> BreakerError | None:
-    """The breaker error to answer for, if that is all there is to this exception or group."""
-    found = [] if error is None else leaves(error)
-    ours = [leaf for leaf in found if isinstance(leaf, BreakerError)]
-    return ours[0] if ours and len(ours) == len(found) else None

@@ -1,8 +1,8 @@
 """What the response of a guarded route says about the dependency."""
 
+from .._core.errors import breaker_error
 from .._core.outcomes import FAILURE, IGNORED, SUCCESS
 from .._core.permit import Permit
-from .replies import breaker_error
 
 
 def responded(permit: Permit, status: int, handled: BaseException | None = None) -> None:
@@ -24,7 +24,7 @@ def responded(permit: Permit, status: int, handled: BaseException | None = None)
 def _is_the_cause(handled: BaseException, status: int) -> bool:
     """A framework's `HTTPException` is no cause: it is the response, spelt another way."""
     is_response = status in (getattr(handled, "status_code", None), getattr(handled, "code", None))
-    return bool(breaker_error(handled)) or (status >= 500 and not is_response)
+    return not is_response and (status >= 500 or breaker_error(handled) is not None)
 
 
 def is_endless(content_type: str) -> bool:

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 
 from .._core.calling.timeouts import Deadline
-from .._core.outcomes import FAILURE, IGNORED, SUCCESS, Outcome
+from .._core.outcomes import IGNORED, Outcome
 from ._request import Breaker, Errors, GuardedRequest
 
 
@@ -35,7 +35,6 @@ class _Request(GuardedRequest):
         timeout=aiohttp.ServerTimeoutError,
         status=aiohttp.ClientResponseError,
         faults=(aiohttp.ClientError, HttpProcessingError),
-        mistakes=(aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError),
     )
 
     _refused: Any = None
@@ -74,10 +73,7 @@ class _Request(GuardedRequest):
         own_body = type(error) is aiohttp.ClientConnectionError and not isinstance(cause, OSError)
         if self.deadline.queued or (own_body and cause is not None):
             return IGNORED
-        outcome = super().judge_error(error)
-        # These carry a 4xx that is no answer from the dependency.
-        unanswered = isinstance(cause or error, HttpProcessingError | aiohttp.ClientHttpProxyError)
-        return FAILURE if outcome is SUCCESS and unanswered else outcome
+        return super().judge_error(error)
 
     def follow(self, response: Any) -> Any:
         connection, content = response.connection, response.content

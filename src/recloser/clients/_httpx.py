@@ -31,7 +31,6 @@ def _errors(httpx: Any) -> Errors:
         timeout=httpx.ReadTimeout,
         status=httpx.HTTPStatusError,
         faults=(httpx.HTTPError, ssl.SSLError),
-        mistakes=(httpx.UnsupportedProtocol, httpx.LocalProtocolError, httpx.PoolTimeout),
     )
 
 

@@ -13,6 +13,7 @@ from .._core.breaker import CircuitBreaker
 from .._core.calling.retry import Attempts
 from .._core.calling.timeouts import Deadline
 from .._core.errors import REJECTIONS, BreakerError, BulkheadFullError, CallTimeoutError
+from .._core.known_errors import NOT_ASKED, meaning_of
 from .._core.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result, judge_status
 from .._core.permit import Permit
 from .._registry.family import LONGEST_KEY, Family
@@ -34,14 +35,12 @@ class Errors:
         timeout: What a `CallTimeoutError` also is.
         status: What `raise_for_status` raises.
         faults: Those that say something about the dependency.
-        mistakes: Those among them that are the caller's doing after all.
     """
 
     refusal: type[Exception]
     timeout: type[Exception]
     status: type[Exception]
     faults: tuple[type[Exception], ...]
-    mistakes: tuple[type[Exception], ...]
 
 
 def origin(url: object) -> str:
@@ -112,10 +111,7 @@ class GuardedRequest(ABC):
 
     def judge_error(self, error: BaseException) -> Outcome:
         settings, errors = self.permit.settings, self.errors
-        if (
-            isinstance(error, errors.mistakes)
-            or (outcome := judge_error(settings, error)) is IGNORED
-        ):
+        if meaning_of(error) is NOT_ASKED or (outcome := judge_error(settings, error)) is IGNORED:
             return IGNORED
         if (response := self.response_in(error)) is not None:
             return self.judge_response(response)

@@ -43,14 +43,6 @@ class _Request(GuardedRequest):
         timeout=exceptions.ReadTimeout,
         status=exceptions.HTTPError,
         faults=(exceptions.RequestException, urllib3.exceptions.HTTPError),
-        mistakes=(
-            exceptions.InvalidURL,
-            exceptions.InvalidSchema,
-            exceptions.MissingSchema,
-            exceptions.UnrewindableBodyError,
-            urllib3.exceptions.LocationValueError,
-            urllib3.exceptions.EmptyPoolError,
-        ),
     )
 
     def prepare(self, session: Session, request: PreparedRequest, streamed: bool) -> None:

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from .. import event_loops
-from ..errors import BreakerError, leaves
+from ..errors import breaker_error
 from ..gate import Gate
-from ..outcomes import FAILURE, judge_error
+from ..outcomes import FAILURE, SUCCESS, judge_error
 from .functions import Function, guard_coroutine_function, guard_function, is_awaitable
 from .generators import guard_async_generator_function, guard_generator_function
 
@@ -47,11 +47,9 @@ def _kind(fn: Any) -> int:
 
 
 def _falls_back(gate: Gate, error: Exception) -> bool:
-    own = all(
-        isinstance(leaf, BreakerError) and (leaf.name, leaf.key) == (gate.name, gate.key)
-        for leaf in leaves(error)
-    )
-    if own or judge_error(gate.settings, error) is FAILURE:
+    outcome = judge_error(gate.settings, error)
+    own = breaker_error(error, (gate.name, gate.key)) is not None
+    if outcome is FAILURE or (own and outcome is not SUCCESS):
         gate.fell_back(error)
         return True
     return False

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ..._core.errors import breaker_error
 from ..._core.nesting import Enclosure
-from ..replies import breaker_error
 
 # Frameworks type scopes and messages each in their own way, and none accepts another's.
 App = Callable[[Any, Any, Any], Awaitable[None]]

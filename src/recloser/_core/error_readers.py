@@ -1,0 +1,162 @@
+"""Where libraries keep the facts about an error. What the facts mean is in `known_errors`.
+
+A reader yields the codes that it finds, and may raise where there are none. It is also given
+classes, some of which have a code of their own. Its docstring begins with its name in the docs.
+"""
+
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Any
+
+Codes = Iterator[object]
+
+PEP_249 = "PEP 249"
+_PEP_249_KINDS = {"DataError", "IntegrityError", "OperationalError", "ProgrammingError"}
+
+
+@lru_cache(maxsize=512)
+def lineage(kind: type) -> frozenset[tuple[str, str]]:
+    """The library and name of a class and its bases. A driver's are also those of `PEP_249`."""
+    names = {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
+    if any(map(_is_pep_249_base, kind.__mro__)):
+        names |= {(PEP_249, name) for _library, name in names}
+    return frozenset(names)
+
+
+def _is_pep_249_base(kind: type) -> bool:
+    """By its whole family, because an app may have a `DatabaseError` or a `DataError` too."""
+    children: list[type] = kind.__subclasses__() if kind.__name__ == "DatabaseError" else []
+    return _PEP_249_KINDS.issubset(child.__name__ for child in children)
+
+
+def class_of(subject: object) -> type:
+    """Its class, or itself if it is one. One that cannot be a cache's key is judged by a base."""
+    kind = subject if isinstance(subject, type) else type(subject)
+    return next(base for base in kind.__mro__ if isinstance(base, Hashable))
+
+
+def _is(error: Any, library: str, name: str) -> bool:
+    return (library, name) in lineage(class_of(error))
+
+
+def cause_of(error: BaseException) -> BaseException | None:
+    """`__cause__`, or the driver's error that an ORM keeps in `orig`, which survives pickling."""
+    if error.__cause__ is None and (
+        _is(error, "sqlalchemy", "StatementError") or _is(error, "peewee", "PeeweeException")
+    ):
+        return orig if isinstance(orig := vars(error).get("orig"), BaseException) else None
+    return error.__cause__
+
+
+def http_status(error: Any) -> Codes:
+    """HTTP status, of the error or of the response that it holds."""
+    for status in _statuses(error):
+        if isinstance(status, int) and 100 <= status <= 599:
+            yield int(status)
+            return
+
+
+def _statuses(error: Any) -> Codes:
+    for place in (None, "response"):
+        holder = getattr(error, place, None) if place else error
+        if isinstance(holder, dict):  # botocore
+            yield holder["ResponseMetadata"]["HTTPStatusCode"]
+        elif holder is not None:
+            for name in ("status_code", "status", "http_status"):
+                yield getattr(holder, name, None)
+            # Werkzeug's and Google's `code`, but not a database driver's, which may be 404 too.
+            code = getattr(holder, "code", None)
+            if isinstance(code, int) and (isinstance(code, HTTPStatus) or _is_about_http(holder)):
+                yield code
+
+
+def _is_about_http(holder: Any) -> bool:
+    return any("HTTP" in name for _library, name in lineage(class_of(holder)))
+
+
+def cause(error: Any) -> Codes:
+    """Cause, by the names of its class and bases."""
+    return (name for _library, name in lineage(class_of(error.__cause__)))
+
+
+def message(error: Any) -> Codes:
+    """Message, for where a library gives two meanings one class and no code."""
+    yield error.args[0]
+
+
+def stripe_code(error: Any) -> Codes:
+    """Code, which a `RateLimitError` has only in the response's body."""
+    yield error.code or error.json_body["error"]["code"]
+
+
+def sqlstate(error: Any) -> Codes:
+    """SQLSTATE."""
+    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    if _is(error, "pg8000", "DatabaseError"):
+        state = error.args[0]["C"]
+    if isinstance(state, str) and len(state) == 5:
+        yield state
+
+
+def mysql_number(error: Any) -> Codes:
+    """Error number."""
+    yield error.args[0]
+
+
+def sqlite_code(error: Any) -> Codes:
+    """Result code."""
+    yield error.sqlite_errorname
+
+
+def redis_code(error: Any) -> Codes:
+    """Code, which is the reply's first word. A pipeline puts words of its own before that."""
+    reply = error.args[0].rpartition("of pipeline caused error: ")[2]
+    yield getattr(error, "status_code", None) or reply.lstrip("('\"").partition(" ")[0]
+
+
+def mongo_code(error: Any) -> Codes:
+    """Code, of the error and of each part of a bulk write."""
+    details = error.details or {}
+    if details.get("error") is None:  # or else a bulk write was cut short, and its code is a dummy
+        yield error.code
+        for part in ("writeErrors", "writeConcernErrors"):
+            yield from (each.get("code") for each in details.get(part) or ())
+
+
+def grpc_code(error: Any) -> Codes:
+    """Code."""
+    yield error.code().name
+
+
+def aws_code(error: Any) -> Codes:
+    """Code, also as `Operation:Code`, and the reasons why a transaction was cancelled."""
+    yield (name := error.response["Error"]["Code"])
+    yield f"{error.operation_name}:{name}"
+    yield from (reason.get("Code") for reason in error.response.get("CancellationReasons", ()))
+
+
+def smtp_code(error: Any) -> Codes:
+    """Reply code, of the command or for each recipient."""
+    yield getattr(error, "smtp_code", None)
+    yield from (number for number, _text in error.recipients.values())
+
+
+def psycopg_pool_state(error: Any) -> Codes:
+    """Pool.
+
+    The error is the same for a busy pool and a dead server, so this asks the pool that raised it.
+    """
+    step = error.__traceback__
+    while step is not None:
+        frame, step = step.tb_frame, step.tb_next
+        if not frame.f_globals["__name__"].startswith("psycopg_pool."):
+            continue
+        if frame.f_code.co_name == "wait":  # for its first connections
+            yield "unable to connect"
+        elif frame.f_code.co_name == "getconn":
+            # Only an attempt that has failed is put off until later.
+            later = [task.action for task in list(frame.f_locals["self"]._sched._queue)]
+            if any(_is(getattr(f, "__self__", f), "psycopg_pool", "AddConnection") for f in later):
+                yield "unable to connect"
+            return

@@ -1,0 +1,243 @@
+"""SQL drivers and SQLAlchemy, on a real PostgreSQL and SQLite."""
+
+import asyncio
+import pickle
+import sqlite3
+import struct
+from contextlib import closing, contextmanager
+
+import asyncpg
+import psycopg
+import psycopg2
+import psycopg2.errors
+import psycopg2.pool
+import psycopg_pool
+import pymysql
+import pytest
+import sqlalchemy as sa
+from sqlalchemy import orm
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from harness.servers import HOST, free_port, wait_for
+from tests.errors.verdicts import outcome, raised_by
+
+
+def directly(driver):
+    def run(url, statements):
+        with closing(driver.connect(url)) as connection:
+            for statement in statements:
+                connection.cursor().execute(statement)
+
+    return run
+
+
+@contextmanager
+def engine_for(url, **options):
+    engine = sa.create_engine(url, **options)
+    try:
+        yield engine
+    finally:
+        engine.dispose()
+
+
+def through_sqlalchemy(driver):
+    def run(url, statements):
+        with engine_for(url.replace(":", f"+{driver}:", 1)) as engine, engine.connect() as db:
+            for statement in statements:
+                db.exec_driver_sql(statement)
+
+    return run
+
+
+async def on_asyncpg(url, statements):
+    connection = await asyncpg.connect(url)
+    try:
+        for statement in ("begin", *statements):
+            await connection.execute(statement)
+    finally:
+        await connection.close()
+
+
+async def on_async_sqlalchemy(url, statements):
+    engine = create_async_engine(url.replace(":", "+asyncpg:", 1), poolclass=sa.NullPool)
+    async with engine.connect() as connection:
+        for statement in statements:
+            await connection.exec_driver_sql(statement)
+
+
+DRIVERS = {
+    "psycopg": directly(psycopg),
+    "psycopg2": directly(psycopg2),
+    "asyncpg": lambda *args: asyncio.run(on_asyncpg(*args)),
+    "sqlalchemy-psycopg": through_sqlalchemy("psycopg"),
+    "sqlalchemy-psycopg2": through_sqlalchemy("psycopg2"),
+    "sqlalchemy-asyncpg": lambda *args: asyncio.run(on_async_sqlalchemy(*args)),
+}
+
+
+def raising(condition):
+    return [f"do $$ begin raise {condition}; end $$"]
+
+
+DUPLICATE = ["create temp table t (n int unique)", "insert into t values (1), (1)"]
+STATEMENTS = {
+    "duplicate key": (DUPLICATE, "success"),
+    "bad value": (["select 'x'::int"], "success"),
+    "no table": (["select * from nowhere"], "success"),
+    "deadlock": (raising("deadlock_detected"), "success"),
+    "serialization": (raising("serialization_failure"), "success"),
+    "locked row": (raising("lock_not_available"), "success"),
+    "trigger": (raising("exception 'overdrawn'"), "success"),
+    "no savepoint": (["rollback to nowhere"], "ignored"),
+    "timeout": (["set statement_timeout = 5", "select pg_sleep(5)"], "failure"),
+    "replica": (["set transaction read only", "create table t ()"], "failure"),
+    "disk full": (raising("disk_full"), "failure"),
+    "killed": (["select pg_terminate_backend(pg_backend_pid())"], "failure"),
+}
+
+
+@pytest.fixture
+def dead_url():
+    return f"postgresql://postgres@{HOST}:{free_port()}/postgres"
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("case", STATEMENTS)
+def test_postgresql(postgres, driver, case):
+    statements, expected = STATEMENTS[case]
+    assert outcome(raised_by(DRIVERS[driver], postgres.url, statements)) == expected
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_dead_server_is_a_failure(dead_url, driver):
+    assert outcome(raised_by(DRIVERS[driver], dead_url, [])) == "failure"
+
+
+def test_a_statement_in_a_failed_transaction_is_ignored(postgres):
+    with closing(psycopg.connect(postgres.url)) as connection:
+        raised_by(connection.execute, "select 1 / 0")
+        assert outcome(raised_by(connection.execute, "select 1")) == "ignored"
+
+
+def test_a_value_that_asyncpg_cannot_encode_is_no_failure(postgres):
+    async def ask():
+        connection = await asyncpg.connect(postgres.url)
+        try:
+            await connection.execute("select $1::int", "x")
+        finally:
+            await connection.close()
+
+    assert outcome(raised_by(asyncio.run, ask())) == "success"
+
+
+def test_settings_can_name_the_wrapper_or_the_drivers_error(postgres):
+    run = DRIVERS["sqlalchemy-psycopg"]
+    deadlock = raised_by(run, postgres.url, raising("deadlock_detected"))
+    assert outcome(deadlock, fail_on=sa.exc.OperationalError) == "success"
+    assert outcome(deadlock, fail_on=psycopg.errors.DeadlockDetected) == "failure"
+    assert outcome(deadlock, ignore=psycopg.Error) == "ignored"
+    assert outcome(pickle.loads(pickle.dumps(deadlock))) == "success"
+    duplicate = raised_by(run, postgres.url, DUPLICATE)
+    assert outcome(duplicate, fail_on=sa.exc.SQLAlchemyError) == "success"
+    assert outcome(duplicate, fail_on=sa.exc.IntegrityError) == "failure"
+
+
+def test_a_wrapper_around_an_unknown_error_goes_by_its_own_class():
+    assert outcome(sa.exc.IntegrityError("", {}, Exception())) == "success"
+    assert outcome(sa.exc.InterfaceError("", {}, Exception())) == "failure"
+
+
+def test_a_busy_psycopg_pool_is_ignored(postgres):
+    pool = psycopg_pool.ConnectionPool(postgres.url, min_size=1, max_waiting=1, open=False)
+    with pool, pool.connection():
+        error = raised_by(pool.getconn, 0.01)
+        assert outcome(error) == "ignored"
+        assert outcome(error, fail_on=psycopg.OperationalError) == "ignored"
+        assert outcome(error, fail_on=psycopg_pool.PoolTimeout) == "failure"
+
+
+def test_a_psycopg_pool_with_a_dead_server_is_a_failure(dead_url):
+    with psycopg_pool.ConnectionPool(dead_url, min_size=1, open=False) as pool:
+        wait_for(lambda: pool.get_stats().get("connections_errors"))
+        assert outcome(raised_by(pool.getconn, 0.05)) == "failure"
+        assert outcome(raised_by(pool.wait, 0.01)) == "failure"
+
+
+def test_an_async_psycopg_pool_with_a_dead_server_is_a_failure(dead_url):
+    async def judge():
+        async with psycopg_pool.AsyncConnectionPool(dead_url, min_size=1, open=False) as pool:
+            while not pool.get_stats().get("connections_errors"):
+                await asyncio.sleep(0.01)
+            with pytest.raises(psycopg_pool.PoolTimeout) as caught:
+                await pool.getconn(0.05)
+            return outcome(caught.value)
+
+    assert asyncio.run(judge()) == "failure"
+
+
+def test_a_full_psycopg2_pool_is_ignored(postgres):
+    pool = psycopg2.pool.SimpleConnectionPool(0, 1, postgres.url)
+    with closing(pool.getconn()):
+        assert outcome(raised_by(pool.getconn)) == "ignored"
+
+
+def test_sqlite(tmp_path):
+    def connect():
+        return closing(sqlite3.connect(tmp_path / "db", timeout=0))
+
+    with connect() as one, connect() as other:
+        one.execute("create table t (n unique)")
+        one.execute("insert into t values (1)")
+        assert outcome(raised_by(one.execute, "insert into t values (1)")) == "success"
+        assert outcome(raised_by(one.execute, "select * from nowhere")) == "success"
+        assert outcome(raised_by(other.execute, "insert into t values (2)")) == "failure"
+    assert outcome(raised_by(sqlite3.connect, tmp_path / "missing/db")) == "failure"
+
+
+class Base(orm.DeclarativeBase):
+    pass
+
+
+class User(Base):
+    __tablename__ = "users"
+    id = sa.Column(sa.Integer, primary_key=True)
+    born = sa.Column(sa.Date)
+
+
+def test_sqlalchemys_own_errors(tmp_path):
+    pool = {"pool_size": 1, "max_overflow": 0, "pool_timeout": 0.01}
+    with engine_for(f"sqlite:///{tmp_path}/db", **pool) as engine, orm.Session(engine) as session:
+        Base.metadata.create_all(engine)
+        assert outcome(raised_by(session.query(User).one)) == "success"
+        session.execute(sa.insert(User), [{"id": 1}, {"id": 2}])
+        assert outcome(raised_by(session.query(User).one)) == "success"
+        assert outcome(raised_by(engine.connect)) == "ignored"
+        assert outcome(raised_by(session.execute, "not text()")) == "ignored"
+        session.add(User(id=3, born="yesterday"))
+        assert outcome(raised_by(session.flush)) == "ignored"
+        error = raised_by(session.query(User).all)
+        assert (type(error), outcome(error)) == (sa.exc.PendingRollbackError, "ignored")
+
+
+@pytest.mark.parametrize(
+    ("number", "state", "expected"),
+    [
+        (1062, "23000", "success"),
+        (1406, "22001", "success"),
+        (1213, "40001", "success"),
+        (1205, "HY000", "success"),
+        (3819, "HY000", "success"),
+        (1040, "08004", "failure"),
+        (1203, "42000", "failure"),
+        (1290, "HY000", "failure"),
+    ],
+)
+def test_mysqls_error_packets(number, state, expected):
+    packet = b"\xff" + struct.pack("<h", number) + f"#{state}no".encode()
+    error = raised_by(pymysql.err.raise_mysql_exception, packet)
+    assert outcome(error) == expected
+    assert outcome(sa.exc.DBAPIError.instance("", {}, error, pymysql.Error)) == expected
+
+
+def test_a_dead_mysql_is_a_failure():
+    assert outcome(raised_by(pymysql.connect, host=HOST, port=free_port())) == "failure"
