@@ -29,6 +29,7 @@ from google.api_core import exceptions as google
 from harness.servers import HOST, free_port
 from recloser import CircuitBreaker
 from recloser.clients import guard
+from tests.core.scenes import calls
 from tests.errors.verdicts import outcome, raised_by, wait_after
 
 
@@ -229,6 +230,20 @@ def grpc_target():
 GRPC_TROUBLE = "UNKNOWN DEADLINE_EXCEEDED RESOURCE_EXHAUSTED UNIMPLEMENTED INTERNAL UNAVAILABLE"
 GRPC = {code.name: "success" for code in grpc.StatusCode if code.name != "OK"}
 GRPC |= dict.fromkeys([*GRPC_TROUBLE.split(), "DATA_LOSS"], "failure") | {"CANCELLED": "ignored"}
+
+
+@pytest.mark.parametrize("how", ["stub", "lambda"])
+def test_an_async_grpc_stub_works_under_call_timeout(grpc_target, registry, how):
+    breaker = registry.register("dep", call_timeout=30)
+
+    async def main():
+        async with grpc.aio.insecure_channel(grpc_target) as channel:
+            stub = channel.unary_unary("/Test/Abort")
+            await breaker.call(stub if how == "stub" else lambda code: stub(code), b"NOT_FOUND")
+
+    with pytest.raises(grpc.aio.AioRpcError, match="NOT_FOUND"):
+        asyncio.run(main(), debug=how == "stub")
+    assert calls(registry) == {"success": 1}
 
 
 @pytest.mark.parametrize(("code", "expected"), GRPC.items())
