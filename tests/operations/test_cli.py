@@ -18,12 +18,14 @@ from harness.servers import HOST, free_port
 from recloser import cli
 from recloser.cli._remote import _split
 from tests.operations.scenes import TOKEN, fail, succeed
+from tests.versions import is_before
 
 COMMAND = Path(sys.executable).with_name("recloser")
+STDERR_APART = {"mix_stderr": False} if is_before("click", "8.2") else {}
 
 
 def run(*words, token=TOKEN):
-    runner = CliRunner(env={"RECLOSER_TOKEN": token})
+    runner = CliRunner(env={"RECLOSER_TOKEN": token}, **STDERR_APART)
     return runner.invoke(cli.main, words, catch_exceptions=False)
 
 
@@ -99,7 +101,7 @@ def test_only_a_public_name_is_taken_for_https(typed, origin):
 def test_a_bad_url_is_a_usage_error_that_shows_no_password(url):
     result = run("status", url)
     assert result.exit_code == 2
-    assert "hunter2" not in result.output
+    assert "hunter2" not in result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_a_private_status_takes_the_token(registry, publish):
 def test_a_token_that_cannot_be_sent_is_not_shown(site):
     result = run("status", site.url, token="two\nlines")
     assert result.exit_code == 2
-    assert "lines" not in result.output
+    assert "lines" not in result.stdout + result.stderr
 
 
 def test_an_order_that_the_store_did_not_take_fails(storeless, publish):

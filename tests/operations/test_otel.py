@@ -6,6 +6,9 @@ from harness.servers import wait_for
 from recloser import Registry
 from recloser.metrics.otel import instrument
 from tests.operations.scenes import fail, succeed
+from tests.versions import is_before
+
+HAS_HISTOGRAM = not is_before("opentelemetry-api", "1.30")
 
 
 @pytest.fixture
@@ -58,7 +61,7 @@ def test_calls_state_and_latency_are_reported(registry, provider, reader, clock)
 
 
 def test_shadow_mode_and_families_are_reported_with_no_key(registry, provider, reader):
-    instrument(registry, meter_provider=provider, histogram=True)
+    instrument(registry, meter_provider=provider, histogram=HAS_HISTOGRAM)
     fail(registry.family("hooks", failure_threshold=1, shadow=True)["customer.example"], 3)
     found = collect(reader)
     assert found["recloser.family.tripped", "hooks"] == 1
@@ -66,8 +69,12 @@ def test_shadow_mode_and_families_are_reported_with_no_key(registry, provider, r
     assert "customer" not in str(found)
 
 
-def test_the_histogram_has_each_call_in_seconds(registry, provider, reader, clock):
+def test_the_histogram_has_each_call_in_seconds_or_is_refused(registry, provider, reader, clock):
     search = registry.register("search")
+    if not HAS_HISTOGRAM:
+        with pytest.raises(TypeError, match="explicit_bucket_boundaries_advisory"):
+            instrument(registry, meter_provider=provider, histogram=True)
+        return
     instrument(registry, meter_provider=provider, histogram=True)
     for seconds in (0.25, 2):
         with search:

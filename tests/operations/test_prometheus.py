@@ -10,6 +10,7 @@ from harness.servers import ROOT
 from recloser import Registry
 from recloser.metrics.prometheus import BreakerCollector
 from tests.operations.scenes import TOKEN, fail, samples, succeed
+from tests.versions import is_before
 
 PROMETHEUS_3 = (
     "application/openmetrics-text;version=1.0.0;escaping=allow-utf-8;q=0.5,"
@@ -84,7 +85,9 @@ def test_prometheus_gets_valid_openmetrics_whatever_a_breaker_is_called(registry
     name = 'a "b" \\ é\n} 1'
     succeed(registry.register(name))
     answer = httpx.get(f"{site.url}/_breakers", headers={"Accept": PROMETHEUS_3})
-    assert answer.headers["Content-Type"].startswith("application/openmetrics-text; version=1.0.0")
+    spoken = "0.0.1" if is_before("prometheus-client", "0.20") else "1.0.0"  # it accepts both
+    kind = answer.headers["Content-Type"]
+    assert kind.startswith(f"application/openmetrics-text; version={spoken}")
     assert samples(answer.text, strictly)["recloser_calls_total", name, "success"] == 1
 
 

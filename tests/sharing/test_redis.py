@@ -14,6 +14,9 @@ import redis
 from harness.servers import HOST, free_port, serve_redis, wait_for
 from recloser import BreakerError
 from tests.sharing.fleet import exchange
+from tests.versions import is_before
+
+PROTOCOLS = [] if is_before("redis", "5.0") else [{"protocol": 2}, {"protocol": 3}]
 
 
 def slowest_call(worker, seconds):
@@ -113,9 +116,7 @@ def assert_shared(hire, store):
     b.registry.close()
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"decode_responses": True}, {"protocol": 2}, {"protocol": 3}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"decode_responses": True}, *PROTOCOLS], ids=str)
 def test_a_ready_client(redis_server, hire, options):
     with redis.Redis(HOST, redis_server.port, **options) as client:
         assert_shared(hire, client)

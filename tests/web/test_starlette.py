@@ -19,6 +19,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from recloser import BulkheadFullError, CircuitOpenError
 from recloser.starlette import CircuitBreakerMiddleware
+from tests.versions import is_before
 from tests.web.sites import PATIENCE, Chunks, counts
 from tests.web.wire import Call, Result, call_asgi
 
@@ -116,6 +117,9 @@ async def test_a_response_does_not_wait_for_its_background_task(
     order = []
 
     async def chore():
+        # This BaseHTTPMiddleware starts the task with the last chunk still on its way out to us.
+        if inside and is_before("starlette", "1.7"):
+            await anyio.wait_all_tasks_blocked()
         order.append(counts(registry))
         clock.advance(10)
 
@@ -166,8 +170,10 @@ async def test_a_hung_route_is_cancelled_through_other_middleware(make, registry
 
 @pytest.mark.parametrize("fallback", [False, True])
 async def test_a_hung_sync_endpoint_is_answered_for_and_keeps_its_place_until_it_ends(
-    make, registry, db, inside, fallback
+    make, registry, db, inside, fallback, anyio_backend
 ):
+    # This anyio lets go of the thread at asyncio's own cancellation, though not at a relay's.
+    loses_its_place = anyio_backend == "asyncio" and not inside and is_before("anyio", "4.17")
     freed, result = threading.Event(), Result()
 
     def endpoint(request):
@@ -183,8 +189,11 @@ async def test_a_hung_sync_endpoint_is_answered_for_and_keeps_its_place_until_it
             while not result.chunks:
                 await anyio.sleep(0.01)
         assert counts(registry) == {"failure": 1}
-        with pytest.raises(BulkheadFullError):
-            db.call(str)
+        if loses_its_place:
+            assert db.call(str) == ""
+        else:
+            with pytest.raises(BulkheadFullError):
+                db.call(str)
         freed.set()
     assert (result.status, result.error) == (200 if fallback else 504, None)
     assert "late" not in result.text
@@ -213,6 +222,8 @@ async def test_an_http_exception_is_judged_as_its_response(make, registry, db, s
     assert counts(registry) == {outcome: 1}
 
 
+# An old BaseHTTPMiddleware leaves `Request.stream` unfinished, even without ours, and trio warns.
+@pytest.mark.filterwarnings("ignore:Async generator 'starlette.requests.Request.stream")
 async def test_a_stream_that_breaks_is_a_failure_if_a_relay_is_outside(make, registry, db):
     app = make(
         lambda _: StreamingResponse(Chunks(b"%d" % (1 // n) for n in (1, 0))), routes=EVERYTHING
