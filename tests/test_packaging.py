@@ -54,6 +54,27 @@ assert "<script" in get("/_breakers", "text/html")[1]
 print(json.loads(get("/_breakers")[1])["breakers"]["stock"]["state"])
 """
 
+# FastAPI pins its Starlette, and OpenTelemetry's SDK its API.
+OLDER_APP = (
+    "fastapi==0.115.14",
+    "anyio==4.9.0",
+    "opentelemetry-sdk==1.27.0",
+    "redis==5.0.8",
+    "click==8.1.7",
+    "rich==13.7.1",
+)
+
+FASTAPI_APP = """
+from fastapi import FastAPI
+
+from recloser import Registry
+from recloser.starlette import CircuitBreakerMiddleware
+
+app = FastAPI()
+app.add_middleware(CircuitBreakerMiddleware, registry=Registry())
+app.build_middleware_stack()
+"""
+
 
 def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
@@ -61,11 +82,12 @@ def run(*command, cwd):
     return done.stdout
 
 
-def install(requirement, directory):
-    """The Python of a new environment that holds only this, not even pip."""
+def install(*requirements, directory):
+    """The Python of a new environment that holds only these, not even pip."""
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=directory)
     python = directory / "venv" / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", requirement, cwd=directory)
+    pip = sys.executable, "-m", "pip", "--python", python
+    run(*pip, "install", "--no-compile", *requirements, cwd=directory)
     return python
 
 
@@ -90,7 +112,7 @@ def wheel(source, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def python(wheel, tmp_path_factory):
-    return install(wheel, tmp_path_factory.mktemp("user"))
+    return install(wheel, directory=tmp_path_factory.mktemp("user"))
 
 
 def test_the_wheel_holds_the_whole_package_and_no_other(wheel, source):
@@ -111,8 +133,17 @@ def test_it_works_from_a_git_url(source, program, tmp_path):
     repository = shutil.copytree(source, tmp_path / "repository")
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Release"]):
         run(*git, *step, cwd=repository)
-    python = install(f"git+{repository.as_uri()}", tmp_path)
+    python = install(f"git+{repository.as_uri()}", directory=tmp_path)
     assert run(python, "-I", "-W", "error", "-c", APP, cwd=tmp_path) == "open\n"
+
+
+def test_the_extras_change_nothing_in_an_older_app(wheel, tmp_path):
+    python = install(*OLDER_APP, directory=tmp_path)
+    pip = sys.executable, "-m", "pip", "--python", python
+    before = set(run(*pip, "freeze", cwd=tmp_path).splitlines())
+    run(*pip, "install", "--no-compile", f"{wheel}[starlette,redis,otel,cli]", cwd=tmp_path)
+    assert before < set(run(*pip, "freeze", cwd=tmp_path).splitlines())
+    run(python, "-I", "-c", FASTAPI_APP, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("extra", PROJECT["optional-dependencies"])

@@ -56,7 +56,8 @@ def instrument(
     Args:
         meter_provider: Left out, it is the global one.
         histogram: Also record this process's calls in `recloser.call.duration`. The SDK cannot
-            take a histogram ready-made, so this one costs a listener on every call.
+            take a histogram ready-made, so this one costs a listener on every call. It needs
+            OpenTelemetry 1.30, the first to let an instrument choose buckets that suit seconds.
     """
     if not isinstance(registry, Registry):
         raise TypeError(f"instrument takes a recloser.Registry, not {registry!r}")
