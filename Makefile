@@ -14,11 +14,14 @@ serve: $(VENV)/demo.stamp  ## The demo shop on several workers, with its dashboa
 test: $(VENV)/test.stamp
 	$(BIN)/python -m pytest $(ARGS)
 
+# The extras' floors are pinned first, so that a test dependency that would pull one up is an error.
 test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.toml allows
-	$(PYTHON) -m venv $(VENV)-lowest
+	$(PYTHON) -m venv --clear $(VENV)-lowest
 	$(VENV)-lowest/bin/python -m pip install --quiet uv
+	$(VENV)-lowest/bin/uv pip compile --quiet --python $(VENV)-lowest --resolution lowest-direct \
+		--all-extras --no-deps pyproject.toml --output-file $(VENV)-lowest/floors.txt
 	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest --resolution lowest-direct \
-		--editable ".[$(EXTRAS)]" --group test
+		--constraints $(VENV)-lowest/floors.txt --editable ".[$(EXTRAS)]" --group test
 	$(VENV)-lowest/bin/python -m pytest $(ARGS)
 
 test-threads: $(VENV)/core.stamp  ## The core's tests, for a free-threaded PYTHON
