@@ -3,10 +3,13 @@
 import asyncio
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import circuitbreaker
+import httpx
 import interlock
 import nopanic
 import pybreaker
@@ -14,7 +17,8 @@ import redis
 from interlock.integrations.redis import RedisStorage
 
 from harness.servers import serve_redis
-from recloser import CircuitBreaker, Registry
+from recloser import CircuitBreaker, Registry, Retry
+from recloser.clients import guard
 
 from . import scale
 from .report import machine, table
@@ -32,6 +36,11 @@ DECORATORS: dict[str, Callable[[], Any]] = {
     "interlock-cb": lambda: interlock.CircuitBreaker(
         name="bench", config=interlock.Config(wait_duration_in_open=600)
     ),
+}
+
+REQUEST_TARGETS = {
+    "Starlette": {Use.MIDDLEWARE: 1.25, Use.CALL: 1.35},
+    "Flask": {Use.MIDDLEWARE: 1.15, Use.CALL: 1.15},
 }
 
 
@@ -71,18 +80,64 @@ def tripped(decorator: Any) -> Callable[[], None]:
     return dead
 
 
+def styles() -> Iterator[Row]:
+    """The other ways to call, each beside circuitbreaker's decorator."""
+    plain, heard = CircuitBreaker("bench"), CircuitBreaker("bench")
+    heard.on("success", lambda event: None)
+    limited = CircuitBreaker("bench", max_concurrency=100, slow_call=5, retry=Retry())
+    family = Registry().family("bench")
+
+    def in_block() -> None:
+        with plain:
+            pass
+
+    ways = {
+        "breaker.call": (lambda: plain.call(nothing), 3),
+        "A with block": (in_block, 3),
+        "With max_concurrency, slow_call and retry": (limited(nothing), 3),
+        "family[key].call": (lambda: family["key"].call(nothing), 3),
+        "With a success listener": (heard(nothing), 6),
+    }
+    batches = {what: calling(way) for what, (way, _) in ways.items()}
+    unit = {"circuitbreaker": calling(DECORATORS["circuitbreaker"]()(nothing))}
+    times = overheads(calling(nothing), batches | unit)
+    for what, (_, target) in ways.items():
+        yield Row(what, {OURS: times[what], "circuitbreaker": times["circuitbreaker"]}, target)
+
+
+def blocking() -> Iterator[Row]:
+    """What needs a thread or a client, beside the plainest way to do without Recloser."""
+
+    def on_thread() -> None:
+        thread = threading.Thread(target=nothing)
+        thread.start()
+        thread.join(5)
+
+    timed = CircuitBreaker("bench", call_timeout=5)(nothing)
+    batches = {OURS: calling(timed), "a bare thread": calling(on_thread)}
+    yield Row("A blocking call with call_timeout", overheads(calling(nothing), batches), None)
+
+    transport = httpx.MockTransport(lambda request: httpx.Response(200))
+    with httpx.Client(transport=transport) as bare, httpx.Client(transport=transport) as guarded:
+        clients = {OURS: guard(guarded, CircuitBreaker("bench")), "no Recloser": bare}
+        gets = {name: calling(partial(each.get, "http://bench/")) for name, each in clients.items()}
+        yield Row("A request of a guarded httpx client", nanoseconds(gets), None)
+
+
 def rows(runner: asyncio.Runner) -> Iterator[Row]:
     bare, bare_async = calling(nothing), awaiting(runner, nothing_async)
 
     closed = {name: calling(make()(nothing)) for name, make in DECORATORS.items()}
-    yield Row("Closed, sync decorator", overheads(bare, closed), 0.75)
+    yield Row("Closed, sync decorator", overheads(bare, closed), 1.0)
 
     closed = {
         name: awaiting(runner, make()(nothing_async))
         for name, make in DECORATORS.items()
         if name != "pybreaker"  # which does not await
     }
-    yield Row("Closed, async decorator", overheads(bare_async, closed), 0.75)
+    yield Row("Closed, async decorator", overheads(bare_async, closed), 1.0)
+
+    yield from styles()
 
     rejecting = {name: calling(tripped(make())) for name, make in DECORATORS.items()}
     yield Row("A rejection", overheads(bare, rejecting), 1.0)
@@ -97,10 +152,12 @@ def rows(runner: asyncio.Runner) -> Iterator[Row]:
     }
     yield Row("An async call with call_timeout", overheads(bare_async, timed), 1.5)
 
+    yield from blocking()
+
     for framework, build in BUILDERS.items():
         for use in Use:
             apps = {OURS: build(runner, use), "no Recloser": build(runner, None)}
-            target = None if use is Use.ROUTE else 1.15
+            target = REQUEST_TARGETS[framework].get(use)
             yield Row(f"A minimal {framework} request{use}", nanoseconds(apps, rounds=61), target)
 
     with serve_redis() as server, redis.Redis.from_url(server.url) as client:

@@ -1,6 +1,8 @@
 """Imports point one way, down this list."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -22,6 +24,8 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 PACKAGE = Path(recloser.__file__).parent
+MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+PURE = {"bisect", "collections", "dataclasses", "enum", "math", "operator", "random", "typing"}
 
 
 def imported_by(module):
@@ -34,9 +38,7 @@ def imported_by(module):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "module", sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")), ids=str
-)
+@pytest.mark.parametrize("module", MODULES, ids=str)
 def test_a_module_imports_nothing_from_above(module):
     own = DEPTH[module.parts[0].removesuffix(".py")]
     ours = [name.split(".")[1] for name in imported_by(module) if name.startswith("recloser.")]
@@ -55,3 +57,27 @@ print(sorted(new - (sys.stdlib_module_names - {"ssl"})))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.strip() == "['recloser']", done.stderr
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {".".join(("recloser", *each.with_suffix("").parts)): each for each in MODULES}
+    graph = {
+        name: {
+            target if target in modules else target.rpartition(".")[0]
+            for target in imported_by(module)
+        }
+        for name, module in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(modules)
+
+
+def test_only_the_inside_reaches_into_a_breaker_or_a_registrys_sharing():
+    outside = [each for each in MODULES if each.parts[0] not in ("_core", "_registry")]
+    reach = re.compile(r"(?<!self)\._(gate|membership)\b")
+    assert [each for each in outside if reach.search((PACKAGE / each).read_text())] == []
+
+
+@pytest.mark.parametrize("module", [each for each in MODULES if "rules" in each.parts], ids=str)
+def test_a_rule_has_no_lock_clock_or_io(module):
+    outside = {name.partition(".")[0] for name in imported_by(module)} - {"recloser"}
+    assert outside <= PURE

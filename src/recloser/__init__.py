@@ -1,10 +1,10 @@
 """A circuit breaker for Python web apps."""
 
-from ._core.backoff import Retry
 from ._core.breaker import CircuitBreaker
 from ._core.errors import BreakerError, BulkheadFullError, CallTimeoutError, CircuitOpenError
 from ._core.events import Event
 from ._core.rules.circuit import State
+from ._core.settings import Retry
 from ._registry.family import Family
 from ._registry.registry import Registry
 

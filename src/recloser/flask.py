@@ -12,8 +12,8 @@ from ._core.outcomes import IGNORED, SUCCESS
 from ._core.permit import Permit
 from ._extras import needs
 from ._http import route_outcomes
-from ._http.options import AdapterKeywords, AdapterOptions, as_dict, log_broken_fallback
-from ._http.replies import fallback_headers, refusal
+from ._http.options import AdapterKeywords, AdapterOptions, as_dict
+from ._http.replies import fallback_headers
 from ._http.routes import Routes
 from ._http.wsgi.environ import lend
 from ._http.wsgi.guarded_route import GuardedBody
@@ -49,7 +49,7 @@ class Recloser:
         routes: For a path such as `"/reports/<id>"`, the breaker that its requests go through.
         status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether snapshot the status takes the token too. Left out, `RECLOSER_PRIVATE`.
+        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(
@@ -144,17 +144,13 @@ def _answer_errors(app: Flask, options: AdapterOptions) -> None:
 
 
 def _refuse(app: Flask, options: AdapterOptions, error: BreakerError) -> Response:
-    if fallback := options.take_fallback(error):
-        try:
+    with options.fallback_or_refusal(error) as (fallback, reply):
+        if fallback:
             response = app.make_response(app.ensure_sync(fallback)(error))
-        except Exception:
-            log_broken_fallback(error)
-        else:
             names = response.headers.keys()
             response.headers.extend(fallback_headers(error, response.status_code, names))
             return response
-    status, headers, body = refusal(error)
-    return app.response_class(body, status, headers)
+    return app.response_class(reply.body, reply.status, reply.headers)
 
 
 def _handles_wrapper(app: Flask, raised: Exception) -> bool:
@@ -188,7 +184,7 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
         if permit.settings.call_timeout is not None:
             lend(current.environ)
         try:
-            return run_blocking(permit, dispatch, discard=_close_unsent)
+            return run_blocking(gate, permit, dispatch, discard=_close_unsent)
         except ClientDisconnected:
             permit.settle(IGNORED)
             raise

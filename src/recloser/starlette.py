@@ -15,7 +15,6 @@ with needs("starlette"):
     from anyio.lowlevel import RunVar
     from starlette.requests import Request
     from starlette.responses import Response
-    from starlette.routing import Route, Router, WebSocketRoute
     from starlette.types import ASGIApp, Receive, Scope, Send
 
 __all__ = ["CircuitBreakerMiddleware"]
@@ -47,14 +46,6 @@ class CircuitBreakerMiddleware(asgi.CircuitBreakerMiddleware):
         if isinstance(fallbacks, Mapping):  # what is wrong with them is the base class's to say
             apps = {name: _as_app(fn) if callable(fn) else fn for name, fn in fallbacks.items()}
         super().__init__(app, registry, fallbacks=apps, **options)
-
-    @staticmethod
-    def _has_mounts(app: object) -> bool:
-        for _ in range(100):  # down through the middleware to the router
-            if isinstance(app, Router):
-                return not all(isinstance(route, Route | WebSocketRoute) for route in app.routes)
-            app = getattr(app, "app", None)
-        return True
 
 
 def _as_app(fallback: Fallback) -> Callable[[Scope, BreakerError], ASGIApp]:

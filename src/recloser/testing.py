@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 from ._core import checks
-from ._core.breaker import Controls
+from ._core.breaker import Controls, gate_of
 from ._core.checks import Duration
 from ._core.events import KINDS, Event, Kind
 from ._core.gate import Gate
@@ -31,17 +31,19 @@ class ManualClock:
 @contextmanager
 def held_open(breaker: Controls) -> Iterator[None]:
     """Have a breaker or a family reject every call in the block, then be as it was."""
-    gate = breaker._gate
-    with gate.changing():
-        before = gate.circuit.override
+    gate = gate_of(breaker)
+    before = gate.update(lambda _now: gate.circuit.override)
+
+    def restore(now: float) -> None:
+        gate.circuit.restore(before, now)
+        if gate.replica:
+            gate.replica.forced(now, before)
+
     breaker.force_open("held open by a test")
     try:
         yield
     finally:
-        with gate.changing() as now:
-            gate.circuit.restore(before, now)
-            if gate.replica:
-                gate.replica.forced(now, before)
+        gate.update(restore)
 
 
 @contextmanager
@@ -61,7 +63,7 @@ def skip_retry_waits(source: Registry | Controls) -> Iterator[None]:
 
     def gates() -> list[Gate]:
         breakers = [source[name] for name in source] if isinstance(source, Registry) else [source]
-        return [breaker._gate.head or breaker._gate for breaker in breakers]
+        return [gate_of(breaker).head or gate_of(breaker) for breaker in breakers]
 
     before = {gate: gate.skips_waits for gate in gates()}
     newcomers = registry is not None and registry._skips_waits

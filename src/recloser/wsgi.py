@@ -26,7 +26,7 @@ class CircuitBreakerMiddleware:
         routes: For a path such as `"/reports/{id}"`, the breaker that its requests go through.
         status_path: Where the status is served, or None. Left out, it is `RECLOSER_STATUS_PATH`.
         token: Turns the controls on. Left out, it is `RECLOSER_TOKEN`.
-        private: Whether snapshot the status takes the token too. Left out, `RECLOSER_PRIVATE`.
+        private: Whether reading the status takes the token too. Left out, `RECLOSER_PRIVATE`.
     """
 
     def __init__(

@@ -95,7 +95,7 @@ def test_the_deadline_covers_a_name_lookup_that_hangs(http, guarded, server, mon
     monkeypatch.setattr(socket, "getaddrinfo", hang)
     with pytest.raises(CallTimeoutError) as caught:
         http.get(f"{server.url}/200")
-    assert breaker._gate.abandoned
+    assert breaker._gate.in_flight.abandoned
     released.set()
     assert isinstance(caught.value, http.timeout_error)
     assert counted(breaker) == {"failure": 1}
@@ -181,7 +181,7 @@ def test_an_adapter_that_sleeps_between_its_own_retries_ends_at_the_deadline(htt
     http.client.mount("http://", HTTPAdapter(max_retries=requests.adapters.Retry(5)))
     with pytest.raises(CallTimeoutError):
         http.get(f"{server.url}/503?Retry-After=1")
-    assert wait_for(lambda: not breaker._gate.abandoned)
+    assert wait_for(lambda: not breaker._gate.in_flight.abandoned)
     assert len(server.seen) <= 1
 
 

@@ -1,8 +1,11 @@
-"""Random overlapping calls, clock steps and overrides, against a model with no shortcuts."""
+"""Random overlapping calls, clock steps and overrides, against a model with no shortcuts.
+
+Every calling style, with or without listeners and nesting, has to give the model's verdicts.
+"""
 
 import math
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from unittest.mock import Mock
 
@@ -20,7 +23,17 @@ from hypothesis.stateful import (
 
 from recloser import BreakerError, BulkheadFullError, CircuitOpenError, Registry, Retry
 from recloser.testing import ManualClock, collect_events, skip_retry_waits
-from tests.core.scenes import Call, DownError, status
+from tests.core.scenes import (
+    ASYNC_FUNCTIONS,
+    ASYNC_STYLES,
+    FUNCTIONS,
+    SYNC_STYLES,
+    Call,
+    DownError,
+    function,
+    ok,
+    status,
+)
 
 ERRORS = {"success": None, "failure": DownError, "ignored": KeyError}
 LONGEST_WAIT = 60
@@ -153,6 +166,29 @@ class Block(Call):
         super().__init__(guard)
 
 
+def alone(breaker, work):
+    return lambda: work()
+
+
+def inside_another(breaker, work):
+    return breaker(lambda: work())
+
+
+def after_another(breaker, work):
+    return lambda: (breaker(ok)(), work())
+
+
+def run(style, breaker, work):
+    if style in SYNC_STYLES:
+        return style(breaker, work)
+
+    async def awaited():
+        return work()
+
+    with pytest.raises(StopIteration):
+        style(breaker, awaited).send(None)
+
+
 def one_of(*values):
     return st.sampled_from(values)
 
@@ -207,21 +243,31 @@ class Breakers(RuleBasedStateMachine):
         kinds = () if heard else ("open", "half_open", "close")
         self.events = self.stack.enter_context(collect_events(self.breaker, *kinds))
 
-    @rule(script=st.lists(outcomes, min_size=1, max_size=3), times=one_of(1, 1, 2, 5))
-    def call(self, script, times):
+    @rule(
+        script=st.lists(outcomes, min_size=1, max_size=3),
+        times=one_of(1, 1, 2, 5),
+        style=one_of(*SYNC_STYLES, *ASYNC_STYLES),
+        nest=one_of(alone, alone, inside_another, after_another),
+    )
+    def call(self, script, times, style=function, nest=None):
+        if style in ASYNC_STYLES and (self.given["call_timeout"] or self.given["retry"]):
+            style = function  # with these a coroutine would need an event loop
+        retry = self.given["retry"] if style in FUNCTIONS + ASYNC_FUNCTIONS else None
+        if nest is None or retry != self.given["retry"]:
+            nest = alone  # or the inner function would be retried, where its block is not
         for _ in range(times):
             self.follow_the_tuning()
             endings = [*script, script[-1], script[-1]]
             work, raised = Mock(side_effect=[ERRORS[each] for each in endings]), None
             try:
-                self.breaker.call(lambda: work())  # noqa: B023
+                run(style, self.breaker, nest(self.breaker, work))
             except (BreakerError, DownError, KeyError) as error:
                 raised = type(error)
-            assert raised is self.replay(endings[: work.call_count])
+            assert raised is self.replay(endings[: work.call_count], retry)
 
-    def replay(self, endings):
+    def replay(self, endings, retry):
         """Check the attempts that one call made, and give the error that it must end in."""
-        model, retry = self.model, self.given["retry"]
+        model = self.model
         if not endings:
             return model.admit()
         self.first_attempts += 1
@@ -329,3 +375,24 @@ def test_the_breaker_agrees_with_the_model(focus):
     run_state_machine_as_test(
         lambda: Breakers(FOCUSES[focus]), settings=settings(max_examples=35, stateful_step_count=40)
     )
+
+
+@pytest.mark.parametrize("style", SYNC_STYLES + ASYNC_STYLES)
+@pytest.mark.parametrize("nest", [alone, inside_another, after_another])
+@pytest.mark.parametrize("heard", [False, True], ids=["unheard", "heard"])
+@pytest.mark.parametrize("keyed", [False, True], ids=["breaker", "key"])
+def test_every_way_to_call_gets_the_same_verdicts(style, nest, heard, keyed):
+    registry = Registry(clock=(clock := ManualClock()))
+    made = (registry.family if keyed else registry.register)("dep", ignore=KeyError, open_timeout=9)
+    breaker, verdicts = made["key"] if keyed else made, ""
+    with collect_events(made, *(() if heard else ("open",))):
+        for step in "ssffffsfifffffffffffs sfs sss":
+            if step == " ":
+                clock.advance(9)
+                continue
+            work = Mock(side_effect={"s": None, "f": DownError, "i": KeyError}[step])
+            with suppress(DownError, KeyError, CircuitOpenError):
+                run(style, breaker, nest(breaker, work))
+            verdicts += step if work.called else "-"
+    assert verdicts == "ssffffsfifffffff-----sf-sss"
+    assert status(registry)["calls"] == {"success": 7, "failure": 13, "ignored": 1, "rejected": 6}

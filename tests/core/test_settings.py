@@ -150,3 +150,10 @@ def test_a_refused_change_changes_nothing(registry):
 def test_a_plain_timeout_is_taken_for_call_timeout_first(wrong):
     with pytest.raises(TypeError, match=r"did you mean 'call_timeout' .* or 'open_timeout'"):
         CircuitBreaker("dep", **{wrong: 2})
+
+
+@pytest.mark.parametrize("setting", ["fail_on", "ignore", "fail_if"])
+@pytest.mark.parametrize("predicate", [lambda kind, error: True, lambda: True])
+def test_a_predicate_takes_one_argument(registry, setting, predicate):
+    with pytest.raises(TypeError, match=f"{setting} takes a function of the .* alone"):
+        registry.register("dep", **{setting: predicate})

@@ -74,6 +74,20 @@ async def test_a_failure_in_nested_calls_counts_once(registry, style, limits):
     assert calls(registry) == {"failure": 3}
 
 
+def test_a_caught_inner_failure_counts_though_another_breaker_fails_later(registry):
+    breaker, other = registry.register("dep"), registry.register("other", failure_threshold=99)
+
+    @breaker
+    def page():
+        breaker(down, fallback=ok)()
+        other(down, fallback=ok)()
+
+    for _ in range(5):
+        assert breaker.state == "closed"
+        page()
+    assert breaker.state == "open"
+
+
 @every_style
 async def test_the_rejection_of_another_breaker_is_ignored(registry, style):
     outer, inner = registry.register("dep", failure_threshold=1), registry.register("inner")
@@ -159,6 +173,13 @@ def test_class_and_static_methods_take_the_decorator_on_either_side(registry):
 def test_what_is_not_callable_is_refused():
     with pytest.raises(TypeError, match="guards a callable, not 'fetch'"):
         CircuitBreaker("dep")("fetch")
+
+
+def test_a_class_is_refused():
+    with pytest.raises(TypeError, match="decorate its methods"):
+
+        @CircuitBreaker("dep")
+        class Client: ...
 
 
 async def test_an_async_mock_is_awaited(registry):

@@ -247,6 +247,14 @@ def test_code_that_cannot_be_interrupted_runs_late_instead(registry, clock, styl
     assert calls(registry) == {"failure": 1}
 
 
+def test_a_block_that_hangs_opens_it_though_nobody_looks(registry, clock):
+    breaker = registry.register("dep", call_timeout=1, failure_threshold=1, open_timeout=10)
+    succeed(breaker, 2)
+    with breaker:
+        clock.advance(1)
+        assert isinstance(contextvars.Context().run(rejection, breaker), CircuitOpenError)
+
+
 # slow_call
 
 
@@ -326,6 +334,16 @@ def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registr
             family[key].call(hang.wait, PATIENCE)
     with pytest.raises(BulkheadFullError):
         family["one more"].call(hang.wait, PATIENCE)
+
+
+@pytest.mark.usefixtures("undisturbed")
+def test_keys_that_hang_do_not_shut_out_a_healthy_one(hang, registry):
+    family = registry.family("hosts", call_timeout=0.001)
+    for key in range(103):
+        for _ in range(5):
+            family[key](hang.wait, fallback=ok)()
+    family.configure(call_timeout=PATIENCE)
+    succeed(family["healthy"])
 
 
 @pytest.fixture

@@ -186,3 +186,31 @@ def test_only_the_token_shows_a_key(registry, family):
     assert status(registry)["family"] == {"keys": 2, "tripped": 1}
     assert "customer" not in json.dumps(status(registry))
     assert list(status(registry, trusted=True)["family"]["members"]) == ["customer.example"]
+
+
+def test_a_reset_forgets_each_keys_window(registry):
+    family = registry.family("dep", failure_rate=0.5, minimum_calls=4)
+    fail(family["key"], 2)
+    succeed(family["key"])
+    family.reset()
+    succeed(family["key"])
+    assert family["key"].state == "closed"
+
+
+@pytest.mark.parametrize("rule", [{}, {"failure_rate": 0.5, "minimum_calls": 5}], ids=len)
+def test_a_new_key_trips_in_a_family_that_is_full_of_tripped_ones(registry, rule):
+    family = registry.family("dep", **rule)
+    for key in range(1000):
+        fail(family[key], 5)
+    for _ in range(5):
+        fail(family["new"])
+        succeed(family["good"])
+    assert family["new"].state == "open"
+
+
+def test_an_override_reaches_a_key_in_the_middle_of_healthy_calls(registry):
+    family = registry.family("dep")
+    succeed(family["key"], 3)
+    family.force_open()
+    assert rejection(family["key"]).key == "key"
+    assert calls(registry) == {"success": 3, "rejected": 1}

@@ -104,7 +104,7 @@ flask_app = flask.Flask(__name__)
 recloser.flask.Recloser(registry, app=flask_app, **OPTIONS)
 for path, view in {
     "/": lambda: "started",
-    "/rejected": shut(str),
+    "/rejected": shut(lambda: ""),
     "/hang": hang,
     "/release": release,
     "/file": lambda: flask.send_file(__file__),

@@ -163,7 +163,7 @@ def test_one_probe_goes_at_a_time(site, db, half_open):
 
 def test_a_probe_may_call_through_its_own_breaker(site, db, registry, half_open, any_timeout):
     db.configure(max_concurrency=1)
-    site.view = db(Page)
+    site.view = db(lambda: Page())
     assert (site.get("/report").status, db.state) == (200, "closed")
     assert counts(registry) == {"failure": 2, "success": 1}
 
@@ -185,14 +185,14 @@ def test_a_failure_that_the_view_hides_still_counts(site, db, registry):
 
 
 def test_another_breakers_rejection_is_ignored(site, registry, search, any_timeout):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     assert site.get("/report").json["breaker"] == "search"
     assert counts(registry) == {"ignored": 1}
 
 
 def test_another_breakers_fallback_is_no_success(site, registry, search):
     site.start(routes={"/": "db"}, fallbacks={"search": lambda error: Page()})
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     assert (site.get().status, counts(registry)) == (200, {"ignored": 1})
 
 

@@ -19,7 +19,7 @@ def test_a_healthy_response_is_untouched(site):
 
 
 def test_a_rejection_is_a_503_problem(site, search):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     site.start()
     result = site.get()
     assert (result.status, result.error) == (503, None)
@@ -113,7 +113,7 @@ def test_a_response_raised_from_a_rejection_is_left_alone(site, status):
 
 
 def test_a_refusal_to_head_has_no_body(site, search):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     site.start()
     result = site.get(method="HEAD")
     assert (result.status, result.text) == (503, "")
@@ -123,7 +123,7 @@ def test_a_refusal_to_head_has_no_body(site, search):
 def test_a_refusal_shows_no_key_and_no_reason(site, registry):
     tenants = registry.family("tenants")
     tenants["acme"].force_open("unpaid")
-    site.view = tenants["acme"](Page)
+    site.view = tenants["acme"](lambda: Page())
     site.start()
     result = site.get()
     assert (result.status, result.json["breaker"]) == (503, "tenants")
@@ -153,14 +153,14 @@ def test_a_stream_goes_at_the_pace_of_its_reader(site):
 def test_a_named_fallback_comes_before_the_one_for_the_rest(site, db, search):
     site.start(fallbacks={"*": lambda error: Page(error.name.encode()), "db": lambda _: Page(b"1")})
     db.force_open()
-    site.view = db(Page)
+    site.view = db(lambda: Page())
     assert site.get().text == "1"
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     assert site.get().text == "search"
 
 
 def test_a_breaker_without_a_fallback_gets_the_plain_refusal(site, db, search):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     site.start(fallbacks={"db": lambda error: Page()})
     assert site.get().status == 503
 
@@ -174,7 +174,7 @@ def test_a_fallback_gets_each_kind_of_error(site, db, error):
 
 
 def test_a_fallback_is_an_event_and_no_success(site, registry, search):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     site.start(fallbacks={"search": lambda error: Page(iter([b"a", b"b"]))})
     with collect_events(registry, "fallback") as events:
         assert site.get().chunks == [b"a", b"b"]
@@ -185,7 +185,7 @@ def test_a_fallback_is_an_event_and_no_success(site, registry, search):
 def test_a_familys_fallback_goes_by_its_name(site, registry):
     tenants = registry.family("tenants")
     tenants["acme"].force_open()
-    site.view = tenants["acme"](Page)
+    site.view = tenants["acme"](lambda: Page())
     site.start(fallbacks={"tenants": lambda error: Page(error.key.encode())})
     assert site.get().text == "acme"
 
@@ -193,7 +193,7 @@ def test_a_familys_fallback_goes_by_its_name(site, registry):
 def test_the_fallback_for_the_rest_covers_a_breaker_outside_the_registry(site):
     alone = CircuitBreaker("alone")
     alone.force_open()
-    site.view = alone(Page)
+    site.view = alone(lambda: Page())
     site.start(fallbacks={"*": lambda error: Page(b"spare")})
     assert site.get().text == "spare"
 
@@ -203,7 +203,7 @@ def test_the_fallback_for_the_rest_covers_a_breaker_outside_the_registry(site):
     [(503, (), "30"), (503, (("Retry-After", "7"),), "7"), (200, (), None)],
 )
 def test_a_fallbacks_503_says_when_to_come_back(site, search, status, own, wait):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     site.start(fallbacks={"*": lambda error: Page(b"sorry", status, Page().headers + own)})
     result = site.get()
     assert (result.text, result.headers.get("retry-after")) == ("sorry", wait)
@@ -211,7 +211,7 @@ def test_a_fallbacks_503_says_when_to_come_back(site, search, status, own, wait)
 
 @pytest.mark.parametrize("broken", [raising(KeyError()), raising(CircuitOpenError("db")), str])
 def test_a_broken_fallback_is_logged_and_the_plain_503_is_sent(site, search, caplog, broken):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     site.start(fallbacks={"search": broken})
     caplog.clear()
     result = site.get()
@@ -222,7 +222,7 @@ def test_a_broken_fallback_is_logged_and_the_plain_503_is_sent(site, search, cap
 
 
 def test_a_fallback_that_breaks_after_its_body_began_propagates(site, search):
-    site.view = search(Page)
+    site.view = search(lambda: Page())
     site.start(fallbacks={"*": lambda error: Page(b"%d" % (1 // n) for n in (1, 0))})
     result = site.get()
     assert (result.status, result.text, type(result.error)) == (200, "1", ZeroDivisionError)

@@ -1,6 +1,7 @@
 """The middleware among the parts of Starlette and FastAPI."""
 
 import threading
+from contextlib import suppress
 from typing import Annotated
 
 import anyio
@@ -358,3 +359,31 @@ async def test_a_fastapi_dependency_with_yield_sees_the_rejection_and_ends(regis
 
     app.get("/", dependencies=[Depends(transaction)])(search(lambda: None))
     assert ((await get(app)).status, seen) == (503, ["search"])
+
+
+@pytest.mark.parametrize("mounts", [[], [Mount("/other", Starlette())]], ids=len)
+@pytest.mark.anyio
+async def test_a_mount_elsewhere_changes_no_answer(registry, mounts):
+    (shut := registry.register("shut")).force_open()
+    answered = anyio.Event()
+
+    async def own_500(request):
+        with suppress(CircuitOpenError):
+            shut.call(int)
+        return Response(status_code=500, background=BackgroundTask(answered.wait))
+
+    inner = Starlette(routes=[Route("/inner", lambda request: shut.call(int))])
+    app = Starlette(routes=[Route("/own", own_500), Route("/inner", inner), *mounts])
+    app.add_middleware(CircuitBreakerMiddleware, registry=registry)
+
+    async def server(scope, receive, send):
+        async def sent(message):
+            await send(message)
+            if message["type"] == "http.response.body":
+                answered.set()
+
+        await app(scope, receive, sent)
+
+    with anyio.fail_after(10):
+        assert (await call_asgi(server, Call("/own"))).status == 500
+    assert (await call_asgi(server, Call("/inner"))).status == 503

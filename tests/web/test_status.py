@@ -78,7 +78,7 @@ def test_a_breaker_registered_after_start_up_is_listed(site, registry):
 def test_any_name_can_be_looked_up_and_refused(site, registry, name):
     breaker = registry.register(name)
     breaker.force_open()
-    site.view = breaker(str)
+    site.view = breaker(lambda: "")
     site.start()
     assert site.get(f"/_breakers/{quote(name, safe='')}").json["name"] == name
     assert site.get().json["breaker"] == name

@@ -1,18 +1,18 @@
 """The breaker as users hold it."""
 
 import functools
-import sys
+import operator
 import time
 from collections.abc import Callable, Mapping
-from types import TracebackType
-from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from . import checks
 from .calling import blocks
-from .calling.decorators import guard
+from .calling.decorators import guard, kind_of
 from .checks import Duration
-from .events import Kind, Listener, Observable, amend
-from .gate import Clock, Gate
+from .events import Kind, Listener, Observable
+from .gate import Gate
+from .permit import Clock
 from .rules.circuit import State
 from .settings import Options, Settings
 from .snapshot import Snapshot, read
@@ -45,8 +45,7 @@ class Controls(Observable):
     def state(self) -> State:
         """The state now, overrides included. Once the wait is over it is `half_open`."""
         self._gate.join()
-        with self._gate.changing():
-            return self._gate.ruling().shown
+        return self._gate.update(lambda _now: self._gate.ruling().shown)
 
     def force_open(self, reason: str | None = None, duration: Duration | None = None) -> None:
         """Reject every call, for `duration` seconds or until `reset`."""
@@ -62,8 +61,8 @@ class Controls(Observable):
 
     def configure(self, **settings: Unpack[Options]) -> None:
         """Change these settings, in this process, and keep the state. None restores a default."""
-        with self._gate.lock:
-            self._use(settings_of(self.name, self._gate.settings, settings))
+        gate = self._gate
+        gate.lock.run(lambda: self._use(settings_of(self.name, gate.settings, settings)))
 
     def _force(self, state: State, reason: str | None, duration: Duration | None) -> None:
         seconds = None if duration is None else checks.duration("duration", duration)
@@ -71,12 +70,11 @@ class Controls(Observable):
 
     def _gates(self) -> list[Gate]:
         """Its own gate, and those that take their settings from it."""
-        return [self._gate]
+        return [self._gate, *self._gate.members()]
 
     def _use(self, settings: Settings) -> None:
         for gate in self._gates():
-            with gate.changing():
-                gate.settings = settings
+            gate.use(settings)
 
     def _renew(self) -> None:
         for gate in self._gates():
@@ -86,11 +84,20 @@ class Controls(Observable):
         return read(self._gate, shared)
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
-        with self._gate.changing():
-            amend(self._gate.audiences[0], kind, listener, wanted=wanted)
+        self._gate.audience.amend(kind, listener, wanted=wanted)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        for gate in self._gates():
+            gate.refresh()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self.state}>"
+
+
+def gate_of(breaker: Controls) -> Gate:
+    """What an adapter or a client admits its calls through."""
+    return breaker._gate
 
 
 class CircuitBreaker(Controls):
@@ -105,18 +112,21 @@ class CircuitBreaker(Controls):
         settings: What is set is obeyed exactly; what is left out tunes itself or is off.
     """
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_apply")
+
+    _apply: Callable[..., Any] | None  # a guarded `operator.call`, once `call` has needed one
 
     def __init__(
         self, name: str, *, clock: Clock = time.monotonic, **settings: Unpack[Options]
     ) -> None:
         name = checks.name(name)
         self._gate = Gate(name, settings_of(name, Settings(), settings), checks.clock(clock))
+        self._apply = None
 
     @classmethod
     def _around(cls, gate: Gate) -> Self:
         breaker = cls.__new__(cls)
-        breaker._gate = gate
+        breaker._gate, breaker._apply = gate, None
         return breaker
 
     @property
@@ -141,6 +151,11 @@ class CircuitBreaker(Controls):
             return functools.partial(self, fallback=fallback)
         if isinstance(fn, classmethod | staticmethod):
             return type(fn)(self(fn.__func__, fallback=fallback))
+        if isinstance(fn, type) and fn.__module__ != "builtins":  # `str` serves as a function
+            raise TypeError(
+                f"a breaker cannot decorate the class {fn.__name__}: decorate its methods, "
+                f"or guard making one with breaker.call({fn.__name__}, ...)"
+            )
         guarded = functools.wraps(fn)(guard(self._gate, fn, fallback))
         if self.key is not None:
             vars(guarded)["_breaker"] = self  # so that it stays its key's breaker after eviction
@@ -148,29 +163,21 @@ class CircuitBreaker(Controls):
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` through the breaker. If that gives an awaitable, its outcome is what counts."""
-        result: T = guard(self._gate, fn)(*args, **kwargs)
+        result: T
+        if kind_of(fn):
+            result = guard(self._gate, fn)(*args, **kwargs)
+        else:
+            if (apply := self._apply) is None:
+                apply = self._apply = guard(self._gate, operator.call)
+            result = apply(fn, *args, **kwargs) if args or kwargs else apply(fn)
         return result
 
-    def __enter__(self) -> Self:
-        blocks.enter(self._gate, sys._getframe(1))
-        return self
+    if TYPE_CHECKING:
 
-    async def __aenter__(self) -> Self:
-        await blocks.enter_async(self._gate, sys._getframe(1))
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        blocks.leave(self._gate, sys._getframe(1), error, traceback)
-
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        blocks.leave(self._gate, sys._getframe(1), error, traceback)
+        def __enter__(self) -> Self: ...
+        def __exit__(self, *details: object) -> None: ...
+        async def __aenter__(self) -> Self: ...
+        async def __aexit__(self, *details: object) -> None: ...
+    else:
+        __enter__, __exit__ = blocks.enter, blocks.Exit(blocks.Block.leave)
+        __aenter__, __aexit__ = blocks.enter_async, blocks.Exit(blocks.Block.leave_async)

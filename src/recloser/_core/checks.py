@@ -57,17 +57,27 @@ def _is_predicate(value: object) -> bool:
     return callable(value) and not is_error_type and not inspect.iscoroutinefunction(value)
 
 
+def _of_one_argument(setting: str, value: Any, what: str) -> Any:
+    try:
+        inspect.signature(value).bind(None)
+    except TypeError:
+        raise _refuse(setting, f"a function of {what} alone", value, right_type=False) from None
+    except ValueError:  # a built-in that does not say
+        pass
+    return value
+
+
 def predicate(setting: str, value: Any) -> Any:
     if not _is_predicate(value):
         raise _refuse(setting, "a plain function of the returned value", value, right_type=False)
-    return value
+    return _of_one_argument(setting, value, "the returned value")
 
 
 def errors(setting: str, value: Any) -> Any:
     if get_origin(value) in (Union, UnionType):
         value = get_args(value)
     if _is_predicate(value) and not isinstance(value, type):
-        return value
+        return _of_one_argument(setting, value, "the exception")
     types = tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)
     if not all(isinstance(each, type) and issubclass(each, BaseException) for each in types):
         takes = "exception types, or a plain function of the exception"

@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeVar, get_args, overload
 
-log = logging.getLogger("recloser")
+from .lock import Lock
+from .log import label, log
+from .rules.causes import Cause, Reason
+from .rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, State
 
 Kind = Literal["open", "half_open", "close", "success", "failure", "timeout", "reject", "fallback"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -37,23 +41,17 @@ class Event:
 
 Listener = Callable[[Event], object]
 L = TypeVar("L", bound=Listener)
-Listeners = dict[Kind, tuple[Listener, ...]]
 
 # Set by a thread that must not run users' code, to have that done elsewhere.
 delegate: ContextVar[Callable[[Callable[[], None]], None] | None] = ContextVar(
     "recloser_delegate", default=None
 )
 
-_CHANGES = {
-    "open": (logging.WARNING, "opened"),
-    "half_open": (logging.INFO, "is half-open"),
-    "close": (logging.INFO, "closed"),
+_CHANGES: dict[State, tuple[Kind, int, str]] = {
+    OPEN: ("open", logging.WARNING, "opened"),
+    HALF_OPEN: ("half_open", logging.INFO, "is half-open"),
+    CLOSED: ("close", logging.INFO, "closed"),
 }
-
-
-def label(name: str, key: str | None) -> str:
-    """A breaker as the log names it, with control characters escaped."""
-    return repr(name) if key is None else f"{name!r}[{key!r}]"
 
 
 def describe(error: BaseException) -> tuple[str, str]:
@@ -64,10 +62,58 @@ def describe(error: BaseException) -> tuple[str, str]:
     return type(error).__name__, text
 
 
+class Audience:
+    """The listeners of one breaker. They are called once its lock has been let go.
+
+    Attributes:
+        wider: Those of its family or its registry.
+        announced: The state that they last heard of.
+    """
+
+    __slots__ = ("_lock", "_own", "announced", "wider")
+
+    def __init__(self, lock: Lock, wider: "Audience | None" = None) -> None:
+        self._lock, self.wider = lock, wider
+        self._own: dict[Kind, tuple[Listener, ...]] = {}
+        self.announced = CLOSED
+
+    def amend(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
+        """Add a listener once, or take it away."""
+        with self._lock.mutex:
+            others = tuple(other for other in self._own.get(kind, ()) if other != listener)
+            self._own[kind] = (*others, listener) if wanted else others
+
+    def listeners(self, kind: Kind) -> tuple[Listener, ...]:
+        own = self._own.get(kind, ())
+        return own + self.wider.listeners(kind) if self.wider else own
+
+    def tell(
+        self,
+        kind: Kind,
+        name: str,
+        key: str | None,
+        error: BaseException | None,
+        duration: float | None = None,
+    ) -> None:
+        if listeners := self.listeners(kind):
+            event = Event(kind, name, key, None, error, duration)
+            self._lock.afterwards(partial(publish, event, listeners))
+
+    def announce(self, name: str, key: str | None, circuit: Circuit) -> None:
+        """Tell of the circuit's state, if that is news."""
+        if (state := circuit.shown) is self.announced:
+            return
+        self.announced = state
+        cause = str(circuit.changes[-1].cause if circuit.changes else Cause(Reason.OTHER_WORKERS))
+        if circuit.override and circuit.override.reason:
+            cause += f", because {circuit.override.reason!r}"
+        kind, level, verb = _CHANGES[state]
+        line = partial(log.log, level, "Breaker %s %s: %s", label(name, key), verb, cause)
+        self._lock.afterwards(line)
+        self._lock.afterwards(partial(publish, Event(kind, name, key, cause), self.listeners(kind)))
+
+
 def publish(event: Event, listeners: Sequence[Listener]) -> None:
-    if event.kind in _CHANGES:
-        level, verb = _CHANGES[event.kind]
-        log.log(level, "Breaker %s %s: %s", label(event.name, event.key), verb, event.cause)
     if listeners and (hand_over := delegate.get()) is not None:
         return hand_over(lambda: _tell(event, listeners))
     _tell(event, listeners)
@@ -110,12 +156,3 @@ class Observable:
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
         raise NotImplementedError
-
-
-def amend(listeners: Listeners, kind: Kind, listener: Listener, *, wanted: bool) -> None:
-    """Add a listener once, or take it away. A kind that nobody hears has no entry."""
-    others = tuple(other for other in listeners.get(kind, ()) if other != listener)
-    if wanted or others:
-        listeners[kind] = (*others, listener) if wanted else others
-    else:
-        listeners.pop(kind, None)

@@ -1,49 +1,53 @@
-"""Hands out permits and takes them back."""
+"""Admits calls and settles them: the one place where a breaker decides anything."""
 
 import math
 import os
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
-from .backoff import Budget
 from .errors import BreakerError, BulkheadFullError, CircuitOpenError
-from .events import describe
-from .keeper import Clock, Keeper
+from .events import Audience, Event, describe, publish
+from .in_flight import InFlight
+from .lock import Lock
 from .nesting import enclosures, innermost
 from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome
-from .permit import BATCH, Permit
-from .rules.circuit import CLOSED, HALF_OPEN, Circuit
+from .permit import Clock, Permit, Terms
+from .replication import Replication
+from .rules.backoff import Budget
+from .rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override, Sample, State
 from .settings import Settings
+from .stats import STEP, Recorder
+from .uncounted import MOST_DURATIONS, QUICK, Uncounted
 
-if TYPE_CHECKING:
-    from .calling.shared_timer import SharedTimer
-
-__all__ = ["Clock", "Gate"]
+T = TypeVar("T")
 
 OVERRUN = 0.1  # seconds past its deadline within which a timeout is expected to be settled
 
-# The gate, by id, of the last failure in this thread or task, and that failure's number. By it a
-# call that did not mark its context still learns that a call inside it has been counted.
-_last_failure: ContextVar[tuple[int, int]] = ContextVar("recloser_failure", default=(0, 0))
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 _allocate = CircuitOpenError.__new__
 
 
-class Gate(Keeper):
+class Gate:
     """The inside of one breaker.
 
+    Every decision is made in `update`, under the lock. Each leaves `terms` that say for how long
+    its answer will hold. Until then a call is admitted, refused or counted a success with no lock,
+    and the next `update` begins by taking those in.
+
     Attributes:
-        running: The permits that take up room in the bulkhead.
-        abandoned: Those whose caller has left, while their thread runs on. A head has its
-            whole family's.
-        alarm: The timer that its async calls share.
+        head: For a key of a family, the family's gate. The key shares its lock, stats and
+            listeners, and obeys its override.
+        members: For a family's gate, gives those of its keys.
     """
 
-    __slots__ = ("abandoned", "alarm", "budget", "running", "skips_waits")
+    __slots__ = (
+        "__weakref__", "_updated", "audience", "budget",
+        "circuit", "clock", "head", "in_flight", "key", "lock", "members", "name",
+        "recorder", "replica", "settings", "skips_waits", "terms", "uncounted",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -53,264 +57,375 @@ class Gate(Keeper):
         head: Self | None = None,
         key: str | None = None,
     ) -> None:
-        super().__init__(name, settings, clock, head, key)
-        self.budget = Budget(clock())
+        self.name, self.key, self.settings, self.clock = name, key, settings, clock
+        self.head: Self | None = head
+        self.members: Callable[[], Iterable[Gate]] = tuple
+        self.lock: Lock = head.lock if head else Lock()
+        self.recorder: Recorder = head.recorder if head else Recorder()
+        self.audience: Audience = Audience(self.lock, head.audience if head else None)
+        self.replica: Replication | None = None
+        self._updated = now = clock()
+        self.circuit, self.budget, self.in_flight = Circuit(since=now), Budget(now), InFlight()
+        self.terms = Terms(self, settings, 0)
+        self.uncounted = Uncounted()
         self.skips_waits = False
-        self._forget_calls()
         _gates.add(self)
 
     # Admitting
 
-    def admit(self, interruptible: bool = True) -> Permit:
+    def admit(self, interruptible: bool = True, waits: bool = True) -> Permit:
         """Give a permit or raise. Without `interruptible`, `call_timeout` acts as `slow_call`."""
-        if self._lane is None:
-            if (now := self.clock()) < self._shut_until:
-                # What `_reject` does, for an open circuit that nobody listens to. In an outage
-                # every call comes this way, so it takes no lock and skips the error's `__init__`.
-                next(self._refusals)
-                if innermost.get() is not None:
-                    _mark_rejection()
-                raise self._still_open(now)
-            self.join()
-        permit = self._decide(interruptible)
-        while permit.claim is not None:
-            with self._claiming(permit):
-                permit.claim.block()
-            permit = self._confirm(permit, interruptible)
-        return permit
+        terms, clock, outer = self.terms, self.clock, innermost.get()
+        now = clock()
+        if now < terms.refuses_until:
+            raise self.still_open(now)
+        if outer is not None and outer.done:
+            outer = outer.outer
+        permit, kin = Permit(), None
+        permit.terms, permit.started, permit.outer = terms, now, outer
+        permit.done = permit.retries = False
+        if outer is not None and outer.in_call:
+            around = enclosures()
+            permit.outer = around[0] if around else None
+            kin = next((x for x in around if isinstance(x, Permit) and x.terms.gate is self), None)
+        settings = terms.settings
+        if not interruptible and settings.call_timeout:
+            permit.late_after = settings.call_timeout
+        try:
+            if kin is not None:
+                permit.parent = kin
+            elif now < terms.until and settings.max_concurrency is None:
+                self.in_flight.seated.add(permit)
+                return permit
+            elif now < terms.until and self.in_flight.seat(permit, settings.max_concurrency):
+                return permit
+            self._ask(permit)
+            while waits and permit.wait:
+                permit.wait.block()
+                self._ask(permit)
+            return permit
+        except BaseException:
+            permit.done = True
+            self._give_up(permit)
+            raise
 
     async def admit_async(self, interruptible: bool = True) -> Permit:
-        """`admit`, but a wait for the store leaves the event loop free."""
-        if self._lane is None:
-            if (replica := self.replica) is None or self.clock() + 0.001 < self._shut_until:
-                return self.admit(interruptible)  # which has nothing to wait for
-            if joining := replica.join():
-                await joining.sleep()
-        permit = self._decide(interruptible)
-        while permit.claim is not None:
-            with self._claiming(permit):
-                await permit.claim.sleep()
-            permit = self._confirm(permit, interruptible)
-        return permit
+        """`admit`, but a wait leaves the event loop free."""
+        permit = self.admit(interruptible, False)
+        try:
+            while permit.wait:
+                await permit.wait.sleep()
+                self._ask(permit)
+            return permit
+        except BaseException:
+            permit.done = True
+            self._give_up(permit)
+            raise
 
-    def _still_open(self, now: float) -> CircuitOpenError:
-        error = _allocate(CircuitOpenError, self.name)
-        error.__dict__ = {
-            "name": self.name,
-            "key": None,
-            "retry_after": self.circuit.probe_at - now,
-        }
+    def still_open(self, now: float) -> CircuitOpenError:
+        """A refusal under the terms. In an outage every call gets one, so it skips `__init__`."""
+        next(self.uncounted.refusals)
+        if (outer := innermost.get()) is not None and (outer.outer or not outer.done):
+            _mark_rejection()
+        error = _allocate(CircuitOpenError, name := self.name)
+        error.__dict__ = {"name": name, "key": self.key, "retry_after": self.circuit.probe_at - now}
         return error
 
-    def _decide(self, interruptible: bool) -> Permit:
-        settings, lane = self.settings, self._lane
-        late = settings.slow_call or (None if interruptible else settings.call_timeout)
-        outer = kin = permit = None
-        if innermost.get() is not None and (around := enclosures()):
-            outer, kin = around[0], self._kin()
-        if lane is not None and kin is None:
-            permit = Permit(self, lane.generation, self.clock())
-            if (late or settings.max_concurrency) and not self._seat_on_lane(permit, late):
-                permit = None
-        if permit is None:
-            with self.changing() as now:
-                permit = self._consult(now, kin)
-                self._watch(permit, late)
-        permit.outer = outer
-        return permit
+    def _ask(self, permit: Permit) -> None:
+        if permit.wait is None and self.replica and (joining := self.replica.join()):
+            permit.wait = joining
+        else:
+            self.update(self._decide, permit)
 
-    def _kin(self) -> Permit | None:
-        """The call through this gate that the current code runs inside."""
-        kin = (each for each in enclosures() if isinstance(each, Permit) and each.gate is self)
-        return next(kin, None)
-
-    def _seat_on_lane(self, permit: Permit, late: float | None) -> bool:
-        """Seat a call if there is room, and no call has become late since the last decision."""
-        with self.lock.mutex:
-            if self._lane is None or permit.started >= self._lane.expires or self._is_full():
-                return False
-            self.running.add(permit)
-            self._watch(permit, late)
-            return True
-
-    def _is_full(self) -> bool:
-        return len(self.running) >= (self.settings.max_concurrency or math.inf)
-
-    def _watch(self, permit: Permit, late: float | None) -> None:
-        if late is not None:
-            self._watched[permit] = due = permit.started + late
-            if due < self._next_late:
-                self._next_late = due
-                if self._lane is not None:
-                    self._lane.expires = min(self._lane.expires, due)
-
-    def _consult(self, now: float, kin: Permit | None) -> Permit:
-        circuit, settings = self.ruling(), self.settings
-        permit = Permit(self, self.circuit.generation, now)
-        if permit.join(kin):
-            return permit
-        refusal: BreakerError | None = None
-        if (wait := circuit.blocked_for(now, settings)) is not None:
-            refusal = CircuitOpenError(self.name, wait, key=self.key)
-        elif not kin and self._is_full():
-            refusal = BulkheadFullError(self.name, key=self.key)
-        if refusal is not None and not settings.shadow:
-            raise self._reject(now, refusal)
-        permit.weighed = refusal is None and circuit is self.circuit
-        if refusal is not None:
+    def _decide(self, now: float, permit: Permit) -> None:
+        """Admit a call, refuse it, or give it something to wait for first."""
+        circuit, settings, kin = self.ruling(), self.settings, permit.parent
+        waited, permit.wait = permit.wait, None
+        permit.terms, permit.started = self._current_terms(), now
+        if permit.lease is not None:  # it asked the store for a probe's slot
+            if not (waited and waited.answered) or permit.lease in self.circuit.leases:
+                return permit.set_apart()
+            permit.lease = None
+            self.in_flight.remove(permit)
+            if circuit.is_running(HALF_OPEN) and not settings.shadow:
+                raise self._reject(now, CircuitOpenError(self.name, 0.0, key=self.key))
+        if kin and kin.outcome is None and kin.terms.generation == self.circuit.generation:
+            permit.weighed = kin.weighed
+            permit.inside_retry = kin.settings.retry is not None and kin.retries
+            self.in_flight.unseated.add(permit)
+            return permit.set_apart()
+        permit.parent = None
+        wait = circuit.blocked_for(now, settings)
+        if wait is None and kin:
+            self.in_flight.unseated.add(permit)
+        elif wait is not None or not self._seat(permit):
+            if not settings.shadow:
+                raise self._reject(now, self._refusal(wait))
             self.recorder.counts(now).count("would_reject")
-            return permit
-        if circuit.is_running(HALF_OPEN):
-            self._lend(permit, now)
-        if not kin:
-            self.running.add(permit)
-        return permit
+            self.in_flight.unseated.add(permit)
+            permit.weighed = False
+        permit.weighed = permit.weighed and circuit is self.circuit
+        if permit.weighed and circuit.is_running(HALF_OPEN):
+            self._lend(now, permit)
+        if kin or not permit.weighed:
+            permit.set_apart()
 
-    def _lend(self, permit: Permit, now: float) -> None:
+    def _seat(self, permit: Permit) -> bool:
+        if self.in_flight.seat(permit, self.settings.max_concurrency):
+            return True
+        self.in_flight.drop_lost()
+        return self.in_flight.seat(permit, self.settings.max_concurrency)
+
+    def _lend(self, now: float, permit: Permit) -> None:
         term = self.circuit.lease_term(now, self.settings)
         if self.settings.call_timeout and self.clock is time.monotonic:
             term += OVERRUN  # or another probe slips in while this one's timeout is being raised
         permit.lease = os.urandom(6).hex()
         self.circuit.lend(permit.lease, now, term)
-        permit.claim = replica.claim(now, permit.lease, term) if (replica := self.replica) else None
+        permit.wait = self.replica.claim(now, permit.lease, term) if self.replica else None
 
-    @contextmanager
-    def _claiming(self, permit: Permit) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            permit.settle(IGNORED)
-            raise
-
-    def _confirm(self, permit: Permit, interruptible: bool) -> Permit:
-        """Keep a probe's permit, unless the store gave the slot to another worker."""
-        with self.changing() as now:
-            claim, permit.claim = permit.claim, None
-            if not (claim and claim.answered) or permit.lease in self.circuit.leases:
-                permit.started, permit.generation = now, self.circuit.generation
-                return permit
-            self._release(permit)
-            if self.circuit.is_running(HALF_OPEN) and not self.settings.shadow:
-                raise self._reject(now, CircuitOpenError(self.name, 0.0, key=self.key))
-        return self._decide(interruptible)
-
-    def revoke(self, permit: Permit, error: BreakerError) -> BreakerError:
-        """Turn a call that cannot be started after all into a rejection."""
-        with self.changing() as now:
-            if permit.generation == self.circuit.generation:
-                self._weigh(permit, IGNORED, now)
-            self._release(permit)
-            return self._reject(now, error)
+    def _refusal(self, wait: float | None) -> BreakerError:
+        if wait is None:
+            return BulkheadFullError(self.name, key=self.key)
+        return CircuitOpenError(self.name, wait, key=self.key)
 
     def _reject(self, now: float, error: BreakerError) -> BreakerError:
         self.recorder.counts(now).count("rejected")
-        self.tell("reject", error=error)
+        self.audience.tell("reject", self.name, self.key, error)
         _mark_rejection()
         return error
 
+    def _give_up(self, permit: Permit) -> None:
+        """Undo an admission that was cut short."""
+        self.in_flight.remove(permit)
+        if permit.lease is not None:
+            self.update(self._weigh, permit, IGNORED)
+
+    def revoke(self, permit: Permit) -> BreakerError:
+        """Turn a call that cannot be started after all into a rejection."""
+        permit.done = True
+        self._give_up(permit)
+        return self.update(self._reject, self._refusal(None))
+
     # Settling
 
-    def settle(
+    def settle(self, permit: Permit, outcome: Outcome, error: BaseException | None) -> None:
+        if permit.done:
+            return
+        permit.done, permit.holder = True, None
+        terms, clock = permit.terms, self.clock
+        now = clock()
+        if outcome is SUCCESS and now < terms.until:
+            self.in_flight.seated.discard(permit)
+            uncounted, duration = self.uncounted, now - permit.started
+            if duration <= QUICK:
+                uncounted.quick += 1
+                uncounted.seconds += duration
+            else:
+                uncounted.durations.append(duration := permit.duration(now))
+            uncounted.latest = now
+            if terms.listeners:
+                publish(
+                    Event("success", self.name, self.key, None, None, duration), terms.listeners
+                )
+            if len(uncounted.durations) >= MOST_DURATIONS:
+                self.lock.afterwards(self.refresh)
+            return
+        told = describe(error) if outcome is FAILURE and error is not None else None
+        self.lock.afterwards(partial(self.update, self._settle, permit, outcome, error, told))
+
+    def _settle(
         self,
+        now: float,
         permit: Permit,
         outcome: Outcome,
         error: BaseException | None,
-        timeout: bool = False,
+        told: tuple[str, str] | None,
     ) -> None:
-        if outcome is SUCCESS and self._settle_on_lane(permit):
+        self.in_flight.remove(permit)
+        if (due := permit.due) <= now:
+            self._count_late(due, permit)
+        if permit.expired:
+            self.audience.tell("timeout", self.name, self.key, error, now - permit.started)
+        self._count(now, permit, outcome, error, told)
+        permit.parent = None
+
+    def _count_late(self, due: float, permit: Permit) -> None:
+        self._count(due, permit, FAILURE, None, ("SlowCall", "a call ran late"))
+
+    def _count(
+        self,
+        now: float,
+        permit: Permit,
+        outcome: Outcome,
+        error: BaseException | None,
+        told: tuple[str, str] | None,
+    ) -> None:
+        """Count a call's outcome, unless it has one, and let the circuit weigh it."""
+        if permit.outcome is not None:
             return
-        if self.lock.put_off(lambda: self.settle(permit, outcome, error, timeout)):
-            return
-        told = describe(error) if outcome is FAILURE and error is not None else None
-        with self.changing() as now:
-            if permit.done:
-                return
-            gate, number = _last_failure.get()
-            if permit.lane and gate == id(self) and number > permit.lane.failures:
-                permit.outcome = FAILURE  # a call inside it failed, and was counted for both
-            elif permit.lane and outcome is FAILURE:
-                permit.join(self._kin())
-            if timeout:
-                self.tell("timeout", error=error, duration=now - permit.started)
-            self._count(permit, outcome, now, error, told)
-            self._release(permit)
+        permit.outcome = outcome
+        permit.set_apart()
+        if (parent := permit.parent) and (parent.outcome is FAILURE or not parent.done):
             if outcome is FAILURE:
-                _last_failure.set((id(self), self._failures))
+                parent.hint = permit.hint
+                self._count(now, parent, outcome, error, told)
+            return
+        counts, duration = self.recorder.counts(now), permit.duration(now)
+        counts.count(outcome.value)
+        self.budget.calls += permit.attempt == 1
+        if outcome is SUCCESS:
+            counts.time([duration])
+            self.audience.tell("success", self.name, self.key, None, duration)
+        elif outcome is FAILURE:
+            # A timeout is raised just past its limit, which would put it in the next bucket up.
+            counts.time([min(duration, permit.settings.call_timeout or duration)])
+            counts.last_error = told or ("BadResult", "the result counts as a failure")
+            self.audience.tell("failure", self.name, self.key, error, duration)
+        self._weigh(now, permit, outcome)
 
-    def _settle_on_lane(self, permit: Permit) -> bool:
-        with self.lock.mutex:
-            lane, now = self._lane, self.clock()
-            if (
-                lane is None
-                or lane.generation != permit.generation
-                or now >= lane.expires
-                or len(self.durations) >= BATCH
-                or permit.outcome
-                or permit.lane
-                or permit.parent
-                or not permit.weighed
-            ):
-                return False
-            lane.latest = now
-            self.durations.append(permit.duration(now))
-            permit.outcome = SUCCESS
-            self._release(permit)
-            return True
+    def _weigh(self, now: float, permit: Permit, outcome: Outcome) -> None:
+        if permit.weighed and permit.terms.generation == self.circuit.generation:
+            self._feed(Sample(now, outcome, 1, permit.hint, permit.lease))
 
-    def _release(self, permit: Permit) -> None:
-        permit.done, permit.outer = True, None
-        if self._watched:
-            self._watched.pop(permit, None)
-        if self.running and permit not in self.abandoned:
-            self.running.discard(permit)
+    def _feed(self, sample: Sample) -> None:
+        if self.circuit.take(sample, self.settings) and self.replica:
+            self.replica.sampled(sample)
+        self.audience.announce(self.name, self.key, self.circuit)
 
     def watch_overrun(self, permit: Permit) -> None:
         """Have a call that is past its deadline count as late, unless it ends in a moment."""
-        with self.changing() as now:
-            if not permit.done and permit not in self._watched:
-                self._watch(permit, now - permit.started + OVERRUN)
+        permit.late_after = self.clock() - permit.started + OVERRUN
+        self.in_flight.next_late = -math.inf
+        self.refresh()
 
     def abandon(self, permit: Permit) -> None:
         """Keep a call's place in the bulkhead after its caller has left, until `reclaim`."""
-        with self.lock:
-            self.abandoned.add(permit)
-            (self.head or self).abandoned.add(permit)
+        for gate in (self, self.head or self):
+            gate.in_flight.abandoned.add(permit)
+        self.in_flight.remove(permit)
 
-    def reclaim(self, permit: Permit) -> bool:
-        """Note that a call's work has ended, and say whether it had been abandoned."""
-        with self.lock:
-            if was_abandoned := permit in self.abandoned:
-                self.abandoned.discard(permit)
-                (self.head or self).abandoned.discard(permit)
-                self.running.discard(permit)
-        return was_abandoned
+    def reclaim(self, permit: Permit) -> None:
+        for gate in (self, self.head or self):
+            gate.in_flight.abandoned.discard(permit)
 
-    def stop_clock(self, permit: Permit) -> None:
-        if permit in self._watched:
-            with self.changing():
-                self._watched.pop(permit, None)
-        permit.answered_at = self.clock()
+    # Deciding
 
-    # Starting again
+    def update(self, step: Callable[..., T], *arguments: Any) -> T:
+        """Run `step(now, *arguments)` with everything up to date. Events go out after it."""
+        return cast("T", self.lock.run(self._update, step, arguments))
+
+    def refresh(self) -> None:
+        """Bring the counts and the state up to date, and take account of new listeners."""
+        self.update(float)
+
+    def _update(self, step: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        self.terms.expire()
+        now = self.clock()
+        if (head := self.head) and head.circuit.override:
+            head.circuit.advance(now)
+            head.audience.announce(head.name, None, head.circuit)
+        self._catch_up(now)
+        try:
+            return step(now, *arguments)
+        finally:
+            self._follow_time(now)
+            self._extend_terms(now)
+
+    def _catch_up(self, now: float) -> None:
+        """Count the calls that took no lock, and what time alone has brought about."""
+        at = max(self.uncounted.latest or -math.inf, self._updated)
+        successes, refused = self.uncounted.take()
+        if calls := successes.calls.get("success"):
+            self.recorder.counts(at).add(successes)
+            self.budget.calls += calls
+            self._feed(Sample(at, SUCCESS, calls))
+        if refused:
+            self.recorder.counts(self._updated).count("rejected", refused)
+        self._updated = now
+        for due, permit in self.in_flight.take_late(now, self.settings):
+            self._count_late(due, permit)
+        self._follow_time(now)
+
+    def _follow_time(self, now: float) -> None:
+        self.audience.announce(self.name, self.key, self.circuit)
+        self.circuit.advance(now)
+        self.audience.announce(self.name, self.key, self.circuit)
+
+    def _current_terms(self) -> Terms:
+        terms, generation = self.terms, self.circuit.generation
+        if terms.generation != generation or terms.settings is not self.settings:
+            self.terms = Terms(self, self.settings, generation)
+        return self.terms
+
+    def _extend_terms(self, now: float) -> None:
+        """Work out until when calls can be admitted or refused with no new decision."""
+        terms, circuit, settings = self._current_terms(), self.ruling(), self.settings
+        until = min((now // STEP + 1) * STEP, self.in_flight.next_late)
+        if circuit.override:
+            for member in self.members():
+                member.terms.expire()
+        elif self.replica and not self.replica.joined:
+            pass
+        elif circuit.state is OPEN:
+            if not (settings.shadow or self.audience.listeners("reject")):
+                terms.refuses_until = min(until, circuit.probe_at)
+        elif circuit.state is CLOSED and (self.replica is None or self.replica.is_busy):
+            terms.listeners = self.audience.listeners("success")
+            terms.until = min(until, circuit.evidence.steady_until(now, settings))
+            terms.plain_until = terms.until if settings.plain and not terms.listeners else -math.inf
+
+    def ruling(self) -> Circuit:
+        """The circuit that decides: its own, unless only its family has an override."""
+        if self.head and self.head.circuit.override and not self.circuit.override:
+            return self.head.circuit
+        return self.circuit
+
+    @property
+    def has_uncounted(self) -> bool:
+        """Whether a refresh might find calls that took no lock."""
+        return self.uncounted.latest is not None or self.terms.refuses_until > -math.inf
+
+    @property
+    def has_late_call(self) -> bool:
+        return bool(self.in_flight) and self.clock() >= self.in_flight.next_late
+
+    # Being told
+
+    def join(self) -> None:
+        """Wait briefly for the store's first word, if there is one to come."""
+        if (replica := self.replica) is not None and (joining := replica.join()):
+            joining.block()
+
+    def force(self, state: State | None, reason: str | None, duration: float | None) -> None:
+        """Put an override in force, or with no state lift it and close."""
+
+        def step(now: float) -> None:
+            until = None if duration is None else now + duration
+            override = None if state is None else Override(state, until, reason)
+            self.circuit.force(override, now)
+            if self.replica:
+                self.replica.forced(now, override)
+
+        self.join()
+        self.update(step)
+
+    def use(self, settings: Settings) -> None:
+        def step(_now: float) -> None:
+            self.settings, self.in_flight.next_late = settings, -math.inf
+
+        self.update(step)
 
     def renew(self) -> None:
         """Forget every call and override, without an event."""
-        with self.changing() as now:
+
+        def step(now: float) -> None:
             self.circuit = Circuit(since=now, generation=self.circuit.generation + 1)
-            self.budget, self._announced = Budget(now), CLOSED
+            self.budget, self.audience.announced = Budget(now), CLOSED
             self.recorder.renew()
-            self._forget_calls()
+            self.in_flight.clear()
 
-    def after_fork(self) -> None:
-        """The threads that held the lock and the permits are not in the child."""
-        self.lock.renew()
-        self._forget_calls()
-
-    def _forget_calls(self) -> None:
-        self.running: set[Permit] = set()
-        self.abandoned: set[Permit] = set()
-        self.alarm: SharedTimer | None = None
-        self._watched = {}
+        self.update(step)
 
 
 def _mark_rejection() -> None:
@@ -319,8 +434,10 @@ def _mark_rejection() -> None:
 
 
 def _after_fork() -> None:
+    """The threads that held the locks and the permits are not in the child."""
     for gate in _gates:
-        gate.after_fork()
+        gate.lock.renew()
+        gate.in_flight.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,46 +1,46 @@
 """A lock that keeps users' code from running while it is held."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Lock:
     """A critical section, and the work that must wait until it ends.
 
-    It is re-entrant because the garbage collector can finalise a guarded generator, and so settle
-    its permit, in the middle of anything.
+    It is no context manager, because a signal handler can raise as a Python `__exit__` begins.
+    It is re-entrant, because the collector can end a guarded generator in the middle of anything.
     """
 
-    __slots__ = ("_after", "_depth", "mutex")
+    __slots__ = ("_later", "mutex")
 
     def __init__(self) -> None:
         self.renew()
 
     def renew(self) -> None:
         self.mutex = threading.RLock()
-        self._depth = 0
-        self._after: list[Callable[[], object]] = []
+        self._later: list[Callable[[], object]] | None = None  # a list while it is held
 
-    def __enter__(self) -> None:
-        self.mutex.acquire()
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        after: Sequence[Callable[[], object]] = ()
-        if self._after and not self._depth:
-            after, self._after = self._after, []
-        self.mutex.release()
-        for work in after:
-            work()
+    def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        later: list[Callable[[], object]] = []
+        try:
+            with self.mutex:
+                if self._later is not None:
+                    return work(*arguments)
+                try:
+                    self._later = later
+                    return work(*arguments)
+                finally:
+                    self._later = None
+        finally:
+            while later:
+                later.pop(0)()
 
     def afterwards(self, work: Callable[[], object]) -> None:
-        """From inside the section: do the work on leaving it."""
-        self._after.append(work)
-
-    def put_off(self, work: Callable[[], object]) -> bool:
-        """If this thread is inside the section already, do the work when it leaves."""
+        """Do the work once this thread has let go of the lock, or now if it does not hold it."""
         with self.mutex:
-            if self._depth:
-                self._after.append(work)
-            return self._depth > 0
+            if self._later is not None:
+                return self._later.append(work)
+        work()

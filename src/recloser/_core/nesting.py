@@ -1,44 +1,72 @@
-"""How a call finds the probe, route or request that it runs inside."""
+"""How a call finds the calls and the request that it runs inside."""
 
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 
 class Enclosure:
     """Something in progress that the calls made inside it need to know about.
 
+    A call stays in its context after it has ended, where it is passed over. That is cheaper than
+    taking it out, and right for the tasks that it started too.
+
     Attributes:
-        gate: The gate that admitted it, if any did.
         outer: What it runs inside in turn.
-        done: Whether it has ended. Tasks that it started may still have it in their context.
+        in_call: Whether it is a guarded call, or inside one.
         saw_rejection: Whether a breaker rejected a call inside it.
         saw_timeout: Whether a call inside it ran out of `call_timeout`.
     """
 
-    gate: Any = None
-    outer: "Enclosure | None" = None
-    done = False
-    saw_rejection = False
-    saw_timeout = False
+    if not TYPE_CHECKING:
+        __slots__ = ()  # an object is quicker to free if all its slots are in one class
+
+    outer: "Enclosure | None"
+    done: bool
+    in_call = True
+    saw_rejection = saw_timeout = False
 
     def enter(self) -> None:
         innermost.set(self)
 
     def leave(self) -> None:
-        # Not a token: a coroutine that is collected unfinished leaves in some other context.
-        if innermost.get() is self:
+        """For one that goes on, while the code that follows is no part of it."""
+        if self in enclosures():
             innermost.set(self.outer)
 
 
-innermost: ContextVar[Enclosure | None] = ContextVar("recloser_innermost", default=None)
+innermost: ContextVar[Any] = ContextVar("recloser_innermost", default=None)
 
 
 def enclosures() -> list[Enclosure]:
-    """What the current code runs inside, innermost first."""
-    found = []
+    """What the current code runs inside, innermost first. Those that have ended are unlinked."""
+    found: list[Enclosure] = []
     enclosure = innermost.get()
     while enclosure is not None:
         if not enclosure.done:
+            if found:
+                found[-1].outer = enclosure
             found.append(enclosure)
         enclosure = enclosure.outer
+    if found:
+        found[-1].outer = None
     return found
+
+
+class Request(Enclosure):
+    """A request that is being served. What follows in this context is inside it."""
+
+    __slots__ = ("__dict__", "_token", "done", "in_call", "outer")
+
+    def __init__(self) -> None:
+        self.outer, self.done, self.in_call = None, False, False
+        outer = innermost.get()
+        if outer is not None and (outer.outer or not outer.done) and (around := enclosures()):
+            self.outer, self.in_call = around[0], around[0].in_call
+        self._token = innermost.set(self)
+
+    def end(self) -> None:
+        self.done = True
+        try:  # noqa: SIM105 (`suppress` would cost a request 3%)
+            innermost.reset(self._token)
+        except ValueError:  # its coroutine is being collected unfinished, in some other context
+            pass

@@ -3,7 +3,6 @@
 from enum import StrEnum
 
 from .errors import REJECTIONS, Path, causes, leaves
-from .events import log
 from .known_errors import (
     ANSWERED,
     IN_TROUBLE,
@@ -12,6 +11,7 @@ from .known_errors import (
     meaning_of,
     meaning_of_type,
 )
+from .log import log
 from .settings import ErrorFilter, Settings
 
 

@@ -1,91 +1,144 @@
 """The right to make one call. It is settled once, in the generation that admitted it."""
 
-from typing import TYPE_CHECKING, cast
+import math
+import weakref
+from collections.abc import Callable
+from typing import Protocol
 
 from .errors import CallTimeoutError
+from .events import Listener
 from .nesting import Enclosure, enclosures
-from .outcomes import FAILURE, SUCCESS, Outcome, judge_error, judge_result
+from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome, judge_error, judge_result
 from .replication import Wait
 from .retry_after import retry_after_of
 from .settings import Settings
 
-if TYPE_CHECKING:
-    from .gate import Gate
-    from .keeper import Keeper
+Clock = Callable[[], float]
 
-BATCH = 512
+
+class Issuer(Protocol):
+    """What a permit needs of its gate."""
+
+    name: str
+    key: str | None
+    clock: Clock
+
+    def settle(self, permit: "Permit", outcome: Outcome, error: BaseException | None) -> None: ...
+
+
+class Terms:
+    """What the calls that a gate admits share, until its state or its settings change.
+
+    Attributes:
+        until: Before this time, neither a new call nor its success needs a decision.
+        plain_until: The same, if no setting or listener needs anything more of such a call.
+        refuses_until: Before this time, every call is refused.
+        listeners: Who hears of each success.
+    """
+
+    __slots__ = (
+        "gate", "generation", "listeners", "plain_until", "refuses_until", "settings", "until",
+    )  # fmt: skip
+
+    def __init__(self, gate: Issuer, settings: Settings, generation: int) -> None:
+        self.gate, self.settings, self.generation = gate, settings, generation
+        self.expire()
+        self.listeners: tuple[Listener, ...] = ()
+
+    def expire(self) -> None:
+        self.until = self.plain_until = self.refuses_until = -math.inf
 
 
 class Permit(Enclosure):
-    """One admitted call. Whoever holds it must settle it; settling it again does nothing.
+    """One call. Whoever holds it must settle it; settling it again does nothing.
+
+    A signal handler can raise inside any function, `settle` too. So a holder that is left by an
+    exception also sets `done`, which takes no call, and the gate then frees the call's place.
 
     Attributes:
-        outcome: What it was counted as. A late call has one before it is done.
+        outcome: What a decision counted it as. A late call has one before it is done.
         weighed: Whether its outcome may change the state.
+        wait: What it must wait for before it is admitted.
         lease: Its slot, if it is a probe.
-        claim: The store's answer about that slot, while that is awaited.
         parent: The call through the same gate that this one is part of.
-        lane: The lane that admitted it, if it went without marking its context.
+        late_after: The age at which it is a failure, if that is not `slow_call`.
+        attempt: Its number among the attempts at one call.
         retries: Whether its holder repeats it on failure, so that the calls inside need not.
+        inside_retry: Whether it is one of those calls.
+        expired: Whether it ran out of `call_timeout`.
         failed: Whether its holder settled it as a failure, whatever had been counted by then.
         hint: The `Retry-After` of that failure.
     """
 
-    gate: "Gate"
+    __slots__ = ("__dict__", "done", "holder", "outer", "retries", "started", "terms")
+
+    terms: Terms
+    started: float
+    holder: object
+    retries: bool
     outcome: Outcome | None = None
     weighed = True
+    wait: Wait | None = None
     lease: str | None = None
-    claim: Wait | None = None
     parent: "Permit | None" = None
-    lane: "Lane | None" = None
+    late_after: float | None = None
     answered_at: float | None = None
-    retries = False
-    failed = False
+    attempt = 1
+    inside_retry = failed = expired = False
     hint: float | None = None
 
-    def __init__(self, gate: "Gate", generation: int, started: float) -> None:
-        self.gate = gate
-        self.settings: Settings = gate.settings
-        self.generation = generation
-        self.started = started
+    @property
+    def settings(self) -> Settings:
+        return self.terms.settings
 
-    def join(self, kin: "Permit | None") -> bool:
-        """Become part of the call around it, if that has yet to be counted."""
-        if kin and kin.outcome is None and kin.generation == self.generation:
-            self.parent, self.weighed = kin, kin.weighed
-        return self.parent is not None
+    @property
+    def due(self) -> float:
+        """When it becomes late, or became so."""
+        due = self.started + (self.settings.slow_call or self.late_after or math.inf)
+        answered_in_time = self.answered_at is not None and self.answered_at < due
+        return math.inf if answered_in_time or self.outcome else due
+
+    def set_apart(self) -> None:
+        """Have its end decided in full."""
+        self.terms = Terms(self.terms.gate, self.settings, self.terms.generation)
+
+    def tie_to(self, holder: object) -> None:
+        """Settle it as ignored if `holder` is collected first."""
+        self.holder = weakref.ref(holder, self._dropped)
+
+    def _dropped(self, _holder: object) -> None:
+        self.settle(IGNORED)
 
     def returned(self, result: object) -> None:
-        if self.settings.fail_if is None:
-            self.gate.settle(self, SUCCESS, None)
+        terms = self.terms
+        if terms.settings.fail_if is None:
+            terms.gate.settle(self, SUCCESS, None)
         else:
-            self.settle(judge_result(self.settings, result), result)
+            self.settle(judge_result(terms.settings, result), result)
 
     def raised(self, error: BaseException) -> None:
         if not self.done:
             self.settle(judge_error(self.settings, error), error)
 
-    def settle(self, outcome: Outcome, witness: object = None) -> None:
-        """End the call. `witness` is the error or the response behind a failure."""
-        if self.done:
-            return
-        if outcome is FAILURE:
-            self.failed, self.hint = True, retry_after_of(witness)
-        self.gate.settle(self, outcome, witness if isinstance(witness, BaseException) else None)
+    def settle(self, outcome: Outcome, cause: object = None) -> None:
+        """End the call. `cause` is the error or the response behind a failure."""
+        if outcome is FAILURE and not self.done:
+            self.failed, self.hint = True, retry_after_of(cause)
+        self.terms.gate.settle(self, outcome, cause if isinstance(cause, BaseException) else None)
 
     def timed_out(self, kind: type[CallTimeoutError] = CallTimeoutError) -> CallTimeoutError:
         """Settle as a failure whatever `fail_on` says, and give the error for the caller."""
-        error = kind(self.gate.name, self.settings.call_timeout, key=self.gate.key)
+        gate = self.terms.gate
+        error = kind(gate.name, self.settings.call_timeout, key=gate.key)
         for enclosure in enclosures():
             enclosure.saw_timeout = True
-        if not self.done:
-            self.failed = True
-            self.gate.settle(self, FAILURE, error, timeout=True)
+        self.expired = True
+        self.settle(FAILURE, error)
         return error
 
     def answered(self) -> None:
         """Stop its clock: the dependency has answered, and the rest goes at the reader's pace."""
-        self.gate.stop_clock(self)
+        self.answered_at = self.terms.gate.clock()
 
     def duration(self, now: float) -> float:
         return (now if self.answered_at is None else self.answered_at) - self.started
@@ -93,33 +146,4 @@ class Permit(Enclosure):
     def time_left(self) -> float | None:
         """What remains of `call_timeout`."""
         limit = self.settings.call_timeout
-        return None if limit is None else max(0.0, self.started + limit - self.gate.clock())
-
-
-class Lane:
-    """The permit that healthy calls share while nothing changes.
-
-    A success on it takes no lock and makes no object: its duration joins a list, which the gate
-    counts before it next decides anything. Every other ending gets a permit of its own.
-    """
-
-    __slots__ = ("durations", "expires", "failures", "gate", "generation", "latest")
-
-    def __init__(self, gate: "Keeper", generation: int, failures: int, now: float) -> None:
-        self.gate = cast("Gate", gate)
-        self.durations = gate.durations
-        self.generation = generation
-        self.failures = failures
-        self.expires = self.latest = now
-
-    def succeeded(self, started: float, now: float) -> None:
-        if now < self.expires and len(self.durations) < BATCH:
-            self.latest = now
-            self.durations.append(now - started)
-        else:
-            self.permit(started).settle(SUCCESS)
-
-    def permit(self, started: float) -> Permit:
-        permit = Permit(self.gate, self.generation, started)
-        permit.lane = self
-        return permit
+        return None if limit is None else max(0.0, self.started + limit - self.terms.gate.clock())

@@ -5,8 +5,7 @@ import time
 from typing import Protocol
 
 from . import event_loops
-from .outcomes import Outcome
-from .rules.circuit import Override
+from .rules.circuit import Override, Sample
 
 
 class Wait:
@@ -47,17 +46,13 @@ class Replication(Protocol):
 
     @property
     def is_busy(self) -> bool:
-        """Until it is, it must be told of each success as it happens, not by way of the lane."""
+        """Until it is, it must be told of each success as it happens, and not in batches."""
 
     def join(self) -> Wait | None: ...
 
-    def succeeded(self, at: float, calls: int) -> None: ...
-
-    def failed(self, at: float, hint: float | None) -> None: ...
+    def sampled(self, sample: Sample) -> None: ...
 
     def claim(self, at: float, lease: str, term: float) -> Wait | None:
         """Ask for a probe's slot. It is refused if, after the answer, the circuit lacks it."""
-
-    def probed(self, at: float, lease: str, outcome: Outcome, hint: float | None) -> None: ...
 
     def forced(self, at: float, override: Override | None) -> None: ...

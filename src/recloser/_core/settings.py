@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import UnionType
-from typing import Any, Self, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict
 
 from . import checks
-from .backoff import Retry
 from .checks import Check, Duration
 
 Predicate = Callable[[Any], object]
@@ -15,25 +14,28 @@ ErrorFilter = tuple[type[BaseException], ...] | Predicate
 Errors = type[BaseException] | Collection[type[BaseException]] | UnionType | Predicate
 
 
-class Options(TypedDict, total=False):
-    """The settings as users write them. None is the same as leaving one out."""
+@dataclass(frozen=True, slots=True, init=False)
+class Retry:
+    """Repeat a failed call, with exponential backoff and jitter.
 
-    failure_threshold: int | None
-    failure_rate: float | None
-    window: Duration | None
-    minimum_calls: int | None
-    open_timeout: Duration | None
-    success_threshold: int | None
-    half_open_calls: int | None
-    call_timeout: Duration | None
-    slow_call: Duration | None
-    max_concurrency: int | None
-    fail_on: Errors | None
-    ignore: Errors | None
-    fail_if: Predicate | None
-    retry: Retry | None
-    shadow: bool | None
-    critical: bool | None
+    Args:
+        attempts: The most attempts in all, the first included.
+        backoff: The first wait, in seconds. It doubles each time, and jitter takes up to half off.
+        max_wait: The longest wait, in seconds. A longer `Retry-After` ends the attempts.
+    """
+
+    attempts: int
+    backoff: float
+    max_wait: float
+
+    def __init__(
+        self, attempts: int = 3, *, backoff: Duration = 0.1, max_wait: Duration = 5.0
+    ) -> None:
+        object.__setattr__(self, "attempts", checks.count("attempts", attempts))
+        object.__setattr__(self, "backoff", checks.duration("backoff", backoff))
+        object.__setattr__(self, "max_wait", checks.duration("max_wait", max_wait))
+        if self.backoff > self.max_wait:
+            raise ValueError(f"backoff ({backoff}) must not be longer than max_wait ({max_wait})")
 
 
 def check_retry(setting: str, value: object) -> Retry:
@@ -42,24 +44,34 @@ def check_retry(setting: str, value: object) -> Retry:
     return value
 
 
-CHECKS: dict[str, Check] = {
-    "failure_threshold": checks.count,
-    "failure_rate": checks.share,
-    "window": checks.duration,
-    "minimum_calls": checks.count,
-    "open_timeout": checks.duration,
-    "success_threshold": checks.count,
-    "half_open_calls": checks.count,
-    "call_timeout": checks.duration,
-    "slow_call": checks.duration,
-    "max_concurrency": checks.count,
-    "fail_on": checks.errors,
-    "ignore": checks.errors,
-    "fail_if": checks.predicate,
-    "retry": check_retry,
-    "shadow": checks.flag,
-    "critical": checks.flag,
+class Options(TypedDict, total=False):
+    """The settings as users write them, each with its check and any default.
+
+    None is the same as leaving one out. One with no default is then self-tuned, or off.
+    """
+
+    failure_threshold: Annotated[int | None, checks.count]
+    failure_rate: Annotated[float | None, checks.share]
+    window: Annotated[Duration | None, checks.duration, 30.0]
+    minimum_calls: Annotated[int | None, checks.count, 20]
+    open_timeout: Annotated[Duration | None, checks.duration]
+    success_threshold: Annotated[int | None, checks.count, 2]
+    half_open_calls: Annotated[int | None, checks.count, 1]
+    call_timeout: Annotated[Duration | None, checks.duration]
+    slow_call: Annotated[Duration | None, checks.duration]
+    max_concurrency: Annotated[int | None, checks.count]
+    fail_on: Annotated[Errors | None, checks.errors, (Exception,)]
+    ignore: Annotated[Errors | None, checks.errors, ()]
+    fail_if: Annotated[Predicate | None, checks.predicate]
+    retry: Annotated[Retry | None, check_retry]
+    shadow: Annotated[bool | None, checks.flag, False]
+    critical: Annotated[bool | None, checks.flag, False]
+
+
+_NOTES: dict[str, Any] = {
+    name: (*kind.__metadata__, None) for name, kind in Options.__annotations__.items()
 }
+CHECKS: dict[str, Check] = {name: notes[0] for name, notes in _NOTES.items()}
 _RATE_DETAILS = ("window", "minimum_calls")
 
 
@@ -77,27 +89,25 @@ def _checked(setting: str, value: object) -> Any:
     return None if value is None else CHECKS[setting](setting, value)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """Checked settings, with durations in seconds. None is "self-tuned" or "off"."""
+    """Each of the `Options`, checked, with durations in seconds. It is never changed.
 
-    failure_threshold: int | None = None
-    failure_rate: float | None = None
-    window: float = 30.0
-    minimum_calls: int = 20
-    open_timeout: float | None = None
-    success_threshold: int = 2
-    half_open_calls: int = 1
-    call_timeout: float | None = None
-    slow_call: float | None = None
-    max_concurrency: int | None = None
-    fail_on: ErrorFilter = (Exception,)
-    ignore: ErrorFilter = ()
-    fail_if: Predicate | None = None
-    retry: Retry | None = None
-    shadow: bool = False
-    critical: bool = False
-    given: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    Attributes:
+        plain: Whether a call that returns needs nothing from the breaker but to be counted.
+    """
+
+    __slots__ = (*CHECKS, "given", "plain")
+
+    def __init__(self, **given: Any) -> None:
+        self.given = given
+        for name, (_check, default, *_) in _NOTES.items():
+            setattr(self, name, given.get(name, default))
+        limited = self.call_timeout or self.max_concurrency or self.retry
+        self.plain = not limited and self.fail_if is None
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, setting: str) -> Any: ...
 
     def changed(self, *layers: Mapping[str, Any]) -> Self:
         """These settings with each layer of options on top. Only the sum has to be consistent."""
@@ -107,16 +117,10 @@ class Settings:
                 given |= dict.fromkeys(_RATE_DETAILS)  # they go with their rule
             given |= {setting: _checked(setting, value) for setting, value in options.items()}
             given = {setting: value for setting, value in given.items() if value is not None}
-        settings = type(self)(given=given, **given)
+        settings = type(self)(**given)
         if contradiction := settings._contradiction():
             raise ValueError(contradiction)
         return settings
-
-    @property
-    def plain(self) -> bool:
-        """Whether a call that returns needs nothing from the breaker but to be counted."""
-        limited = self.call_timeout or self.slow_call or self.max_concurrency or self.retry
-        return not limited and self.fail_if is None
 
     def _contradiction(self) -> str | None:
         for setting in _RATE_DETAILS:

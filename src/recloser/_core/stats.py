@@ -44,8 +44,7 @@ class Counts:
     def time(self, durations: list[float]) -> None:
         """Put durations in their buckets, with one search a bucket and not one a call."""
         self.seconds += max(0.0, sum(durations))
-        if max(durations) > BOUNDS[0]:  # the quickest calls, which would feel it, need no order
-            durations.sort()
+        durations.sort()
         done = 0
         while done < len(durations):
             bucket = bisect_left(BOUNDS, durations[done])

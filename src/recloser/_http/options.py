@@ -1,15 +1,18 @@
 """The options that all four adapters take, checked once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import EllipsisType
 from typing import Any, TypedDict
 
 from .._core import checks
+from .._core.breaker import gate_of
 from .._core.errors import BreakerError
-from .._core.events import log
+from .._core.log import log
 from .._registry import config
 from .._registry.family import Family
 from .._registry.registry import Registry, UnknownBreakerError
+from .replies import Reply, refusal
 from .routes import Routes
 
 STATUS_PATH = "/_breakers"
@@ -53,7 +56,7 @@ class AdapterOptions:
             self._check_name("routes", name)
             if isinstance(registry._entry(name), Family):
                 raise TypeError(f"routes: {name!r} is a family, and a route has no key for it")
-            gates[route] = registry[name]._gate
+            gates[route] = gate_of(registry[name])
         self.routes = Routes(gates) if gates else None
         if status_path is ...:
             typed = config.variable("RECLOSER_STATUS_PATH") or STATUS_PATH
@@ -65,12 +68,6 @@ class AdapterOptions:
         if all_registered:
             registry._report_strays()
 
-    @property
-    def prefixes(self) -> tuple[str, ...]:
-        """Every path that is the status route's, or guarded, starts with one of these."""
-        status = (self.status_path.rstrip("/"),) if self.status_path else ()
-        return status + (self.routes.prefixes if self.routes else ())
-
     def add_fallback(self, name: str, fallback: Callable[..., Any]) -> None:
         if name != ANY:
             self._check_name("fallbacks", name)
@@ -78,12 +75,23 @@ class AdapterOptions:
             raise TypeError(f"the fallback for {name!r} must be a function, not {fallback!r}")
         self._fallbacks[name] = fallback
 
-    def take_fallback(self, error: BreakerError) -> Callable[..., Any] | None:
-        """The fallback for this error, if there is one. Listeners are told that it runs."""
+    @contextmanager
+    def fallback_or_refusal(
+        self, error: BreakerError, has_begun: Callable[[], bool] = bool
+    ) -> Iterator[tuple[Callable[..., Any] | None, Reply]]:
+        """The fallback to run in the block, if there is one, and what to send if none answers.
+
+        A fallback that raises before its response `has_begun` is logged, and ends the block.
+        """
         fallback = self._fallbacks.get(error.name, self._fallbacks.get(ANY))
         if fallback is not None and error.name in self.registry:
-            self.registry[error.name]._gate.fell_back(error)
-        return fallback
+            gate_of(self.registry[error.name]).audience.tell("fallback", error.name, None, error)
+        try:
+            yield fallback, refusal(error)
+        except Exception:
+            if has_begun():
+                raise
+            log.exception("The fallback for breaker %r raised", error.name)
 
     def _check_name(self, option: str, name: str) -> None:
         if not isinstance(name, str):
@@ -109,7 +117,3 @@ def as_dict(option: str, given: object) -> dict[Any, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"{option} takes a dict, not {given!r}")
     return dict(given or {})
-
-
-def log_broken_fallback(error: BreakerError) -> None:
-    log.exception("The fallback for breaker %r raised", error.name)

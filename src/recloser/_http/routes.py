@@ -19,15 +19,11 @@ _TYPES = {
 
 
 class Routes:
-    """Patterns and their gates. `prefixes` is the text before each one's first parameter."""
+    """Patterns and their gates."""
 
     def __init__(self, gates: Mapping[str, Gate]) -> None:
         self._gates = list(gates.values())
         self._pattern = re.compile("|".join(f"({_regex(route)})" for route in gates), re.DOTALL)
-        self.prefixes = tuple(_PARAMETER.split(route)[0] for route in gates)
-        for gate in self._gates:
-            gate.encloses = True
-            gate.refresh()
 
     def match(self, path: str) -> Gate | None:
         """The gate of the first route that covers the path."""

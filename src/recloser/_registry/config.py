@@ -7,10 +7,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from .._core import checks
-from .._core.backoff import Retry
 from .._core.checks import Check
-from .._core.events import log
-from .._core.settings import CHECKS, check_retry, no_such_setting
+from .._core.log import log
+from .._core.settings import CHECKS, Retry, check_retry, no_such_setting
 
 PREFIX = "RECLOSER_BREAKERS__"
 _VARIABLES = [f"RECLOSER_{x}" for x in ("STORE", "NAMESPACE", "TOKEN", "PRIVATE", "STATUS_PATH")]

@@ -1,8 +1,10 @@
 """A breaker for each key, made on demand, in bounded memory."""
 
+import math
 import weakref
 from collections import OrderedDict
 from dataclasses import replace
+from functools import partial
 from uuid import UUID
 
 from .._core.breaker import CircuitBreaker, Controls
@@ -13,19 +15,22 @@ from .._core.stats import Stats
 from .._sharing.membership import Membership
 
 LONGEST_KEY = 512
-FORGOTTEN_AFTER = 600.0  # seconds half-open with no call, after which a key counts as idle
+FORGOTTEN_AFTER = 600.0  # seconds in trouble with no call, after which a key counts as idle
 
 Key = str | int | UUID
 
 # Keys are evicted from the lowest rank that has any, least recently used first.
-IDLE, BUSY, TRIPPED, FORCED = RANKS = range(4)
+IDLE, BUSY, TROUBLED, FORCED = RANKS = range(4)
 
 
 class _Member(CircuitBreaker):
     __slots__ = ()
 
     def __del__(self) -> None:
-        self._gate.replica = None  # the two refer to each other, and would wait for the collector
+        gate = self._gate
+        if gate.has_uncounted:
+            gate.lock.afterwards(gate.refresh)  # so that its calls stay in the family's totals
+        gate.replica = None  # the two refer to each other, and would wait for the collector
 
 
 class Family(Controls):
@@ -43,21 +48,31 @@ class Family(Controls):
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
         self._alive: weakref.WeakValueDictionary[str, _Member] = weakref.WeakValueDictionary()
+        head.members = partial(_gates_of, self._alive)
 
     def __getitem__(self, key: Key) -> CircuitBreaker:
         """The key's breaker. A number or a UUID is the same key as its text."""
-        if not isinstance(key, Key):
-            raise TypeError(f"a key of family {self.name!r} is text, an int or a UUID, not {key!r}")
-        if len(key := _text(key)) > LONGEST_KEY:
+        if type(key) is not str:
+            if not isinstance(key, Key):
+                takes = "text, an int or a UUID"
+                raise TypeError(f"a key of family {self.name!r} is {takes}, not {key!r}")
+            key = _text(key)
+        with self._gate.lock.mutex:
+            if (breaker := (recent := self._ranks[IDLE]).get(key)) is not None:
+                recent.move_to_end(key)
+                return breaker
+        if len(key) > LONGEST_KEY:
             raise ValueError(f"a key of family {self.name!r} has at most {LONGEST_KEY} characters")
-        with self._gate.lock:
-            for rank in self._ranks:
-                if (breaker := rank.pop(key, None)) is not None:
-                    break
-            else:
-                self._shrink(self._max_keys - 1)
-                breaker = self._alive.get(key) or self._make(key)
-            self._ranks[IDLE][key] = breaker
+        return self._gate.lock.run(self._bring_forward, key)
+
+    def _bring_forward(self, key: str) -> CircuitBreaker:
+        for rank in self._ranks:
+            if (breaker := rank.pop(key, None)) is not None:
+                break
+        else:
+            self._shrink(self._max_keys - 1)
+            breaker = self._alive.get(key) or self._make(key)
+        self._ranks[IDLE][key] = breaker
         return breaker
 
     def __len__(self) -> int:
@@ -67,7 +82,7 @@ class Family(Controls):
         return True
 
     def __contains__(self, key: object) -> bool:
-        with self._gate.lock:
+        with self._gate.lock.mutex:
             return isinstance(key, Key) and any(_text(key) in rank for rank in self._ranks)
 
     __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
@@ -75,28 +90,20 @@ class Family(Controls):
     def reset(self) -> None:
         """Lift every override, and close every key's breaker."""
         super().reset()
-        for gate in self._members():
-            if not gate.circuit.is_running(CLOSED) or gate.circuit.evidence.run:
+        for gate in self._gate.members():
+            gate.refresh()
+            if not gate.circuit.is_running(CLOSED) or not gate.circuit.evidence.is_clean:
                 gate.force(None, None, None)
-
-    def _members(self) -> list[Gate]:
-        with self._gate.lock:
-            return [member._gate for member in self._alive.values()]
-
-    def _gates(self) -> list[Gate]:
-        return [self._gate, *self._members()]
 
     def _renew(self) -> None:
         super()._renew()
-        with self._gate.lock:
-            self._shrink(0)
+        self._gate.lock.run(self._shrink, 0)
 
     def _resize(self, max_keys: int | None) -> None:
         """Hold at most this many keys, or with None as many as the code asked for."""
         if (max_keys := max_keys or self._coded_max_keys) != self._max_keys:
-            with self._gate.lock:
-                self._max_keys = max_keys
-                self._shrink(max_keys)
+            self._max_keys = max_keys
+            self._gate.lock.run(self._shrink, max_keys)
             self._membership.add_family(self._gate, max_keys, self._find)
 
     def _shrink(self, keys: int) -> None:
@@ -132,14 +139,18 @@ class Family(Controls):
         raise LookupError("a full family has no key")
 
     def _read(self, shared: Stats | None) -> Snapshot:
-        gates = self._members()
+        gates = self._gate.members()
         for gate in gates:
-            if gate.has_late_call:
+            if gate.has_uncounted or gate.has_late_call:
                 gate.refresh()
         head = read(self._gate, shared)
         troubled = [gate for gate in gates if not gate.circuit.is_running(CLOSED)]
         members = [read(gate, head.stats) for gate in troubled]
         return replace(head, keys=len(self), members=tuple(members))
+
+
+def _gates_of(alive: "weakref.WeakValueDictionary[str, _Member]") -> list[Gate]:
+    return [member._gate for ref in alive.valuerefs() if (member := ref()) is not None]
 
 
 def _text(key: Key) -> str:
@@ -150,7 +161,13 @@ def _rank(gate: Gate, now: float) -> int:
     circuit = gate.circuit
     if circuit.override and (circuit.override.until is None or now < circuit.override.until):
         return FORCED
-    waited = now - (circuit.since if circuit.state is HALF_OPEN else circuit.probe_at)
-    if circuit.state is not CLOSED and waited < FORGOTTEN_AFTER:
-        return TRIPPED
-    return BUSY if gate.running else IDLE
+    if circuit.state is CLOSED:
+        # Failures that are adding up count too, or a new key could never trip in a full family.
+        is_failing = circuit.evidence.run and gate.uncounted.latest is None
+        in_window = any(failures for _start, _calls, failures in circuit.evidence.window)
+        troubled_at = circuit.evidence.last_failure if is_failing or in_window else -math.inf
+    else:
+        troubled_at = circuit.since if circuit.state is HALF_OPEN else circuit.probe_at
+    if now - troubled_at < FORGOTTEN_AFTER:
+        return TROUBLED
+    return BUSY if gate.in_flight else IDLE

@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
 from .._core import checks
 from .._core.breaker import CircuitBreaker, settings_of
-from .._core.events import Kind, Listener, Listeners, Observable, amend, log
-from .._core.gate import Clock, Gate
+from .._core.events import Audience, Kind, Listener, Observable
+from .._core.gate import Gate
+from .._core.lock import Lock
+from .._core.log import log
+from .._core.permit import Clock
+from .._core.replication import Wait
 from .._core.settings import Options, Settings
 from .._core.snapshot import Snapshot
 from .._sharing.membership import Coverage, Membership
@@ -50,7 +54,7 @@ class Registry(Observable):
         self._clock = checks.clock(clock)
         self._lock = threading.RLock()
         self._entries: dict[str, CircuitBreaker | Family] = {}
-        self._listeners: Listeners = {}
+        self._audience = Audience(Lock())
         # The settings from the code. An app's configuration and the environment go on top.
         self._coded: dict[str, Mapping[str, Any]] = {}
         self._configured: dict[str, dict[str, Any]] = {}
@@ -110,10 +114,9 @@ class Registry(Observable):
         self._membership.stop()
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
-        with self._lock:
-            amend(self._listeners, kind, listener, wanted=wanted)
+        self._audience.amend(kind, listener, wanted=wanted)
         for entry in list(self._entries.values()):
-            entry._gate.refresh()
+            entry._refresh()
 
     def _entry(self, name: str) -> CircuitBreaker | Family:
         if (entry := self._entries.get(name)) is None:
@@ -140,7 +143,7 @@ class Registry(Observable):
         if name in self._entries:
             raise ValueError(f"a breaker is already registered as {name!r}")
         gate = Gate(name, self._settings(name, options), self._clock)
-        gate.audiences += (self._listeners,)
+        gate.audience.wider = self._audience
         gate.skips_waits = self._skips_waits
         return gate
 
@@ -212,11 +215,21 @@ class Registry(Observable):
                 "%s__* has no effect: no breaker is registered as %r; %s", variable, stray, hint
             )
 
-    # Reading
+    # Sharing and reading
+
+    def _start_sharing(self) -> None:
+        self._membership.start()
+
+    def _sync(self) -> Wait | None:
+        """Send every breaker's news and read its record. Gives what to wait for, if anything."""
+        return self._membership.sync_all()
+
+    def _is_delivered(self, name: str) -> bool:
+        return self._membership.is_delivered(self._entry(name)._gate)
 
     def _snapshot(self) -> RegistrySnapshot:
         """Every breaker, across the workers. It waits briefly for the store, but not on a loop."""
-        if wait := self._membership.sync_all():
+        if wait := self._sync():
             wait.block()
         return self._last_snapshot()
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._core.outcomes import Outcome
-from .._core.rules.circuit import HALF_OPEN, OPEN, Circuit, Override
+from .._core.outcomes import FAILURE, SUCCESS, Outcome
+from .._core.rules.circuit import HALF_OPEN, OPEN, Circuit, Override, Sample
 from .._core.rules.trip import WINDOW_SLICES
 from .._core.settings import Settings
 
@@ -100,18 +100,16 @@ def replay(entries: Iterable[Entry], circuit: Circuit, settings: Settings, lead:
         elif circuit.changes and at + SKEW < circuit.since:
             continue  # it belongs to a generation that has ended
         elif isinstance(entry, Probed):
-            circuit.probed(entry.lease, entry.outcome, at, settings, entry.hint)
+            circuit.take(Sample(at, entry.outcome, 1, entry.hint, entry.lease), settings)
         elif isinstance(entry, Failed):
-            circuit.failed(at, settings)
-            circuit.weigh(at, settings, entry.hint)
+            circuit.take(Sample(at, FAILURE, 1, entry.hint), settings)
         else:
-            circuit.succeeded(at, entry.calls, settings)
-            circuit.weigh(at, settings)
+            circuit.take(Sample(at, SUCCESS, entry.calls), settings)
 
 
 def _force(circuit: Circuit, override: Override | None, at: float, lead: float) -> None:
     """The later word wins, even if the earlier was held up while its worker had no store."""
-    if any(change.at > at + SKEW and change.by_operator for change in circuit.changes):
+    if any(change.at > at + SKEW and change.cause.by_operator for change in circuit.changes):
         return
     if override and override.until is not None:
         override = override._replace(until=override.until + lead)

@@ -13,7 +13,8 @@ from types import FrameType
 from typing import NamedTuple
 from urllib.parse import quote
 
-from .._core.gate import Clock, Gate
+from .._core.gate import Gate
+from .._core.permit import Clock
 from .._core.replication import Wait
 from .._core.rules.circuit import CLOSED
 from .._core.stats import Stats
@@ -82,8 +83,7 @@ class Membership:
     def remove(self, gate: Gate) -> None:
         with self._lock:
             self._gates.pop(f"breaker:{_quoted(gate.name)}", None)
-        with gate.changing():
-            gate.replica = None
+        gate.replica = None
 
     @property
     def _may_share(self) -> bool:
@@ -99,12 +99,15 @@ class Membership:
         if gate.key is not None:
             slot = zlib.crc32(gate.key.encode(errors="replace")) % self._families[name][0]
             key = f"family:{name}:{slot}"
-        with gate.changing():
+
+        def link(_now: float) -> None:
             gate.replica = Replica(gate, key, self) if self._may_share else None
             if gate.replica and gate.circuit.override:  # as one made at import, under `--preload`
                 gate.replica.forced(gate.circuit.since, gate.circuit.override)
             if gate.head is None:
                 gate.recorder.take_unsent()  # a parent process's, or from before this store
+
+        gate.update(link)
 
     def replicas(self) -> list[Replica]:
         return [

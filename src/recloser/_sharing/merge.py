@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from .._core.events import label, log
+from .._core.log import label, log
 from .._core.rules.circuit import CLOSED, Circuit
 from .._core.stats import Stats
 from .journal import Claimed, Failed, Forced, has_trouble, replay
@@ -111,7 +111,7 @@ def _restore(record: Record, last: Record | None, now: float) -> bool:
     if last is None or last.written > now + STEP_BACK:  # that was before its clock stepped
         return False
     restored = _changed_at(last.circuit) > _changed_at(record.circuit) and (
-        last.circuit.changes[-1] not in record.circuit.changes
+        last.circuit.changes[-1][:2] not in [change[:2] for change in record.circuit.changes]
     )
     if restored:
         record.circuit = shifted(last.circuit, 0.0)

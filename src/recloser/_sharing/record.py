@@ -4,12 +4,20 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._core.rules.causes import Cause, Reason
 from .._core.rules.circuit import Change, Circuit, Override, State
 from .._core.rules.trip import MEMORIES, Evidence
 from .._core.stats import BOUNDS, PLOTTED, Counts, Stats
 
 VERSION = 1
 LARGEST = 256 * 1024
+# A cause is stored in words, and these are the ones that decide anything.
+_REASONS = {
+    "forced open": Reason.FORCED_OPEN,
+    "forced closed": Reason.FORCED_CLOSED,
+    "reset": Reason.RESET,
+    "another host's calls still succeed": Reason.OVERTURNED,
+}
 
 
 class DamagedRecordError(ValueError):
@@ -75,12 +83,12 @@ def encode(record: Record) -> bytes:
         "state": circuit.state,
         "since": circuit.since,
         "override": circuit.override and circuit.override._asdict(),
-        "tripped_by": circuit.tripped_by,
+        "tripped_by": circuit.tripped_by and str(circuit.tripped_by),
         "outage_began": circuit.outage_began,
         "probe_at": circuit.probe_at,
         "probes_passed": circuit.probes_passed,
         "leases": circuit.leases,
-        "changes": circuit.changes,
+        "changes": [(at, state, str(cause)) for at, state, cause in circuit.changes],
         "run": evidence.run,
         "run_began": evidence.run_began,
         "last_failure": max(evidence.last_failure, 0),
@@ -130,12 +138,12 @@ def _record(it: Any) -> Record:
         state=State(it["state"]),
         since=_number(it["since"]),
         override=None if it["override"] is None else _override(**it["override"]),
-        tripped_by=None if it["tripped_by"] is None else _text(it["tripped_by"]),
+        tripped_by=None if it["tripped_by"] is None else _cause(it["tripped_by"]),
         outage_began=_number(it["outage_began"]),
         probe_at=_number(it["probe_at"]),
         probes_passed=_count(it["probes_passed"]),
         leases={lease: _number(expiry) for lease, expiry in it["leases"].items()},
-        changes=tuple(Change(_number(at), State(to), _text(why)) for at, to, why in it["changes"]),
+        changes=tuple(Change(_number(at), State(to), _cause(why)) for at, to, why in it["changes"]),
         evidence=evidence,
     )
     total, error = _counts(it), it["last_error"]
@@ -155,6 +163,11 @@ def _record(it: Any) -> Record:
         receipts={worker: _count(batch) for worker, batch in it["receipts"].items()},
         failing={server: _number(at) for server, at in it["failing"].items()},
     )
+
+
+def _cause(words: object) -> Cause:
+    known = _REASONS.get(_text(words))
+    return Cause(known) if known else Cause(Reason.RECORDED, (_text(words),))
 
 
 def _override(state: str, until: object, reason: object) -> Override:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from .._core.gate import Gate
-from .._core.outcomes import FAILURE, SUCCESS, Outcome
+from .._core.outcomes import FAILURE, SUCCESS
 from .._core.replication import Wait
-from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override
+from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override, Sample
 from .._core.stats import Counts, Stats
 from .journal import (
     LONGEST,
@@ -129,13 +129,19 @@ class Replica:
         self.stop_waiting()
         return None
 
-    def succeeded(self, at: float, calls: int) -> None:
-        self.witness.succeeded(at, calls)
-        self._note(Succeeded(at, calls, at), pressing=self.sees_run)
-
-    def failed(self, at: float, hint: float | None) -> None:
-        self.witness.failed()
-        self._note(Failed(at, hint), pressing=True)
+    def sampled(self, sample: Sample) -> None:
+        at, outcome, calls, hint, lease = sample
+        if outcome is SUCCESS:
+            self.witness.succeeded(at, calls)
+        elif outcome is FAILURE:
+            self.witness.failed()
+        if lease is not None:
+            self._note(Probed(at, lease, outcome, hint))
+            self.alone = self.alone and self.gate.circuit.state is not CLOSED
+        elif outcome is SUCCESS:
+            self._note(Succeeded(at, calls, at), pressing=self.sees_run)
+        else:
+            self._note(Failed(at, hint), pressing=True)
 
     def claim(self, at: float, lease: str, term: float) -> Wait | None:
         self._note(Claimed(at, lease, term))
@@ -143,14 +149,6 @@ class Replica:
             return None
         self._claims = [*(each for each in self._claims if not each.overdue), self._wait()]
         return self._claims[-1]
-
-    def probed(self, at: float, lease: str, outcome: Outcome, hint: float | None) -> None:
-        if outcome is FAILURE:
-            self.witness.failed()
-        elif outcome is SUCCESS:
-            self.witness.succeeded(at, 1)
-        self._note(Probed(at, lease, outcome, hint))
-        self.alone = self.alone and self.gate.circuit.state is not CLOSED
 
     def forced(self, at: float, override: Override | None) -> None:
         self.alone = False
@@ -198,7 +196,7 @@ class Replica:
 
     @property
     def is_delivered(self) -> bool:
-        with self.gate.lock:
+        with self.gate.lock.mutex:
             waiting = self._journal.entries() + (self.batch.entries if self.batch else [])
         return self.last is not None and not any(isinstance(each, Forced) for each in waiting)
 
@@ -215,7 +213,7 @@ class Replica:
         gate = self.gate
         # The witness must hear of successes often enough to tell them from a pause.
         is_wanted = self.sees_run or gate.clock() - self.witness.last_success > PAUSE / 2
-        if gate.has_late_call or (gate.durations and is_wanted):
+        if gate.has_late_call or (gate.uncounted.latest is not None and is_wanted):
             gate.refresh()
 
     def has_news(self) -> bool:
@@ -227,56 +225,61 @@ class Replica:
         if gate.head is None:
             return bool(self._journal) or gate.recorder.has_unsent
         # A family's key has no record until it has trouble.
-        with gate.lock:
+        with gate.lock.mutex:
             return bool(self._journal) and (
                 self.last is not None or has_trouble(self._journal.entries())
             )
 
     def pack(self, number: int, me: Sender) -> Batch:
+        return self.gate.update(lambda _now: self.batch or self._pack(number, me))
+
+    def _pack(self, number: int, me: Sender) -> Batch:
         gate = self.gate
-        with gate.changing():
-            if self.batch is None:
-                # In a crowd totals go only once a round, or a refused claim would be a write too.
-                sends = not gate.head and (self.sends_counts or (self._journal and not me.crowded))
-                counts = gate.recorder.take_unsent() if sends else Counts()
-                self.sends_counts = False
-                self.batch = Batch(number, self._journal.entries(), counts, self._claims)
-                self._journal, self._claims, self._hurried = Journal(), [], False
-            return self.batch
+        # In a crowd totals go only once a round, or a refused claim would be a write too.
+        sends = not gate.head and (self.sends_counts or (self._journal and not me.crowded))
+        counts = gate.recorder.take_unsent() if sends else Counts()
+        self.sends_counts = False
+        self.batch = Batch(number, self._journal.entries(), counts, self._claims)
+        self._journal, self._claims, self._hurried = Journal(), [], False
+        return self.batch
 
     def adopt(self, record: Record | None, me: Sender) -> float | None:
         """Take the record that the batch went into. Says how soon to look again, if at all."""
-        gate, witness, lead, again = self.gate, self.witness, me.lead, None
-        with gate.changing() as now:
-            batch, self.batch = self.batch, None
-            if record is not None:
-                if gate.head is None:
-                    self._adopt_stats(record.stats, lead, now)
-                doubts = witness.doubts(record, gate.circuit, me.server, lead)
-                if doubts and witness.is_still_hearing(record.circuit, lead, now):
-                    again = SKEW
-                else:
-                    failed_at = -math.inf if me.private else record.failing.get(me.server, 0) - lead
-                    self._adopt_circuit(shifted(record.circuit, -lead), now, failed_at)
-                self.last = record
-            self.joined = True
+        batch = self.batch
+        again = self.gate.update(self._adopt, record, me)
         self.stop_waiting()
         for claim in batch.claims if batch else ():
             claim.answer()
         return 0.0 if self._hurried or self.sends_counts else again
 
+    def _adopt(self, now: float, record: Record | None, me: Sender) -> float | None:
+        gate, witness, lead = self.gate, self.witness, me.lead
+        self.batch, self.joined = None, True
+        if record is None:
+            return None
+        self.last = record
+        if gate.head is None:
+            self._adopt_stats(record.stats, lead, now)
+        doubts = witness.doubts(record, gate.circuit, me.server, lead)
+        if doubts and witness.is_still_hearing(record.circuit, lead, now):
+            return SKEW
+        failed_at = -math.inf if me.private else record.failing.get(me.server, 0) - lead
+        self._adopt_circuit(shifted(record.circuit, -lead), now, failed_at)
+        return None
+
     def go_without(self) -> None:
         """Carry on locally, because the record is not this gate's to write."""
-        with self.gate.changing():
+
+        def unpack(_now: float) -> None:
             if self.batch and self.gate.head is None:
                 self.gate.recorder.unsent.add(self.batch.counts)
             self.batch = self.last = None
+
+        self.gate.update(unpack)
         self.stop_waiting()
 
     def stop_waiting(self) -> None:
-        if not self.joined:
-            with self.gate.changing():
-                self.joined = True
+        self.joined = True
         joining, self._joining = self._joining, None
         if joining is not None:
             joining.answer()
@@ -290,7 +293,9 @@ class Replica:
     def _adopt_circuit(self, shared: Circuit, now: float, server_failed_at: float) -> None:
         gate, own, was_alone = self.gate, self.gate.circuit, self.alone
         self.alone = self.witness.stands_alone(shared, own, server_failed_at) or self.alone
-        reset = any(each.by_operator and each.at > own.outage_began for each in shared.changes)
+        reset = any(
+            each.cause.by_operator and each.at > own.outage_began for each in shared.changes
+        )
         self.alone = self.alone and shared.is_running(CLOSED) and not reset
         if self.alone:
             if not was_alone:

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
-from .._core.events import delegate, log
-from .._core.gate import Clock
+from .._core.events import delegate
+from .._core.log import log
+from .._core.permit import Clock
 from .._core.replication import Wait
 from . import servers
 from .listener_thread import ListenerThread

@@ -9,6 +9,7 @@ So do workers whose server has tripped it again after a recovery that they had n
 import math
 from dataclasses import dataclass
 
+from .._core.rules.causes import Cause, Reason
 from .._core.rules.circuit import CLOSED, Circuit
 from .journal import SKEW
 from .record import Record
@@ -16,7 +17,7 @@ from .record import Record
 # Busy and healthy: this many successes in a row, with no pause longer than this.
 STREAK, PAUSE = 5, 0.5
 GRACE = 0.15
-OVERTURNED = "another host's calls still succeed"
+OVERTURNED = Cause(Reason.OVERTURNED)
 
 
 @dataclass(slots=True)
@@ -60,7 +61,9 @@ class Witness:
 
     def stands_alone(self, shared: Circuit, own: Circuit, server_failed_at: float) -> bool:
         """Whether to stay open though the shared circuit closes. All times are on its own clock."""
-        if any(change.by_operator and change.at > self.opened_at for change in shared.changes):
+        if any(
+            change.cause.by_operator and change.at > self.opened_at for change in shared.changes
+        ):
             self.opened_at = math.inf
             return False
         if own.state is CLOSED or own.override:

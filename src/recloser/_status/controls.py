@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._core import checks
 from .._core.breaker import Controls
-from .._core.events import log
+from .._core.log import log
 from .._registry import config
 
 LARGEST_BODY = 16 * 1024

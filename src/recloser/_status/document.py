@@ -3,9 +3,8 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from .._core.backoff import Retry
 from .._core.rules.circuit import CLOSED, OPEN
-from .._core.settings import CHECKS
+from .._core.settings import CHECKS, Retry
 from .._core.snapshot import Snapshot
 from .._core.stats import OUTCOMES, STEP
 from .._sharing.membership import Coverage
@@ -15,7 +14,7 @@ Document = dict[str, Any]
 
 def is_down(snapshot: Snapshot) -> bool:
     """Half-open is not down: a replica out of its load balancer would never get a probe."""
-    return snapshot.settings.critical and snapshot.state is OPEN and not snapshot.settings.shadow
+    return snapshot.state is OPEN and snapshot.settings.critical and not snapshot.settings.shadow
 
 
 def overall(snapshots: list[Snapshot]) -> str:
@@ -33,23 +32,19 @@ def covering(coverage: Coverage) -> Document:
 def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Document:
     """One breaker. Only a reader with the token is `trusted` with text that users wrote."""
     stats, now = snapshot.stats, snapshot.now
-    calls, error = stats.total.calls, stats.total.last_error
+    error = stats.total.last_error
     document: Document = _state(snapshot, trusted=trusted) | {
-        "calls": {outcome: calls.get(outcome, 0) for outcome in OUTCOMES},
+        "calls": {outcome: snapshot.calls(outcome) for outcome in OUTCOMES},
         "failure_rate": _rounded(stats.failure_rate(now), 4),
-        "latency": {
-            "p50": _rounded(stats.percentile(now, 0.5), 6),
-            "p99": _rounded(stats.percentile(now, 0.99), 6),
-        },
+        "latency": {name: _rounded(seconds, 6) for name, seconds in snapshot.latency.items()},
         "last_error": error and error[0],
     }
     if trusted:
         document["last_error_text"] = error and error[1]
     if snapshot.settings.shadow:
-        document |= {"shadow": True, "would_reject": calls.get("would_reject", 0)}
+        document |= {"shadow": True, "would_reject": snapshot.calls("would_reject")}
     if snapshot.keys is not None:
-        tripped = sum(member.state is not CLOSED for member in snapshot.members)
-        document["family"] = {"keys": snapshot.keys, "tripped": tripped}
+        document["family"] = {"keys": snapshot.keys, "tripped": snapshot.tripped}
         if trusted:
             members = {each.key: _state(each, trusted=True) for each in snapshot.members}
             document["family"]["members"] = members
@@ -58,7 +53,7 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
             "threshold": snapshot.threshold,
             "settings": {name: _shown(getattr(snapshot.settings, name)) for name in CHECKS},
             "changes": [
-                {"at": _moment(at), "state": state, "cause": cause}
+                {"at": _moment(at), "state": state, "cause": str(cause)}
                 for at, state, cause in snapshot.changes
             ],
             "timeline": {"step": STEP, **stats.timeline(now)},

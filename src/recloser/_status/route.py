@@ -67,7 +67,7 @@ class StatusRoute:
         return hmac.compare_digest(given.strip(" ").encode("latin-1", "replace"), self._token)
 
     def _snapshot(self) -> Generator[Wait, bytes, RegistrySnapshot]:
-        if wait := self._registry._membership.sync_all():
+        if wait := self._registry._sync():
             yield wait
         return self._registry._last_snapshot()
 
@@ -119,7 +119,7 @@ class StatusRoute:
         controls.carry_out(order, breaker)
         coverage, snapshots = yield from self._snapshot()
         snapshot: Snapshot = next(each for each in snapshots if each.name == name)
-        shared = self._registry._membership.is_delivered(breaker._gate)
+        shared = self._registry._is_delivered(name)
         if shared:
             detail = "The store has it, and so every worker will in a moment."
         elif coverage.store == "memory":

@@ -50,9 +50,6 @@ def _claim(client: object, breaker: CircuitBreaker | Family) -> None:
     if (first := vars(client).get("_recloser")) is not None:
         raise ValueError(f"this client is guarded by {first.name!r} already; guard it only once")
     vars(client)["_recloser"] = breaker
-    # A decorated function that uses the client must mark its context, or both would be counted.
-    breaker._gate.encloses = True
-    breaker._gate.refresh()
 
 
 def _intercept(client: object, method: str, send: Callable[..., Any], *, is_async: bool) -> None:

@@ -111,7 +111,7 @@ class _Request(GuardedRequest):
         left = None if response.content.is_eof() else self._left
         self._reading = True
         try:
-            with Deadline(self.permit, left, error=self.deadline.error):
+            with Deadline(self.gate, self.permit, left, error=self.deadline.error):
                 return await response.read()
         except BaseException as error:
             self.broke(error)

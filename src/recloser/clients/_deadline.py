@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from .._core.calling.helper_thread import run_blocking
 from .._core.errors import CallTimeoutError
+from .._core.gate import Gate
 from .._core.outcomes import IGNORED
 from .._core.permit import Permit
 
@@ -21,8 +22,10 @@ class RequestDeadline:
         queued: Whether the request is waiting for a connection from the client's own pool.
     """
 
-    def __init__(self, permit: Permit, dress: Callable[[CallTimeoutError], CallTimeoutError]):
-        self._permit, self._dress = permit, dress
+    def __init__(
+        self, gate: Gate, permit: Permit, dress: Callable[[CallTimeoutError], CallTimeoutError]
+    ):
+        self._gate, self._permit, self._dress = gate, permit, dress
         seconds = permit.settings.call_timeout
         self._due = None if seconds is None else time.monotonic() + seconds
         self.queued = False
@@ -57,7 +60,9 @@ class RequestDeadline:
             return work()
         context = copy_context()
         context.run(_helping.set, self)
-        return run_blocking(self._permit, work, discard=discard, context=context, error=self.error)
+        return run_blocking(
+            self._gate, self._permit, work, discard=discard, context=context, error=self.error
+        )
 
 
 _current: ContextVar[RequestDeadline | None] = ContextVar("recloser_limit", default=None)

@@ -56,7 +56,7 @@ class _Request(GuardedRequest):
         elif not self.permit.done:
             self.permit.answered()
             response.stream = _body_kind(self.httpx, self.blocking)(response.stream, self)
-            self.tie_to(response.stream)
+            self.permit.tie_to(response.stream)
         return response
 
 

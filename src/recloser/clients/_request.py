@@ -1,18 +1,18 @@
 """One request, with its redirects, auth flow and retries: the same for every client."""
 
 import sys
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._core.breaker import CircuitBreaker
-from .._core.calling.retry import Attempts
+from .._core.breaker import CircuitBreaker, gate_of
+from .._core.calling.retry import repeat, repeat_async
 from .._core.calling.timeouts import Deadline
-from .._core.errors import REJECTIONS, BreakerError, BulkheadFullError, CallTimeoutError
+from .._core.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
 from .._core.known_errors import NOT_ASKED, meaning_of
 from .._core.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result, judge_status
 from .._core.permit import Permit
@@ -69,11 +69,12 @@ class GuardedRequest(ABC):
     deadline: RequestDeadline
     request: Any = None
     replayable: bool
+    _response: Any = None  # of the latest attempt, until the caller has it
 
     def __init__(
         self, breaker: Breaker, method: str, url: object, send: Callable[..., Any]
     ) -> None:
-        self.gate = (breaker[origin(url)] if isinstance(breaker, Family) else breaker)._gate
+        self.gate = gate_of(breaker[origin(url)] if isinstance(breaker, Family) else breaker)
         self.method, self.send = method.upper(), send
 
     # What an adapter says about its client
@@ -135,112 +136,97 @@ class GuardedRequest(ABC):
         cancelled = not isinstance(cause, Exception | GeneratorExit | None)
         self.permit.settle(IGNORED if cancelled or isinstance(cause, TimeoutError) else SUCCESS)
 
-    def tie_to(self, body: object) -> None:
-        """Give the permit back if the caller drops `body` without closing it."""
-        weakref.finalize(body, self.permit.settle, IGNORED).atexit = False
-
-    def _answered(self, response: Any) -> Any:
+    def _answered(self) -> Any:
+        response = self._response
         if (outcome := self.judge_response(response)) is not SUCCESS:
             self.permit.settle(outcome, response)
         elif self.status_of(response) == 101:  # what follows is another protocol, not a body
             self.finish()
-        return self.follow(response)
+        self._response = self.follow(response)
+        return self._response
 
     # Calling
 
     def call(self) -> Any:
+        with self._in_their_terms():
+            permit = self.gate.admit()
         try:
-            attempts = Attempts(self.gate.admit())
-        except REJECTIONS as error:
-            raise self._refusal(error) from None
-        stale = None
-        while True:
-            try:
-                response = self._attempt(attempts.permit, stale)
-            except Exception:
-                if not (self._repeatable and attempts.again()):
-                    raise
-                stale = None
-                continue
-            try:
-                if not (self._repeatable and attempts.again()):
-                    return response
-            except BaseException:
-                response.close()
-                raise
-            stale = response
+            if self._is_repeatable(permit):
+                return repeat(self.gate, permit, lambda permit, _: self._attempt(permit), None)
+            return self._attempt(permit)
+        except BaseException:
+            permit.done = True
+            if self._response is not None:
+                self._take_response().close()
+            raise
+        finally:
+            self._response = None
 
     async def call_async(self) -> Any:
+        with self._in_their_terms():
+            permit = await self.gate.admit_async()
         try:
-            attempts = Attempts(await self.gate.admit_async())
-        except REJECTIONS as error:
-            raise self._refusal(error) from None
-        stale = None
-        while True:
-            try:
-                response = await self._attempt_async(attempts.permit, stale)
-            except Exception:
-                if not (self._repeatable and await attempts.again_async()):
-                    raise
-                stale = None
-                continue
-            try:
-                if not (self._repeatable and await attempts.again_async()):
-                    return response
-            except BaseException:
-                await self.discard_async(response)
-                raise
-            stale = response
+            if self._is_repeatable(permit):
+                return await repeat_async(
+                    self.gate, permit, lambda each, _: self._attempt_async(each), None
+                )
+            return await self._attempt_async(permit)
+        except BaseException:
+            if self._response is not None:
+                await self.discard_async(self._take_response())
+            raise
+        finally:
+            self._response = None
 
-    def _attempt(self, permit: Permit, stale: Any) -> Any:
+    def _take_response(self) -> Any:
+        response, self._response = self._response, None
+        return response
+
+    def _attempt(self, permit: Permit) -> Any:
         deadline = self._begin(permit)
         try:
-            if stale is not None:
-                stale.close()
+            if self._response is not None:
+                self._take_response().close()
             with deadline.in_force():
                 if deadline.left() is None or self.sockets_keep_time():
-                    response = self.send()
+                    self._response = self.send()
                 else:
-                    response = deadline.on_helper(self.send, lambda late: late.close())
+                    self._response = deadline.on_helper(self.send, lambda late: late.close())
             if deadline.left() == 0:
-                response.close()
                 raise permit.timed_out(deadline.error)
-            return self._answered(response)
+            return self._answered()
         except BaseException as error:
             if permit.done and isinstance(error, BulkheadFullError):  # out of helper threads
-                raise self._refusal(error) from None
+                raise blend(error, self.errors.refusal, self.request) from None
             told = permit.done and isinstance(error, CallTimeoutError)
             if deadline.left() == 0 and isinstance(error, Exception) and not told:
                 raise permit.timed_out(deadline.error) from error
             self.broke(error)
             raise
 
-    async def _attempt_async(self, permit: Permit, stale: Any) -> Any:
-        deadline = self._begin(permit)
-        response = None
+    async def _attempt_async(self, permit: Permit) -> Any:
+        deadline, seconds = self._begin(permit), permit.settings.call_timeout
         try:
-            if stale is not None:
-                await self.discard_async(stale)
-            with (
-                Deadline(permit, permit.settings.call_timeout, deadline.error),
-                deadline.in_force(),
-            ):
-                response = await self.send_async()
-            return self._answered(response)
+            if self._response is not None:
+                await self.discard_async(self._take_response())
+            with Deadline(self.gate, permit, seconds, deadline.error), deadline.in_force():
+                self._response = await self.send_async()
+            return self._answered()
         except BaseException as error:
             self.broke(error)
-            if response is not None:
-                await self.discard_async(response)
             raise
 
-    @property
-    def _repeatable(self) -> bool:
-        return self.method in IDEMPOTENT and self.replayable
+    def _is_repeatable(self, permit: Permit) -> bool:
+        return bool(permit.settings.retry) and self.method in IDEMPOTENT and self.replayable
 
     def _begin(self, permit: Permit) -> RequestDeadline:
         dress = partial(blend, theirs=self.errors.timeout, request=self.request)
-        self.permit, self.deadline = permit, RequestDeadline(permit, dress)
+        self.permit, self.deadline = permit, RequestDeadline(self.gate, permit, dress)
         return self.deadline
 
-    def _refusal(self, error: BreakerError) -> BreakerError:
-        return blend(error, self.errors.refusal, self.request)
+    @contextmanager
+    def _in_their_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except REJECTIONS as error:
+            raise blend(error, self.errors.refusal, self.request) from None

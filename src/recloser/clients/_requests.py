@@ -68,7 +68,7 @@ class _Request(GuardedRequest):
             self.permit.answered()
             body = _Body(raw, self)
             raw._error_catcher, raw.release_conn = body.read, body.release
-            self.tie_to(raw)
+            self.permit.tie_to(raw)
         return response
 
 

@@ -1,12 +1,13 @@
 """Guarding `with` blocks, where the exit has to find the permit that its entry took."""
 
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import FrameType, MethodType, TracebackType
+from typing import Any
 
-from ..gate import Gate
+from ..nesting import innermost
 from ..outcomes import SUCCESS
 from ..permit import Permit
 from .timeouts import Deadline
@@ -14,28 +15,110 @@ from .timeouts import Deadline
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-@dataclass(slots=True, eq=False)
-class _Block:
-    permit: Permit
-    deadline: Deadline
-    frame: FrameType | None  # None once it has been left
+class Block:
+    """One guarded block.
+
+    A `with` statement looks `__exit__` up before it enters, and holds it to the end. So each gets
+    a method of a block of its own, in whatever thread or task it ends. If an interruption drops
+    that uncalled, the permit goes back.
+
+    Attributes:
+        frame: Where it was looked up, until it is entered; or where it was entered by hand.
+    """
+
+    __slots__ = ("__weakref__", "breaker", "deadline", "frame", "permit")
+
+    breaker: object
+    frame: FrameType | None
+    permit: Permit | None
+    deadline: Deadline | None
+
+    def leave(self, kind: Any, error: Any, traceback: TracebackType | None) -> None:
+        if (permit := self.permit) is None:
+            block = _entered_by_hand(self.breaker, self.frame)
+            return block.leave(kind, error, traceback) if block else None
+        try:
+            if self.deadline is not None:
+                self.deadline.__exit__(kind, error, traceback)
+        finally:
+            if error is None:
+                permit.terms.gate.settle(permit, SUCCESS, None)
+            else:
+                permit.raised(error)
+
+    async def leave_async(self, kind: Any, error: Any, traceback: TracebackType | None) -> None:
+        self.leave(kind, error, traceback)
 
 
-# A `with` statement leaves from the frame that entered, in whatever thread, task or order that
-# frame is resumed. An `ExitStack` or a delegating class does not, so its blocks go by context.
-_in_frames: dict[FrameType, list[_Block]] = {}
-_in_context: ContextVar[tuple[_Block, ...]] = ContextVar("recloser_blocks", default=())
+class Exit(property):
+    """Stands for `__exit__` or `__aexit__` in a class, and makes a block at each look-up."""
+
+    def __init__(self, leave: Callable[..., Any]) -> None:
+        def look_up(breaker: object) -> Callable[..., Any]:
+            global _looked_up
+            _looked_up = block = Block()
+            block.breaker, block.frame = breaker, sys._getframe(1)
+            block.permit = block.deadline = None
+            return MethodType(leave, block)
+
+        super().__init__(look_up)
+        self._leave = leave
+
+    def __call__(self, breaker: object, *details: object) -> Any:
+        """As `ExitStack` calls it, by way of the class."""
+        return self._leave(_new(breaker, sys._getframe(1)), *details)
 
 
-def enter(gate: Gate, frame: FrameType) -> None:
-    _begin(gate.admit(interruptible=False), None, frame)
+def _new(breaker: object, frame: FrameType) -> Block:
+    block = Block()
+    block.breaker, block.frame = breaker, frame
+    block.permit = block.deadline = None
+    return block
 
 
-async def enter_async(gate: Gate, frame: FrameType) -> None:
+# The block that is about to be entered. If another thread gets in between, it is entered by hand.
+_looked_up: Block | None = None
+# An `ExitStack` or a delegating class enters by hand, and leaves from some other frame.
+_by_hand: dict[Block, None] = {}
+_by_hand_in_context: ContextVar[tuple[Block, ...]] = ContextVar("recloser_blocks", default=())
+
+
+def enter(breaker: Any) -> Any:
+    global _looked_up
+    block, _looked_up = _looked_up, None
+    permit = breaker._gate.admit(False)
+    try:
+        _begin(block, breaker, permit, sys._getframe(1))
+    except BaseException:
+        permit.done = True
+        raise
+    return breaker
+
+
+async def enter_async(breaker: Any) -> Any:
+    global _looked_up
+    block, _looked_up, frame = _looked_up, None, sys._getframe(1)
     # While a generator is suspended, a deadline inside it would cancel its consumer.
     interruptible = not _has_consumer(frame)
-    permit = await gate.admit_async(interruptible=interruptible)
-    _begin(permit, permit.settings.call_timeout if interruptible else None, frame)
+    permit = await breaker._gate.admit_async(interruptible)
+    block = _begin(block, breaker, permit, frame)
+    if interruptible and (seconds := permit.terms.settings.call_timeout):
+        block.deadline = Deadline(breaker._gate, permit, seconds).__enter__()
+    return breaker
+
+
+def _begin(block: Block | None, breaker: object, permit: Permit, frame: FrameType) -> Block:
+    if block is not None and block.frame is frame and block.breaker is breaker:
+        block.frame = None
+        permit.tie_to(block)
+    else:
+        _by_hand[block := _new(breaker, frame)] = None
+        _by_hand_in_context.set((*filter(_by_hand.__contains__, _by_hand_in_context.get()), block))
+    block.permit = permit
+    # A generator's mark would take in its consumer's calls too, which only a probe cannot avoid.
+    if not (frame.f_code.co_flags & _GENERATOR and _has_consumer(frame)) or permit.lease:
+        innermost.set(permit)
+    return block
 
 
 def _has_consumer(frame: FrameType) -> bool:
@@ -45,51 +128,23 @@ def _has_consumer(frame: FrameType) -> bool:
     return frame.f_back is None or frame.f_back.f_globals.get("__name__") != "contextlib"
 
 
-def _begin(permit: Permit, seconds: float | None, frame: FrameType) -> None:
-    block = _Block(permit, Deadline(permit, seconds).__enter__(), frame)
-    _in_frames.setdefault(frame, []).append(block)
-    if not frame.f_code.co_flags & _GENERATOR:
-        _in_context.set((*(each for each in _in_context.get() if each.frame), block))
-    # A generator's mark would take in its consumer's calls too, which only a probe cannot avoid.
-    if permit.lease is not None or not _has_consumer(frame):
-        permit.enter()
+def _entered_by_hand(breaker: object, frame: FrameType | None) -> Block | None:
+    global _looked_up
+    _looked_up = None
+    block = next((each for each in _candidates(frame) if each.breaker is breaker), None)
+    if block is not None:
+        block.frame = _by_hand.pop(block, None)
+    return block
 
 
-def leave(
-    gate: Gate, frame: FrameType, error: BaseException | None, traceback: TracebackType | None
-) -> None:
-    if (block := _take(gate, frame)) is None:
-        return  # nothing entered it
-    permit = block.permit
-    permit.leave()
-    try:
-        block.deadline.__exit__(None if error is None else type(error), error, traceback)
-    finally:
-        if error is None:
-            permit.settle(SUCCESS)
-        else:
-            permit.raised(error)
-
-
-def _take(gate: Gate, frame: FrameType) -> _Block | None:
-    for block in _candidates(frame):
-        if block.permit.gate is gate and (entered := block.frame) is not None:
-            block.frame = None
-            _in_frames[entered].remove(block)
-            if not _in_frames[entered]:
-                del _in_frames[entered]
-            if block in (blocks := _in_context.get()):
-                _in_context.set(tuple(each for each in blocks if each.frame))
-            return block
-    return None
-
-
-def _candidates(frame: FrameType) -> Iterator[_Block]:
+def _candidates(frame: FrameType | None) -> Iterator[Block]:
     """The blocks that an exit from this frame may end, likeliest first."""
-    yield from reversed(_in_frames.get(frame, ()))
-    yield from reversed(_in_context.get())
-    # An object entered in one thread or task and is leaving in another.
-    if (owner := frame.f_locals.get("self")) is not None:
-        for entered, blocks in _in_frames.copy().items():
-            if "enter" in entered.f_code.co_name and entered.f_locals.get("self") is owner:
-                yield from reversed(blocks)
+    in_context = [each for each in reversed(_by_hand_in_context.get()) if each in _by_hand]
+    yield from (each for each in in_context if each.frame is frame)
+    yield from in_context
+    # It entered in one thread or task, and is leaving in another.
+    owner = frame and frame.f_locals.get("self")
+    for block in reversed(_by_hand.copy()):
+        entered = block.frame
+        if entered is frame or (entered and owner and entered.f_locals.get("self") is owner):
+            yield block

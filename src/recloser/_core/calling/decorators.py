@@ -4,22 +4,25 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from .. import event_loops
 from ..errors import breaker_error
 from ..gate import Gate
 from ..outcomes import FAILURE, SUCCESS, judge_error
-from .functions import Function, guard_coroutine_function, guard_function, is_awaitable
+from .fast_path import guard_coroutine_function, guard_function
+from .functions import Function, is_awaitable
 from .generators import guard_async_generator_function, guard_generator_function
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_KINDS = _ASYNC | inspect.CO_GENERATOR
 
 
 def guard(gate: Gate, fn: Function, fallback: Function | None = None) -> Function:
     """A callable of the same kind as `fn` whose calls go through the gate."""
-    kind = _kind(fn)
-    if fallback is not None and _kind(fallback) & _ASYNC and not kind & _ASYNC:
+    kind = kind_of(fn)
+    if fallback is not None and kind_of(fallback) & _ASYNC and not kind & _ASYNC:
         raise TypeError(f"{fn!r} is not async, so its fallback cannot be; make both the same")
     if kind & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
         rescue = fallback and partial(_rescue_items, gate, fallback)
@@ -34,8 +37,11 @@ def guard(gate: Gate, fn: Function, fallback: Function | None = None) -> Functio
     return guarded if fallback is None else _falling_back(gate, fn, guarded, fallback)
 
 
-def _kind(fn: Any) -> int:
+def kind_of(fn: Any) -> int:
     """The code flags that say how a callable is run."""
+    plain = fn.__func__ if type(fn) is MethodType else fn
+    if type(plain) is FunctionType and not plain.__dict__:  # where nothing has marked it as async
+        return plain.__code__.co_flags & _KINDS
     while isinstance(fn, partial):
         fn = fn.func
     if not callable(fn):
@@ -43,14 +49,14 @@ def _kind(fn: Any) -> int:
     if inspect.iscoroutinefunction(fn):
         return inspect.CO_COROUTINE
     code = getattr(fn if inspect.isroutine(fn) else type(fn).__call__, "__code__", None)
-    return code.co_flags if inspect.iscode(code) else 0
+    return code.co_flags & _KINDS if inspect.iscode(code) else 0
 
 
 def _falls_back(gate: Gate, error: Exception) -> bool:
     outcome = judge_error(gate.settings, error)
     own = breaker_error(error, (gate.name, gate.key)) is not None
     if outcome is FAILURE or (own and outcome is not SUCCESS):
-        gate.fell_back(error)
+        gate.audience.tell("fallback", gate.name, gate.key, error)
         return True
     return False
 

@@ -1,22 +1,24 @@
-"""Guarding functions and coroutine functions."""
+"""Calling a function or a coroutine function that has been admitted."""
 
 import inspect
 import re
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from operator import call as apply
 from typing import Any
 
 from .. import event_loops
 from ..gate import Gate
-from ..nesting import enclosures
-from ..outcomes import IGNORED
+from ..nesting import enclosures, innermost
 from ..permit import Permit
 from .helper_thread import run_blocking
-from .retry import Attempts
+from .retry import repeat, repeat_async
 from .timeouts import Deadline
 
 Function = Callable[..., Any]
+# A plain tuple, since every call makes one: the gate, the function, and its arguments.
+Work = tuple[Gate, Function, tuple[Any, ...], dict[str, Any]]
 
 _ASYNC_MODULE = re.compile(r"\b(aio|asyncio\b)")
 
@@ -36,47 +38,47 @@ def is_awaitable(result: object) -> bool:
     return False
 
 
-def guard_function(gate: Gate, fn: Function) -> Function:
-    clock = gate.clock
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        lane = gate.express
-        if lane is None:
-            return _call(gate.admit(), partial(fn, *args, **kwargs))
-        started = clock()
-        try:
-            result = fn(*args, **kwargs) if kwargs else fn(*args)  # `**` copies even {}
-        except BaseException as error:
-            lane.permit(started).raised(error)
-            raise
-        if type(result) not in _plain_types and is_awaitable(result):
-            return _hand_over(Attempts(lane.permit(started)), partial(fn, *args, **kwargs), result)
-        lane.succeeded(started, clock())
-        return result
-
-    return guarded
+def call(permit: Permit, work: Work) -> Any:
+    if permit.terms.settings.retry is None:
+        return _attempt(permit, work)
+    return repeat(work[0], permit, _attempt, work)
 
 
-def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
-    clock = gate.clock
+def call_async(permit: Permit, work: Work) -> Awaitable[Any]:
+    if permit.terms.settings.retry is None:
+        return _attempt_async(permit, work)
+    return repeat_async(work[0], permit, _attempt_async, work)
 
-    async def guarded(*args: Any, **kwargs: Any) -> Any:
-        lane = gate.express
-        if lane is None:
-            permit = await gate.admit_async()
-            if permit.settings.retry is None:
-                return await _attempt_async(permit, fn, args, kwargs)
-            return await _call_async(Attempts(permit), partial(fn, *args, **kwargs))
-        started = clock()
-        try:
-            result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-        except BaseException as error:
-            lane.permit(started).raised(error)
-            raise
-        lane.succeeded(started, clock())
-        return result
 
-    return guarded
+def _attempt(permit: Permit, work: Work) -> Any:
+    gate, fn, args, kwargs = work
+    settings = permit.terms.settings
+    try:
+        if settings.call_timeout is None or _makes_awaitables(args[0] if fn is apply else fn):
+            innermost.set(permit)
+            result = fn(*args, **kwargs) if kwargs else fn(*args)
+        else:
+            result = run_blocking(gate, permit, partial(fn, *args, **kwargs), _close_coroutine)
+    except BaseException as error:
+        permit.raised(error)
+        raise
+    if type(result) not in _plain_types and is_awaitable(result):
+        return hand_over(permit, result, work)
+    permit.returned(result)
+    return result
+
+
+async def _attempt_async(permit: Permit, work: Work) -> Any:
+    gate, fn, args, kwargs = work
+    try:
+        with Deadline(gate, permit, permit.terms.settings.call_timeout):
+            innermost.set(permit)
+            result = await fn(*args, **kwargs)
+    except BaseException as error:
+        permit.raised(error)
+        raise
+    permit.returned(result)
+    return result
 
 
 def _makes_awaitables(fn: Function) -> bool:
@@ -85,78 +87,24 @@ def _makes_awaitables(fn: Function) -> bool:
     return bool(_ASYNC_MODULE.search(module)) and event_loops.on_event_loop()
 
 
-def _call(permit: Permit, work: "partial[Any]") -> Any:
-    attempts = Attempts(permit)
-    while True:
-        try:
-            with attempts.attempt():
-                if _makes_awaitables(work.func):
-                    result = work()
-                else:
-                    result = run_blocking(attempts.permit, work, discard=_close_coroutine)
-        except BaseException as error:
-            attempts.permit.raised(error)
-            if not attempts.again():
-                raise
-        else:
-            if is_awaitable(result):
-                return _hand_over(attempts, work, result)
-            attempts.permit.returned(result)
-            if not attempts.again():
-                return result
-
-
-async def _call_async(attempts: Attempts, work: Function, first: Function | None = None) -> Any:
-    while True:
-        this, first = first or work, None
-        try:
-            with attempts.attempt():
-                result = await _attempt_async(attempts.permit, this, (), {})
-        except Exception:
-            if not await attempts.again_async():
-                raise
-        else:
-            if not await attempts.again_async():
-                return result
-
-
-async def _attempt_async(
-    permit: Permit, fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    try:
-        with Deadline(permit, permit.settings.call_timeout):
-            permit.enter()
-            try:
-                result = await fn(*args, **kwargs)
-            finally:
-                permit.leave()
-    except BaseException as error:
-        permit.raised(error)
-        raise
-    permit.returned(result)
-    return result
-
-
-def _hand_over(attempts: Attempts, work: Function, awaitable: Any) -> Coroutine[Any, Any, Any]:
+def hand_over(permit: Permit, awaitable: Any, work: Work) -> Coroutine[Any, Any, Any]:
     """Let the awaitable that a plain function returned decide the call's outcome."""
-    attempts.permit.lane = None  # from here on it marks its context
+    (gate, fn, args, kwargs), unused = work, [awaitable]
 
     async def finish() -> Any:
-        attempts.permit.outer = next(iter(enclosures()), None)
-        return await _call_async(attempts, work, lambda: awaitable)
+        permit.outer = next(iter(enclosures()), None)
+        return await call_async(permit, (gate, attempt, (), {}))
 
-    coroutine = finish()
-    weakref.finalize(coroutine, _drop, attempts.permit, awaitable).atexit = False
+    def attempt() -> Any:
+        return unused.pop() if unused else fn(*args, **kwargs)
+
+    permit.leave()
+    # Its task may be cancelled at birth, and then it never runs.
+    permit.tie_to(coroutine := finish())
+    weakref.finalize(coroutine, lambda: _close_coroutine(*unused)).atexit = False
     return coroutine
 
 
-def _drop(permit: Permit, awaitable: object) -> None:
-    """Give the permit back if its coroutine never ran, as when its task is cancelled at birth."""
-    if not permit.done:
-        permit.settle(IGNORED)
-        _close_coroutine(awaitable)
-
-
-def _close_coroutine(result: object) -> None:
+def _close_coroutine(result: object = None) -> None:
     if inspect.iscoroutine(result):
         result.close()

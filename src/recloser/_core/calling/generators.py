@@ -60,6 +60,9 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
         except BaseException as error:
             if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
                 raise
+        finally:
+            if permit is not None:
+                permit.done = True
         return (yield from items)
 
     return guarded
@@ -75,7 +78,7 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
             try:
                 while True:
                     # A deadline cannot span a yield: it would cancel the consumer.
-                    with steps, Deadline(permit, permit.time_left()):
+                    with steps, Deadline(gate, permit, permit.time_left()):
                         item = await step
                     began = True
                     try:

@@ -1,6 +1,7 @@
 """`call_timeout` for a blocking call: running it on a thread that can be left behind."""
 
 import contextvars
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from typing import Generic, TypeVar
 
 from .. import event_loops
 from ..caller_thread import CallerThread, Task
-from ..errors import BulkheadFullError, CallTimeoutError
-from ..events import log
+from ..errors import CallTimeoutError
+from ..gate import Gate
+from ..log import log
 from ..permit import Permit
 from ..transactions import follow_libraries
 from ..transactions.loan import Loan
@@ -24,65 +26,91 @@ AFTER_COMMIT = 0.25  # seconds in which a call that committed past its deadline 
 class _HelperThread(Generic[T]):
     """A blocking call on a thread of its own, so that no queue eats its time."""
 
+    _began = _abandoned = False
+
     def __init__(
-        self, permit: Permit, work: Callable[[], T], discard: Callable[[T], object] | None
+        self,
+        gate: Gate,
+        permit: Permit,
+        work: Callable[[], T],
+        discard: Callable[[T], object] | None,
     ) -> None:
-        self.permit, self.task, self.discard = permit, Task(work), discard
-        self.caller = CallerThread()
-        self.loan = Loan(timed=True, caller=self.caller)
+        self._gate, self._permit, self._task, self._discard = gate, permit, Task(work), discard
+        self._caller = CallerThread()
+        self._loan = Loan(timed=True, caller=self._caller)
         task = event_loops.asyncio_task()
         self._loop = task and task.get_loop()
 
-    def run(self, context: contextvars.Context) -> None:
-        permit, gate, task = self.permit, self.permit.gate, self.task
-        context.run(self._work)  # and leave it before the caller wakes, who may go on in it
-        with self.caller.changed:
-            task.done = True
-            self.caller.changed.notify_all()
-        if gate.reclaim(permit) and self.discard and task.error is None:
-            try:
-                self.discard(task.result)
-            except Exception:
-                log.exception("Could not clean up after a late call through %r", gate.name)
-
-    def _work(self) -> None:
-        self.caller.helper = threading.get_ident()
-        if self._loop:  # for a function that only makes an awaitable
-            sys.modules["asyncio"].set_event_loop(self._loop)
-        self.permit.enter()
-        with self.loan:
-            self.task.run()
-
-    def result(self, error: type[CallTimeoutError]) -> T:
-        """Wait for the call until its deadline, and then leave it."""
-        permit, task, caller, loan = self.permit, self.task, self.caller, self.loan
+    def call(self, context: contextvars.Context, error: type[CallTimeoutError]) -> T:
+        """Start the call, wait for it until its deadline, and then leave it."""
+        permit, task, caller = self._permit, self._task, self._caller
         try:
+            self._start(context)
             if not caller.wait(lambda: task.done, permit.settings.call_timeout):
                 self._see_commit_through(error)
         finally:
             with caller.changed:
-                if abandoned := not task.done:
-                    permit.gate.abandon(permit)
+                self._abandoned = not task.done
+                if self._abandoned and self._began:
+                    self._gate.abandon(permit)
                     caller.leave()
-                    loan.revoke()
-            loan.give_back()
-        if abandoned:
+                    self._loan.revoke()
+            self._loan.give_back()
+        if self._abandoned:
             raise permit.timed_out(error)
         return task.outcome()
 
+    def _start(self, context: contextvars.Context) -> None:
+        if _may_risk_a_thread(self._gate):
+            # A daemon, so that a call that hangs for good does not keep the process alive.
+            thread = threading.Thread(None, self._run, "recloser-call", (context,), daemon=True)
+            try:
+                return thread.start()
+            except RuntimeError:
+                log.exception("Could not start a thread for a call through %r", self._gate.name)
+        raise self._gate.revoke(self._permit)
+
     def _see_commit_through(self, error: type[CallTimeoutError]) -> None:
         """The caller is better told the truth late than told of a timeout that was committed."""
-        if self.loan.is_committing:
-            self.permit.timed_out(error)  # now, so that the circuit can open for the others
-            self.caller.wait(lambda: not self.loan.is_committing)
-            self.caller.wait(lambda: self.task.done, AFTER_COMMIT)
+        with self._caller.changed:
+            if not self._loan.is_committing:
+                return
+            self._gate.abandon(self._permit)
+        self._permit.timed_out(error)  # now, so that the circuit can open for the others
+        self._caller.wait(lambda: not self._loan.is_committing)
+        self._caller.wait(lambda: self._task.done, AFTER_COMMIT)
+
+    def _run(self, context: contextvars.Context) -> None:
+        task, caller = self._task, self._caller
+        with caller.changed:
+            if self._abandoned:
+                return
+            self._began, caller.helper = True, threading.get_ident()
+        context.run(self._work)  # and leave it before the caller wakes, who may go on in it
+        with caller.changed:
+            task.done = True
+            self._gate.reclaim(self._permit)
+            caller.changed.notify_all()
+        if self._abandoned and self._discard and task.error is None:
+            try:
+                self._discard(task.result)
+            except Exception:
+                log.exception("Could not clean up after a late call through %r", self._gate.name)
+
+    def _work(self) -> None:
+        if self._loop:  # for a function that only makes an awaitable
+            sys.modules["asyncio"].set_event_loop(self._loop)
+        self._permit.enter()
+        with self._loan:
+            self._task.run()
 
 
 def run_blocking(
+    gate: Gate,
     permit: Permit,
     work: Callable[[], T],
-    *,
     discard: Callable[[T], object] | None = None,
+    *,
     context: contextvars.Context | None = None,
     error: type[CallTimeoutError] = CallTimeoutError,
 ) -> T:
@@ -100,21 +128,15 @@ def run_blocking(
         finally:
             permit.leave()
     follow_libraries()
-    helper = _HelperThread(permit, work, discard)
-    _start(helper, context or contextvars.copy_context())
-    return helper.result(error)
+    helper = _HelperThread(gate, permit, work, discard)
+    return helper.call(context or contextvars.copy_context(), error)
 
 
-def _start(helper: _HelperThread[T], context: contextvars.Context) -> None:
-    gate = helper.permit.gate
-    in_family = len(gate.head.abandoned) if gate.head else 0
-    if len(gate.abandoned) < MOST_ABANDONED and in_family < MOST_ABANDONED_IN_FAMILY:
-        # A daemon, so that a call that hangs for good does not keep the process alive.
-        thread = threading.Thread(
-            target=helper.run, args=(context,), name="recloser-call", daemon=True
-        )
-        try:
-            return thread.start()
-        except RuntimeError:
-            log.exception("Could not start a thread for a call through %r", gate.name)
-    raise gate.revoke(helper.permit, BulkheadFullError(gate.name, key=gate.key))
+def _may_risk_a_thread(gate: Gate) -> bool:
+    own, all_keys = gate.in_flight.abandoned, (gate.head or gate).in_flight.abandoned
+    if len(all_keys) < MOST_ABANDONED_IN_FAMILY:
+        return len(own) < MOST_ABANDONED
+    # From here on a key gets one thread, so that the keys that hang cannot shut out the others.
+    hung = {permit.terms.gate.key for permit in all_keys.copy()}
+    has_answered = gate.update(lambda _now: gate.circuit.evidence.last_success > -math.inf)
+    return gate.key not in hung and len(hung) < MOST_ABANDONED_IN_FAMILY * (1 + has_answered)

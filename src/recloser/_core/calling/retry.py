@@ -1,77 +1,101 @@
-"""The steps between one attempt at a call and the next."""
+"""Making attempts at a call until it needs no other."""
 
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from typing import TypeVar
 
 from .. import event_loops
-from ..backoff import wait_before_retry
 from ..errors import BreakerError
+from ..gate import Gate
 from ..permit import Permit
+from ..rules.backoff import wait_before_retry
 from ..rules.circuit import CLOSED
 from ..transactions import follow_libraries
 from ..transactions.loan import Loan
 
+A = TypeVar("A")
+T = TypeVar("T")
 
-class Attempts:
-    """Follows one call through its retries.
 
-    Attributes:
-        permit: The permit of the current attempt.
+def repeat(gate: Gate, permit: Permit, attempt: Callable[[Permit, A], T], work: A) -> T:
+    """Call `attempt(permit, work)`, which settles the permit, and again while that is due.
+
+    The caller gets the last attempt's own ending, never "not attempted". An interruption is never
+    followed by another attempt, whatever it counts as, and nor is work that a loan shows to have
+    been inside a database transaction.
     """
+    try:
+        while True:
+            permit.retries, loan = True, Loan(timed=False) if follow_libraries() else None
+            try:
+                if loan is None:  # `nullcontext` would be a tenth of the call's cost
+                    result = attempt(permit, work)
+                else:
+                    with loan:
+                        result = attempt(permit, work)
+            except Exception:
+                if not (another := _another(gate, permit, loan)):
+                    raise
+            else:
+                if not (permit.failed and (another := _another(gate, permit, loan))):
+                    return result
+            permit = another
+    except BaseException:
+        permit.done = True
+        raise
 
-    _loan: Loan | None = None
 
-    def __init__(self, permit: Permit) -> None:
-        self.permit = permit
-        self._made = 1
-        # Retries inside retries would multiply, so the outermost call does them.
-        inside_retry = permit.parent is not None and permit.parent.retries
-        self._retry = None if inside_retry else permit.settings.retry
-        permit.retries = permit.settings.retry is not None
-        if self._retry is not None:
-            with permit.gate.lock:
-                permit.gate.budget.earn(permit.started)
+async def repeat_async(
+    gate: Gate, permit: Permit, attempt: Callable[[Permit, A], Awaitable[T]], work: A
+) -> T:
+    while True:
+        permit.retries, loan = True, Loan(timed=False) if follow_libraries() else None
+        try:
+            with loan or nullcontext():
+                result = await attempt(permit, work)
+        except Exception:
+            if not (another := await _another_async(gate, permit, loan)):
+                raise
+        else:
+            if not (permit.failed and (another := await _another_async(gate, permit, loan))):
+                return result
+        permit = another
 
-    def attempt(self) -> AbstractContextManager[object]:
-        """Around each attempt, to see whether it works inside a database transaction."""
-        self._loan = Loan(timed=False) if self._retry and follow_libraries() else None
-        return self._loan or nullcontext()
 
-    def again(self) -> bool:
-        """After a settled attempt: if another is due, wait, and get its permit."""
-        if (wait := self._wait()) is None:
-            return False
+def _wait_for_another(gate: Gate, permit: Permit, loan: Loan | None) -> float | None:
+    """The seconds before the next attempt, or None if there is to be none."""
+    if not permit.failed or permit.inside_retry or (loan and loan.holds_transaction()):
+        return None
+    if (wait := wait_before_retry(permit.settings.retry, permit.attempt, permit.hint)) is None:
+        return None
+
+    def may_spend(now: float) -> bool:
+        flowing = gate.ruling().shown is CLOSED or gate.settings.shadow
+        return flowing and gate.budget.spend(now)
+
+    if not gate.update(may_spend):
+        return None
+    return 0.0 if (gate.head or gate).skips_waits else wait
+
+
+def _another(gate: Gate, permit: Permit, loan: Loan | None) -> Permit | None:
+    if (wait := _wait_for_another(gate, permit, loan)) is not None:
         time.sleep(wait)
-        try:
-            return self._take(self.permit.gate.admit())
-        except BreakerError:
-            return False  # the caller gets the last attempt's ending, not "not attempted"
+        with suppress(BreakerError):
+            return _following(permit, gate.admit())
+    return None
 
-    async def again_async(self) -> bool:
-        if (wait := self._wait()) is None:
-            return False
+
+async def _another_async(gate: Gate, permit: Permit, loan: Loan | None) -> Permit | None:
+    if (wait := _wait_for_another(gate, permit, loan)) is not None:
         await event_loops.sleep(wait)
-        try:
-            return self._take(await self.permit.gate.admit_async())
-        except BreakerError:
-            return False
+        with suppress(BreakerError):
+            return _following(permit, await gate.admit_async())
+    return None
 
-    def _wait(self) -> float | None:
-        permit, gate = self.permit, self.permit.gate
-        if (
-            self._retry is None
-            or not permit.failed
-            or (self._loan and self._loan.holds_transaction())
-        ):
-            return None
-        wait = wait_before_retry(self._retry, self._made, permit.hint)
-        with gate.changing():
-            flowing = gate.ruling().shown is CLOSED or gate.settings.shadow
-            if wait is None or not flowing or not gate.budget.spend():
-                return None
-        return 0.0 if (gate.head or gate).skips_waits else wait
 
-    def _take(self, permit: Permit) -> bool:
-        self.permit, permit.retries = permit, True
-        self._made += 1
-        return True
+def _following(last: Permit, permit: Permit) -> Permit:
+    permit.attempt = last.attempt + 1
+    permit.set_apart()  # or it would be counted among the first attempts, which earn retries
+    return permit

@@ -2,31 +2,37 @@
 
 import math
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
 from .. import event_loops
 from ..errors import CallTimeoutError
+from ..gate import Gate
 from ..permit import Permit
 from .shared_timer import SharedTimer
+
+_timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the latest loop to use it
 
 
 class Deadline:
     """Cancels the async code inside it after `seconds`, and raises the permit's timeout."""
 
     _expired = False
-    _alarm: SharedTimer | None = None
+    _timer: SharedTimer | None = None
     _scope: Any = None
 
     def __init__(
         self,
+        gate: Gate,
         permit: Permit,
         seconds: float | None,
         error: type[CallTimeoutError] = CallTimeoutError,
+        on_expiry: Callable[[], object] | None = None,
     ) -> None:
-        self._permit = permit
+        self._gate, self._permit = gate, permit
         self._seconds = seconds
-        self._error = error
+        self._error, self._on_expiry = error, on_expiry
 
     def __enter__(self) -> Self:
         if (seconds := self._seconds) is None:
@@ -34,27 +40,29 @@ class Deadline:
         if (task := event_loops.asyncio_task()) is None:
             self._scope = sys.modules["trio"].move_on_after(seconds).__enter__()
             return self
-        alarm, loop = self._permit.gate.alarm, task.get_loop()
-        if alarm is None or alarm.loop is not loop or alarm.seconds != seconds:
-            alarm = SharedTimer(loop, seconds)
+        timer, loop = _timers.get(seconds), task.get_loop()
+        if timer is None or timer.loop is not loop:
+            timer = SharedTimer(loop, seconds)
             if seconds == self._permit.settings.call_timeout:
-                self._permit.gate.alarm = alarm
-        self._task, self._cancelling, self._alarm = task, task.cancelling(), alarm
-        alarm.add(self)
+                _timers[seconds] = timer
+        self._task, self._cancelling, self._timer = task, task.cancelling(), timer
+        timer.add(self)
         return self
 
     def expire(self) -> None:
         self._expired = True
+        if self._on_expiry:
+            self._on_expiry()
         self._task.cancel()
         # Some code outlasts its cancellation, as anyio does until a thread ends. Count it anyway.
-        self._permit.gate.watch_overrun(self._permit)
+        self._gate.watch_overrun(self._permit)
 
     def lift(self) -> None:
         """Let the code run on for as long as it takes."""
-        if (alarm := self._alarm) is not None:
-            alarm.pending.pop(self, None)
-            if alarm is not self._permit.gate.alarm and not alarm.pending:
-                alarm.stop()
+        if (timer := self._timer) is not None:
+            timer.pending.pop(self, None)
+            if not timer.pending and timer is not _timers.get(timer.seconds):
+                timer.stop()
         elif self._scope is not None:
             self._scope.deadline = math.inf
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from ..outcomes import FAILURE, SUCCESS, Outcome
+from ..outcomes import FAILURE, IGNORED, SUCCESS, Outcome
 from ..settings import Settings
+from .causes import Cause, Reason
 from .trip import LONGEST_WAIT, SHORTEST_WAIT, Evidence, open_wait
 
 CHANGES_KEPT = 10
@@ -33,11 +34,22 @@ class Override(NamedTuple):
 class Change(NamedTuple):
     at: float
     state: State
-    cause: str
+    cause: Cause
 
-    @property
-    def by_operator(self) -> bool:
-        return self.cause in ("forced open", "forced closed", "reset")
+
+class Sample(NamedTuple):
+    """How some calls ended.
+
+    Attributes:
+        hint: The dependency's own `Retry-After`.
+        lease: The slot of the probe that this was.
+    """
+
+    at: float
+    outcome: Outcome
+    calls: int = 1
+    hint: float | None = None
+    lease: str | None = None
 
 
 @dataclass(slots=True)
@@ -47,7 +59,7 @@ class Circuit:
     # Goes up with every change. A call's outcome counts only in the generation that admitted it.
     generation: int = 0
     override: Override | None = None
-    tripped_by: str | None = None
+    tripped_by: Cause | None = None
     outage_began: float = 0.0
     probe_at: float = 0.0
     probes_passed: int = 0
@@ -75,7 +87,7 @@ class Circuit:
             if self.override:
                 self.restore(None, due)
             else:
-                self._enter(HALF_OPEN, due, "the wait is over")
+                self._enter(HALF_OPEN, due, Cause(Reason.WAIT_OVER))
 
     def blocked_for(self, now: float, settings: Settings) -> float | None:
         """Seconds until a call may go, or None if one may go now."""
@@ -95,36 +107,36 @@ class Circuit:
         self.leases = {held: expiry for held, expiry in self.leases.items() if expiry > now}
         self.leases[lease] = now + term
 
-    def probed(
-        self, lease: str, outcome: Outcome, now: float, settings: Settings, hint: float | None
-    ) -> None:
-        self.leases.pop(lease, None)
-        if not self.is_running(HALF_OPEN):
-            return
-        if outcome is FAILURE:
-            self._open(now, "a probe failed", settings, hint)
-        elif outcome is SUCCESS:
+    def take(self, sample: Sample, settings: Settings) -> bool:
+        """Weigh a sample, and say whether it had any bearing."""
+        if sample.lease is not None:
+            self.leases.pop(sample.lease, None)
+            if self.is_running(HALF_OPEN):
+                self._probed(sample, settings)
+            return True
+        if sample.outcome is IGNORED or not self.is_running(CLOSED):
+            return False
+        if sample.outcome is SUCCESS:
+            self.evidence.succeeded(sample.at, sample.calls, settings)
+        else:
+            self.evidence.failed(sample.at, settings)
+        if cause := self.evidence.verdict(settings):
+            self.tripped_by, self.outage_began = cause, sample.at
+            self._open(sample.at, cause, settings, sample.hint)
+        return True
+
+    def _probed(self, sample: Sample, settings: Settings) -> None:
+        if sample.outcome is FAILURE:
+            self._open(sample.at, Cause(Reason.PROBE_FAILED), settings, sample.hint)
+        elif sample.outcome is SUCCESS:
             # A sign of life: if the next probe is unlucky, the wait starts short again.
-            self.outage_began = now
+            self.outage_began = sample.at
             self.probes_passed += 1
             if (passed := self.probes_passed) >= settings.success_threshold:
-                self.close(now, f"{passed} probe{'s' * (passed > 1)} succeeded")
+                reason = Reason.PROBES_PASSED if passed > 1 else Reason.PROBE_PASSED
+                self.close(sample.at, Cause(reason, (passed,)))
 
-    def succeeded(self, now: float, calls: int, settings: Settings) -> None:
-        if self.is_running(CLOSED):
-            self.evidence.succeeded(now, calls, settings)
-
-    def failed(self, now: float, settings: Settings) -> None:
-        if self.is_running(CLOSED):
-            self.evidence.failed(now, settings)
-
-    def weigh(self, now: float, settings: Settings, hint: float | None = None) -> None:
-        """Open if the evidence calls for it. `hint` is the dependency's own `Retry-After`."""
-        if self.is_running(CLOSED) and (cause := self.evidence.verdict(settings)):
-            self.tripped_by, self.outage_began = cause, now
-            self._open(now, cause, settings, hint)
-
-    def close(self, now: float, cause: str) -> None:
+    def close(self, now: float, cause: Cause) -> None:
         self.evidence.start_afresh()
         self._enter(CLOSED, now, cause)
 
@@ -132,22 +144,23 @@ class Circuit:
         """Put an override in force, or with None lift it and close."""
         self.override = override
         if override:
-            self._enter(self.state, now, f"forced {override.state}")
+            reason = Reason.FORCED_OPEN if override.state is OPEN else Reason.FORCED_CLOSED
+            self._enter(self.state, now, Cause(reason))
         else:
             self.evidence = Evidence()
-            self.close(now, "reset")
+            self.close(now, Cause(Reason.RESET))
 
     def restore(self, override: Override | None, now: float) -> None:
         """End an override, and go back to what was underneath it."""
         self.override = override
         waited = self.state is OPEN and now >= self.probe_at
-        self._enter(HALF_OPEN if waited else self.state, now, "the override ended")
+        self._enter(HALF_OPEN if waited else self.state, now, Cause(Reason.OVERRIDE_ENDED))
 
-    def _open(self, now: float, cause: str, settings: Settings, hint: float | None) -> None:
+    def _open(self, now: float, cause: Cause, settings: Settings, hint: float | None) -> None:
         self.probe_at = now + open_wait(settings, now - self.outage_began, hint)
         self._enter(OPEN, now, cause)
 
-    def _enter(self, state: State, now: float, cause: str) -> None:
+    def _enter(self, state: State, now: float, cause: Cause) -> None:
         self.state, self.since = state, now
         self.generation += 1
         self.probes_passed, self.leases = 0, {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 
 from ..settings import Settings
+from .causes import Cause, Reason
 
 # The self-tuned threshold: the shortest run with these odds at the recent error rate.
 ODDS = 1e-6
@@ -53,30 +54,37 @@ class Evidence:
             self.last_failure = max(self.last_failure, at)
         self._slide(at, 1, 1, settings)
 
-    def verdict(self, settings: Settings) -> str | None:
+    def verdict(self, settings: Settings) -> Cause | None:
         """Why the circuit should open, if it should."""
         if settings.failure_threshold is not None:
             if self.run >= settings.failure_threshold:
-                return f"{self.run} failures in a row" if self.run > 1 else "1 failure"
+                return Cause(Reason.RUN if self.run > 1 else Reason.ONE_FAILURE, (self.run,))
         elif settings.failure_rate is None and self.run >= self.tuned_threshold():
-            usual = f", too many for its usual error rate of {max(self.error_rates):.0%}"
-            return f"{self.run} failures in a row{usual if self.run > SHORTEST_RUN else ''}"
+            reason = Reason.UNUSUAL_RUN if self.run > SHORTEST_RUN else Reason.RUN
+            return Cause(reason, (self.run, max(self.error_rates)))
         if settings.failure_rate is not None:
             calls, failures = self._window_totals()
             if calls >= settings.minimum_calls and failures / calls >= settings.failure_rate:
-                return f"{failures:.0f} of {calls:.0f} calls failed within {settings.window:g} s"
+                return Cause(Reason.RATE, (failures, calls, settings.window))
         return None
 
     def tuned_threshold(self) -> int:
         rate = min(max(*self.error_rates, ODDS), 0.5)
         return min(max(math.ceil(math.log(ODDS, rate)), SHORTEST_RUN), LONGEST_RUN)
 
-    def is_on_brink(self, settings: Settings) -> bool:
-        """Whether even a success could open the circuit, by making up `minimum_calls`."""
+    def steady_until(self, now: float, settings: Settings) -> float:
+        """Until when no success can open the circuit, as by making up `minimum_calls`."""
         if settings.failure_rate is None:
-            return False
+            return math.inf
         calls, failures = self._window_totals()
-        return failures / max(calls, settings.minimum_calls) >= settings.failure_rate
+        if failures / max(calls, settings.minimum_calls) >= settings.failure_rate:
+            return -math.inf
+        oldest_leaves = (self.window[0][0] if self.window else now) + settings.window
+        return float(min(oldest_leaves, now + settings.window / WINDOW_SLICES))
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.run or self.window or any(self.error_rates))
 
     def start_afresh(self) -> None:
         """Forget the outage, which says nothing about the dependency's everyday error rate."""
@@ -115,7 +123,7 @@ class Evidence:
 def open_wait(settings: Settings, outage: float, retry_after: float | None = None) -> float:
     """Seconds until the next probe, when the outage has lasted `outage` seconds so far."""
     if settings.open_timeout is not None:
-        return settings.open_timeout
+        return float(settings.open_timeout)
     if retry_after is not None:
         return min(max(retry_after, SHORTEST_WAIT), LONGEST_WAIT)
     # Fast growth saves probes at first. Slow growth after that keeps recovery prompt, even when

@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from importlib import import_module
 
-from ..events import log
+from ..log import log
 
 # A module that shows a library to be in use, and our module for that library.
 _LIBRARIES = {"sqlalchemy.engine": ".sqlalchemy", "django.db.transaction": ".django"}

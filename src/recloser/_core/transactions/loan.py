@@ -85,16 +85,18 @@ class Loan:
     Attributes:
         timed: Whether it may be revoked.
         caller: The thread that waits for the call, and goes on without it if it is revoked.
+        skips: The thread of an event loop, where a cancellation stops the call instead.
         connecting: The threads that are opening connections for the call, and its wait for each.
     """
 
     revoked = over = False
+    skips: int | None = None
+    _borrowed: "weakref.WeakKeyDictionary[Any, Borrowed] | None" = None  # most calls borrow nothing
 
     def __init__(self, *, timed: bool, caller: CallerThread | None = None) -> None:
         self.timed, self.caller, self.outer = timed, caller, current.get()
         self.connecting: dict[threading.Thread, threading.Event] = {}
-        self._changed = caller.changed if caller else threading.Condition()
-        self._borrowed: weakref.WeakKeyDictionary[Any, Borrowed] = weakref.WeakKeyDictionary()
+        self._changed = caller.changed if caller else threading.RLock()
         self._steps: list[_StepInProgress] = []
 
     def __enter__(self) -> Self:
@@ -118,6 +120,8 @@ class Loan:
     def borrow(self, kind: type[B], thing: object, *, made: bool = False) -> B:
         """Note a thing that the call has found, or has just `made`."""
         with self._changed:
+            if self._borrowed is None:
+                self._borrowed = weakref.WeakKeyDictionary()
             if not isinstance(borrowed := self._borrowed.get(thing), kind):
                 if self.revoked and self.caller and not made:
                     raise kind.refusal()
@@ -146,7 +150,7 @@ class Loan:
                 if borrowed.is_cut and all(each.borrowed is not borrowed for each in around):
                     borrowed.after_cut()
                 self._steps.remove(this)
-                self._changed.notify_all()
+                self._wake_caller()
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -154,12 +158,24 @@ class Loan:
         with self._changed:
             paused = self._on_this_thread()
             self._steps = [each for each in self._steps if each not in paused]
-            self._changed.notify_all()
+            self._wake_caller()
         try:
             yield
         finally:
             with self._changed:
                 self._steps += paused
+
+    def follows(self, thing: object) -> bool:
+        """A thread that the call started keeps its context, and may outlive it."""
+        if self.skips == threading.get_ident():
+            return False
+        return not self.over or (
+            self.revoked and thing is not None and thing in (self._borrowed or ())
+        )
+
+    def _wake_caller(self) -> None:
+        if self.caller:
+            self.caller.changed.notify_all()
 
     def _on_this_thread(self) -> list[_StepInProgress]:
         return [each for each in self._steps if each.thread == threading.get_ident()]
@@ -198,6 +214,8 @@ class Loan:
         return any(borrowed.holds_transaction() for _thing, borrowed in self._all())
 
     def _all(self) -> list[tuple[Any, Borrowed]]:
+        if self._borrowed is None:
+            return []
         with self._changed:
             return list(self._borrowed.items())
 
@@ -205,11 +223,11 @@ class Loan:
 current: ContextVar[Loan | None] = ContextVar("recloser_loan", default=None)
 
 
-def open_loans() -> list[Loan]:
+def open_loans(thing: object = None) -> list[Loan]:
     """Those of the calls that the current code runs inside, outermost first."""
     loans, loan = [], current.get()
     while loan is not None:
-        if not loan.over:  # a thread that a call started keeps its context
+        if loan.follows(thing):
             loans.append(loan)
         loan = loan.outer
     return loans[::-1]
@@ -224,4 +242,4 @@ def helpers_loan() -> Loan | None:
 @contextmanager
 def step_of_all(kind: type[B], thing: object, step: Step) -> Iterator[list[B]]:
     with ExitStack() as stack:
-        yield [stack.enter_context(each.step(kind, thing, step)) for each in open_loans()]
+        yield [stack.enter_context(each.step(kind, thing, step)) for each in open_loans(thing)]

@@ -2,12 +2,14 @@
 
 import math
 import sys
+import threading
 import time
 from contextlib import nullcontext
 from typing import Any
 
 from ..._core.calling.timeouts import Deadline
 from ..._core.errors import CallTimeoutError
+from ..._core.gate import Gate
 from ..._core.outcomes import FAILURE, IGNORED, SUCCESS
 from ..._core.permit import Permit
 from ..._core.transactions import follow_libraries
@@ -32,11 +34,11 @@ class GuardedRoute:
     _loan: Loan | None = None
     _ends_at_first_chunk = _abandoned = False
 
-    def __init__(self, permit: Permit, tracker: ResponseTracker) -> None:
+    def __init__(self, gate: Gate, permit: Permit, tracker: ResponseTracker) -> None:
         self._permit, self._tracker, self._deliver = permit, tracker, tracker.deliver
-        seconds = permit.settings.call_timeout
+        self._gate, seconds = gate, permit.settings.call_timeout
         self._due = math.inf if seconds is None else time.monotonic() + seconds
-        self._deadline = Deadline(permit, seconds)
+        self._deadline = Deadline(gate, permit, seconds, on_expiry=self._revoke_loan)
 
     async def run(self, app: App, scope: Any, options: AdapterOptions) -> None:
         permit = self._permit
@@ -45,6 +47,7 @@ class GuardedRoute:
         watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, options))
         follow_libraries()
         self._loan = Loan(timed=True)
+        self._loan.skips = threading.get_ident()
         try:
             await self._call(app, scope)
         except Exception:
@@ -53,19 +56,24 @@ class GuardedRoute:
         finally:
             watchdog.call_off()
             if self._abandoned:
-                permit.gate.reclaim(permit)
+                self._gate.reclaim(permit)
         await watchdog.wait()
+
+    def _revoke_loan(self) -> None:
+        """Stop the database work of a `def` endpoint, which no cancellation reaches."""
+        if self._loan and not self._loan.revoked:
+            self._loan.revoke()
 
     async def _abandon(self, scope: Any, options: AdapterOptions) -> None:
         """Answer for an app that cannot be cancelled, as while a sync endpoint's thread runs."""
         permit, tracker = self._permit, self._tracker
         if permit.done or tracker.answered:
             return
-        permit.gate.abandon(permit)
-        if self._loan:
-            self._loan.revoke()
+        self._gate.abandon(permit)
+        self._revoke_loan()
         self._timeout = permit.timed_out()
-        self._abandoned, tracker.committed, tracker.held = True, True, None
+        tracker.drop_held()
+        self._abandoned = tracker.committed = True
         await refuse(options, self._timeout, scope, tracker)
 
     async def _call(self, app: App, scope: Any) -> None:
@@ -75,8 +83,7 @@ class GuardedRoute:
             with self._loan or nullcontext(), self._deadline:
                 permit.enter()
                 await app(scope, tracker.receive, self._send_in_time)
-            if tracker.held:
-                await tracker.release()
+            await tracker.release()
         except BaseException as error:
             if not tracker.client_left:
                 permit.raised(error)

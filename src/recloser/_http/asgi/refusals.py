@@ -5,34 +5,21 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._core.errors import BreakerError
-from ..options import AdapterOptions, log_broken_fallback
+from ..options import AdapterOptions
 from ..replies import Reply, fallback_headers, refusal
-from .response_tracker import PRELUDES, App, Relay, Send
+from .response_tracker import PRELUDES, App, ResponseTracker, Send
 
 Fallback = Callable[[Any, BreakerError], App | Awaitable[App]]
 
 TRY_AGAIN_LATER = 1013
 
 
-async def refuse(options: AdapterOptions, error: BreakerError, scope: Any, tracker: Relay) -> None:
+async def refuse(
+    options: AdapterOptions, error: BreakerError, scope: Any, tracker: ResponseTracker
+) -> None:
+    tracker.drop_held()
     if scope["type"] == "websocket":
         return await _refuse_websocket(error, scope, tracker)
-    fallback = options.take_fallback(error)
-    if not (fallback and await _fall_back(fallback, error, scope, tracker)):
-        await send_reply(refusal(error).to(scope["method"]), tracker.deliver)
-
-
-async def _refuse_websocket(error: BreakerError, scope: Any, tracker: Relay) -> None:
-    if tracker.client_left:
-        return
-    if tracker.accepted or "websocket.http.response" not in (scope.get("extensions") or {}):
-        await tracker.deliver({"type": "websocket.close", "code": TRY_AGAIN_LATER, "reason": ""})
-    else:
-        await send_reply(refusal(error), tracker.deliver, "websocket.")
-
-
-async def _fall_back(fallback: Fallback, error: BreakerError, scope: Any, tracker: Relay) -> bool:
-    """Run a fallback, and say whether it has answered."""
     began = False
 
     async def send(message: Any) -> None:
@@ -45,17 +32,24 @@ async def _fall_back(fallback: Fallback, error: BreakerError, scope: Any, tracke
             message = {**message, "headers": headers + _encoded(more)}
         await tracker.deliver(message)
 
-    try:
-        app = fallback(scope, error)
-        app = await app if inspect.isawaitable(app) else app
-        await app(scope, tracker.receive_again, send)
-        if not (began or tracker.client_left):
-            raise RuntimeError("the fallback's app sent no response")
-    except Exception:
-        if began:
-            raise
-        log_broken_fallback(error)
-    return began
+    with options.fallback_or_refusal(error, lambda: began) as (fallback, reply):
+        if fallback:
+            app = fallback(scope, error)
+            app = await app if inspect.isawaitable(app) else app
+            await app(scope, tracker.receive_again, send)
+            if not (began or tracker.client_left):
+                raise RuntimeError("the fallback's app sent no response")
+    if not began:
+        await send_reply(reply.to(scope["method"]), tracker.deliver)
+
+
+async def _refuse_websocket(error: BreakerError, scope: Any, tracker: ResponseTracker) -> None:
+    if tracker.client_left:
+        return
+    if tracker.accepted or "websocket.http.response" not in (scope.get("extensions") or {}):
+        await tracker.deliver({"type": "websocket.close", "code": TRY_AGAIN_LATER, "reason": ""})
+    else:
+        await send_reply(refusal(error), tracker.deliver, "websocket.")
 
 
 async def send_reply(reply: Reply, send: Send, prefix: str = "") -> None:

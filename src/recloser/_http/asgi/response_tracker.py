@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._core.errors import breaker_error
-from ..._core.nesting import Enclosure
+from ..._core.nesting import Request
+from .watchdog import Watchdog
 
 # Frameworks type scopes and messages each in their own way, and none accepts another's.
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -15,28 +16,38 @@ Send = Callable[[Any], Awaitable[None]]
 
 # These can come before a response, and commit it to nothing.
 PRELUDES = frozenset({"http.response.debug", "http.response.early_hint", "http.response.push"})
-# An error page is a few messages, even streamed anew by middleware. More is the app's own stream.
-MOST_HELD = 8
+# An error page is a few messages, even streamed anew by middleware, and its exception follows at
+# once. More messages, or more time, show that the 500 is the app's own answer.
+MOST_HELD, LONGEST_HELD = 8, 0.05
 
 
-class Relay:
-    """One HTTP request. It has no constructor for every request to pay for: its maker fills it.
+class ResponseTracker(Request):
+    """One request or websocket.
 
     Attributes:
         collect: The server's `receive`.
         deliver: The server's `send`.
+        committed: Whether it is too late to refuse.
         accepted: Whether it is a websocket that has been accepted.
         drained: Whether the request's body has been read to its end.
+        held: A 500 that is kept back. A Starlette app inside another sends one for any exception
+            and then raises it again, and only then is it known whether a breaker was the cause.
     """
 
-    collect: Receive
-    deliver: Send
+    __slots__ = ("collect", "committed", "deliver", "held")
+
     accepted = drained = client_left = False
-    _last: Any = None
+    _timer: Watchdog | None = None
+
+    def __init__(self, collect: Receive, deliver: Send) -> None:
+        self.collect, self.deliver = collect, deliver
+        self.committed = False
+        self.held: list[Any] | None = None
+        Request.__init__(self)
 
     @property
-    def has_begun(self) -> bool:
-        return self._last is not None and self._last["type"] not in PRELUDES
+    def answered(self) -> bool:
+        return self.committed or self.accepted
 
     async def receive(self) -> Any:
         message = await self.collect()
@@ -55,66 +66,56 @@ class Relay:
 
     def send(self, message: Any) -> Awaitable[None]:
         # Not a coroutine: one for each message would be a fifth of what the middleware costs.
-        self._last = message
-        deliver = self.deliver
-        return deliver(message)
-
-
-class ResponseTracker(Relay, Enclosure):
-    """A request that takes more care: a websocket, a guarded route, or one that may reach a mount.
-
-    Attributes:
-        committed: Whether it is too late to refuse.
-        held: A 500 that is kept back. A mounted Starlette app sends one for any exception and
-            then raises it again, and only then is it known whether a breaker was the cause.
-    """
-
-    committed = False
-    held: list[Any] | None = None
-
-    @property
-    def answered(self) -> bool:
-        return self.committed or self.accepted
-
-    def send(self, message: Any) -> Awaitable[None]:
-        if not self.committed:
-            if message.get("status", 500) == 500:  # anything but the start of a usual response
-                return self._send_with_care(message)
+        if not self.committed or self.held is not None:
+            if self.held is not None or message.get("status", 500) == 500:
+                return self._send_or_hold(message)  # anything but the start of a usual response
             self.committed = True
         deliver = self.deliver
         return deliver(message)
 
-    async def _send_with_care(self, message: Any) -> None:
-        kind = message["type"]
-        if self.held or ("status" in message and self._suspects_a_breaker()):
-            self.held = [*(self.held or ()), message]
+    async def _send_or_hold(self, message: Any) -> None:
+        if self.held is not None:
+            self.held.append(message)
             if len(self.held) > MOST_HELD:
                 await self.release()
-            return
-        if kind in ("websocket.accept", "websocket.send"):
-            self.accepted = True
-        elif kind not in PRELUDES:
-            self.committed = True
-        await self.deliver(message)
+        elif "status" in message and self._suspects_a_breaker():
+            self.held, self._timer = [message], Watchdog(LONGEST_HELD, self._send_held)
+        else:
+            if message["type"] in ("websocket.accept", "websocket.send"):
+                self.accepted = True
+            elif message["type"] not in PRELUDES:
+                self.committed = True
+            await self.deliver(message)
 
     def _suspects_a_breaker(self) -> bool:
         # Across a `BaseHTTPMiddleware` the exception in flight is another task's.
         return self.saw_rejection or self.saw_timeout or bool(breaker_error(sys.exception()))
 
+    def drop_held(self) -> None:
+        if self._timer is not None and not self.committed:
+            self._timer.call_off()
+            self.held = self._timer = None
+
     async def release(self) -> None:
         """Send what was held."""
-        held, self.held = self.held, None
-        for message in held or ():
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            timer.call_off()
+            await timer.wait()
+            await self._send_held()
+
+    async def _send_held(self) -> None:
+        while self.held:
             self.committed = True
-            await self.deliver(message)
+            await self.deliver(self.held.pop(0))
+        self.held = None
 
 
 def mark_send_as_async() -> None:
     """Or asgiref warns when it is given `send`. Not at import, since asyncio loads `ssl`."""
-    for send in (Relay.send, ResponseTracker.send):
-        if sys.version_info >= (3, 12):
-            inspect.markcoroutinefunction(send)
-        else:
-            from asyncio import coroutines
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(ResponseTracker.send)
+    else:
+        from asyncio import coroutines
 
-            vars(send)["_is_coroutine"] = vars(coroutines)["_is_coroutine"]
+        vars(ResponseTracker.send)["_is_coroutine"] = vars(coroutines)["_is_coroutine"]

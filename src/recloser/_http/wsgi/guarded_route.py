@@ -36,7 +36,9 @@ class GuardedRoute(ResponseTracker):
             context = contextvars.copy_context()  # a generator has to go on where it began
         try:
             work, discard = partial(self._begin, app), partial(_run, context, close)
-            body: Iterable[bytes] = run_blocking(permit, work, discard=discard, context=context)
+            body: Iterable[bytes] = run_blocking(
+                self._gate, permit, work, discard=discard, context=context
+            )
             status, headers = self._commit(body)
         except BaseException as error:
             self._given_up = True

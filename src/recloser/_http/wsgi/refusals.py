@@ -5,8 +5,8 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ..._core.errors import BreakerError
-from ..options import AdapterOptions, log_broken_fallback
-from ..replies import Reply, fallback_headers, refusal
+from ..options import AdapterOptions
+from ..replies import Reply, fallback_headers
 from .response_tracker import Headers, ResponseTracker
 
 Fallback = Callable[[WSGIEnvironment, BreakerError], WSGIApplication]
@@ -22,15 +22,11 @@ def refuse(
         more = fallback_headers(error, int(status[:3]), [name for name, _ in headers])
         return start_response(status, [*headers, *more], *((exc_info,) if exc_info else ()))
 
-    if fallback := options.take_fallback(error):
-        tracker = ResponseTracker(environ, start)
-        try:
+    tracker = ResponseTracker(environ, start)
+    with options.fallback_or_refusal(error, lambda: tracker.committed) as (fallback, reply):
+        if fallback:
             return tracker.run(fallback(environ, error))
-        except Exception:
-            if tracker.committed:
-                raise
-            log_broken_fallback(error)
-    return send_reply(refusal(error).to(environ["REQUEST_METHOD"]), start_response)
+    return send_reply(reply.to(environ["REQUEST_METHOD"]), start_response)
 
 
 def send_reply(reply: Reply, start_response: StartResponse) -> Iterable[bytes]:

@@ -1,0 +1,60 @@
+"""The calls that are running through one gate."""
+
+import math
+
+from .permit import Permit
+from .settings import Settings
+
+
+class InFlight:
+    """Adding and removing a call takes no lock.
+
+    Attributes:
+        seated: Those that take a place in the bulkhead.
+        unseated: Those inside another, and those that only shadow mode let through.
+        abandoned: Those whose caller has left, while their thread runs on. They keep a place.
+        next_late: No call becomes late before this time, not even one that has yet to begin.
+    """
+
+    __slots__ = ("abandoned", "next_late", "seated", "unseated")
+
+    def __init__(self) -> None:
+        self.seated: set[Permit] = set()
+        self.unseated: set[Permit] = set()
+        self.abandoned: set[Permit] = set()
+        self.next_late = -math.inf
+
+    def __len__(self) -> int:
+        return len(self.seated) + len(self.abandoned)
+
+    def seat(self, permit: Permit, places: float | None) -> bool:
+        """Give a call a place, if there is one. It is taken first, so that two cannot share it."""
+        self.seated.add(permit)
+        if places is None or len(self.seated) + len(self.abandoned) <= places:
+            return True
+        self.seated.discard(permit)
+        return False
+
+    def remove(self, permit: Permit) -> None:
+        self.seated.discard(permit)
+        self.unseated.discard(permit)
+
+    def drop_lost(self) -> None:
+        """Free the places of calls that were interrupted before they could be settled."""
+        for permit in self.seated | self.unseated:
+            if permit.done:
+                self.remove(permit)
+
+    def take_late(self, now: float, settings: Settings) -> list[tuple[float, Permit]]:
+        """The calls that have become late, each with its time, in order."""
+        if now < self.next_late:
+            return []
+        self.drop_lost()
+        dues = [(permit.due, permit) for permit in self.seated | self.unseated]
+        newcomers = now + (settings.slow_call or settings.call_timeout or math.inf)
+        self.next_late = min([newcomers, *(due for due, _ in dues if due > now)])
+        return sorted((pair for pair in dues if pair[0] <= now), key=lambda pair: pair[0])
+
+    def clear(self) -> None:
+        for calls in (self.seated, self.unseated, self.abandoned):
+            calls.clear()

@@ -1,0 +1,34 @@
+"""Why a circuit changes state, and how that is put into words."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Reason(Enum):
+    ONE_FAILURE = "1 failure"
+    RUN = "{} failures in a row"
+    UNUSUAL_RUN = "{} failures in a row, too many for its usual error rate of {:.0%}"
+    RATE = "{:.0f} of {:.0f} calls failed within {:g} s"
+    WAIT_OVER = "the wait is over"
+    PROBE_FAILED = "a probe failed"
+    PROBE_PASSED = "1 probe succeeded"
+    PROBES_PASSED = "{} probes succeeded"
+    FORCED_OPEN = "forced open"
+    FORCED_CLOSED = "forced closed"
+    RESET = "reset"
+    OVERRIDE_ENDED = "the override ended"
+    OVERTURNED = "another host's calls still succeed"
+    OTHER_WORKERS = "so are the other workers"
+    RECORDED = "{}"  # in a store that keeps only the words
+
+
+class Cause(NamedTuple):
+    reason: Reason
+    figures: tuple[float | str, ...] = ()
+
+    @property
+    def by_operator(self) -> bool:
+        return self.reason in (Reason.FORCED_OPEN, Reason.FORCED_CLOSED, Reason.RESET)
+
+    def __str__(self) -> str:
+        return str(self.reason.value.format(*self.figures))

@@ -1,0 +1,82 @@
+"""Every metric, for Prometheus and for OpenTelemetry."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from .._core.rules.circuit import State
+from .._core.snapshot import Snapshot
+from .._core.stats import OUTCOMES
+from .._registry.registry import RegistrySnapshot
+
+Labels = dict[str, str]
+# A value of None is left out.
+Series = list[tuple[Any, Labels]]
+
+
+class Metric(NamedTuple):
+    """One metric. It has a name in each system that gets it.
+
+    Attributes:
+        series: Takes a breaker's snapshot, or the coverage if it is not `by_breaker`.
+    """
+
+    kind: Literal["counter", "gauge", "histogram", "info"]
+    prometheus: str | None
+    otel: str | None
+    unit: str
+    description: str
+    series: Callable[[Any], Series]
+    by_breaker: bool = True
+
+    def collect(self, registry: RegistrySnapshot) -> Iterator[tuple[Any, Labels]]:
+        for subject in registry.snapshots if self.by_breaker else [registry.coverage]:
+            whose = {"breaker": subject.name} if isinstance(subject, Snapshot) else {}
+            for value, labels in self.series(subject):
+                if value is not None:
+                    yield value, whose | labels
+
+
+def _one(figure: Callable[[Any], object]) -> Callable[[Any], Series]:
+    return lambda subject: [(figure(subject), {})]
+
+
+def _covering(figure: Callable[[Any], object]) -> Callable[[Any], Series]:
+    return lambda it: [(figure(it), {"scope": it.scope, "store": it.store})]
+
+
+_WORKERS = "The workers that the figures take in."
+
+# fmt: off
+METRICS = (
+    Metric("counter", "recloser_calls", "recloser.calls", "{call}", "Calls, by outcome.",
+           lambda it: [(it.calls(each), {"outcome": each}) for each in OUTCOMES]),
+    Metric("counter", "recloser_would_reject", "recloser.would_reject", "{call}",
+           "Calls that only shadow mode let through.",
+           _one(lambda it: it.calls("would_reject") if it.settings.shadow else None)),
+    # OpenTelemetry's SDK cannot take a histogram ready-made, so it gets percentiles.
+    Metric("histogram", "recloser_call_duration_seconds", None, "s",
+           "How long calls took to succeed or fail.", _one(lambda it: it.stats.total)),
+    Metric("gauge", None, "recloser.latency", "s", "Percentiles of recent calls' latency.",
+           lambda it: [(seconds, {"percentile": at}) for at, seconds in it.latency.items()]),
+    Metric("gauge", "recloser_state", "recloser.state", "",
+           "1 for the state that the breaker is in.",
+           lambda it: [(int(it.state is each), {"state": each.value}) for each in State]),
+    Metric("gauge", "recloser_forced", "recloser.forced", "", "1 while an override sets the state.",
+           _one(lambda it: int(it.override is not None))),
+    Metric("gauge", "recloser_shadow", None, "",
+           "1 if the breaker rejects nothing, whatever its state.",
+           _one(lambda it: int(it.settings.shadow))),
+    Metric("gauge", "recloser_family_keys", None, "{key}",
+           "The family's keys in the worker that answered.", _one(lambda it: it.keys)),
+    Metric("gauge", "recloser_family_tripped", "recloser.family.tripped", "{key}",
+           "The family's keys that are open or half-open.", _one(lambda it: it.tripped)),
+    Metric("info", "recloser_sharing", None, "", "Whose calls the figures take in.",
+           _covering(lambda it: 1), by_breaker=False),
+    Metric("gauge", "recloser_workers", None, "{worker}", _WORKERS,
+           _one(lambda it: it.workers), by_breaker=False),
+    Metric("gauge", None, "recloser.workers", "{worker}", _WORKERS,
+           _covering(lambda it: it.workers), by_breaker=False),
+    Metric("gauge", "recloser_store_healthy", "recloser.store.healthy", "",
+           "0 while the store cannot be used.", _one(lambda it: int(it.healthy)), by_breaker=False),
+)
+# fmt: on

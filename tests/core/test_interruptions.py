@@ -1,0 +1,136 @@
+"""Calls that are broken into at any moment, and what they leave behind."""
+
+import gc
+import signal
+import weakref
+from contextlib import suppress
+
+import pytest
+
+from recloser import BreakerError, Retry
+from recloser.testing import skip_retry_waits
+from tests.core.scenes import (
+    ASYNC_FUNCTIONS,
+    FUNCTIONS,
+    fail,
+    run_program,
+    through,
+)
+
+SIGNALLED = """
+import gc, logging, random, signal, sys, threading
+from recloser import BreakerError, Registry, Retry
+from tests.core import scenes
+
+logging.disable()
+sys.unraisablehook = lambda report: None  # a signal can land in a finaliser too
+
+class TimeLimit(Exception):
+    pass
+
+def interrupt(*_):
+    signalled.append(None)
+    raise TimeLimit
+
+signal.signal(signal.SIGALRM, interrupt)
+random.seed(1)
+for settings in ({{}}, {{"max_concurrency": 2}}, {{"max_concurrency": 2, "retry": Retry(1)}}):
+    breaker = Registry().register("dep", failure_threshold=10**9, **settings)
+    for _ in range(500):
+        signalled = []
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+            while not signalled:
+                for work in (scenes.ok, scenes.ok, scenes.ok, scenes.down):
+                    try:
+                        scenes.{style}(breaker, work)
+                    except (scenes.DownError, BreakerError):
+                        pass
+        except TimeLimit:
+            pass
+    gc.collect()
+    breaker.configure(max_concurrency=2)
+    # Another thread gets the lock and a place, and this one is inside no call.
+    first = []
+    thread = threading.Thread(target=lambda: first.append(scenes.Call(breaker)), daemon=True)
+    thread.start()
+    thread.join(10)
+    second = scenes.Call(breaker)
+    print(len(first), type(scenes.rejection(breaker)).__name__, end=" ")
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
+@pytest.mark.parametrize("style", ["function", "call", "block", "generator"])
+def test_a_signal_handler_that_raises_takes_neither_the_lock_nor_a_place(style):
+    assert run_program(SIGNALLED.format(style=style)).split() == ["1", "BulkheadFullError"] * 3
+
+
+def test_callers_killed_as_their_timed_call_starts_stay_within_the_bulkhead():
+    pytest.importorskip("gevent")
+    output = run_program("""
+        from gevent import monkey; monkey.patch_all()
+        import gevent
+        from recloser import CircuitBreaker
+
+        running = []
+
+        @CircuitBreaker("dep", call_timeout=60, max_concurrency=2)(fallback=lambda: None)
+        def hang():
+            running.append(None)
+            gevent.sleep(60)
+
+        for turn in range(100):
+            caller = gevent.spawn(hang)
+            for _ in range(1 + turn % 3):
+                gevent.sleep(0)
+            caller.kill()
+        gevent.sleep(0.01)
+        print(len(running))
+    """)
+    assert output == "2"
+
+
+class Interruption(BaseException):
+    pass
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("style", FUNCTIONS + ASYNC_FUNCTIONS)
+async def test_an_interruption_is_never_retried(registry, style):
+    breaker, attempts = registry.register("dep", fail_on=Interruption, retry=Retry(3)), []
+
+    def work():
+        attempts.append(None)
+        raise Interruption
+
+    with skip_retry_waits(breaker), pytest.raises(Interruption):
+        await through(style, breaker, work)
+    assert len(attempts) == 1
+
+
+@pytest.mark.parametrize("why", ["open", "forced", "full", "heard"])
+@pytest.mark.parametrize("keyed", [False, True], ids=["breaker", "key"])
+def test_a_rejection_frees_its_callers_locals_at_once(registry, why, keyed):
+    made = (registry.family if keyed else registry.register)("dep", max_concurrency=1)
+    breaker = made["key"] if keyed else made
+    rows = breaker(lambda: (yield))()
+    if why == "full":
+        next(rows)
+    elif why == "forced":
+        made.force_open()
+    else:
+        fail(breaker, 5)
+    if why == "heard":
+        made.on("reject", id)
+
+    def handle(request):
+        with suppress(BreakerError):
+            breaker.call(pytest.fail)
+        return weakref.ref(request)
+
+    gc.disable()
+    try:
+        assert [handle(set())() for _ in range(2)] == [None, None]
+    finally:
+        gc.enable()
