@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := starlette,flask,redis,prometheus,otel,cli
 
-.PHONY: demo serve test test-lowest test-threads lint bench scorecard bench-sharing load soak clean
+.PHONY: demo serve test test-quick test-lowest test-threads lint bench scorecard bench-sharing load soak clean
 
 demo: $(VENV)/demo.stamp  ## An outage with and without a breaker, in under a minute
 	@$(BIN)/python -m examples.demo
@@ -13,6 +13,9 @@ serve: $(VENV)/demo.stamp  ## The demo shop on several workers, with its dashboa
 
 test: $(VENV)/test.stamp
 	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: $(VENV)/test.stamp  ## All but the tests that take real time or start servers
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 # The extras' floors are pinned first, so that a test dependency that would pull one up is an error.
 test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.toml allows

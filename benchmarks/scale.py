@@ -63,5 +63,5 @@ def report() -> None:
             calling(breaker(lambda: None))(calls)
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    head = ["New", "After 10 calls", "With a full batch of calls yet to be counted"]
+    head = ["New", "After 10 calls", "After 510 calls"]
     table("Memory for a breaker", head, [[f"{size / 1000 / 1024:.1f} KiB" for size in sizes]])

@@ -21,6 +21,8 @@ from examples.stage import HOME, PRODUCT, stage
 from harness.servers import HOST, ROOT, free_port, serve, wait_for
 from harness.traffic import Stream, Visit, percentile, traffic
 
+pytestmark = pytest.mark.slow
+
 GUNICORNS = ["gunicorn", "gunicorn-threads"]
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from harness.servers import ROOT, free_port
 
+pytestmark = pytest.mark.slow
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 NEEDS_EXTRA = {

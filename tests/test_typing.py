@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SAMPLE = """
 from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta

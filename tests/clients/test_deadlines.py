@@ -18,6 +18,8 @@ from tests.clients.counts import counted, only
 from tests.clients.drivers import BLOCKING, trusting
 from tests.clients.server import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 0.15
 
 

@@ -10,6 +10,8 @@ from recloser import BulkheadFullError, CallTimeoutError
 from tests.clients.counts import counted, only
 from tests.clients.drivers import ASYNC, HTTPX, join
 
+pytestmark = pytest.mark.slow
+
 # The clients warn of the connection that a dropped response leaves open.
 leaky = pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"

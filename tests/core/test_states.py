@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 
 from recloser import CircuitBreaker, CircuitOpenError, State
+from recloser._core.breaker import gate_of
 from tests.core.scenes import Call, calls, fail, rejection, status, succeed
 
 
@@ -220,3 +221,9 @@ def test_a_bad_override_is_refused_and_changes_nothing(breaker, given):
 def test_only_a_critical_breaker_takes_the_status_down(registry, critical, overall):
     registry.register("dep", critical=critical).force_open()
     assert status(registry)["status"] == overall
+
+
+def test_a_call_that_cannot_be_refused_is_counted_and_changes_no_open_circuit(registry, breaker):
+    fail(breaker, 3)
+    gate_of(breaker).admit(refusable=False).returned(None)
+    assert (breaker.state, calls(registry)) == ("open", {"failure": 3, "success": 1})

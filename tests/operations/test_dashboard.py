@@ -9,6 +9,8 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from recloser import Retry
 from tests.operations.scenes import TOKEN, fail, succeed
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="document.title=1"></script>'
 
 

@@ -11,6 +11,8 @@ from harness.servers import serve, wait_for
 from recloser import cli
 from tests.operations.scenes import TOKEN, samples
 
+pytestmark = pytest.mark.slow
+
 SUCCESSES = ("recloser_calls_total", "search", "success")
 ROUTE = "/_breakers?format=prometheus"
 ADAPTERS = {

@@ -17,6 +17,8 @@ from recloser._sharing.stores.protocol import Swap
 from recloser.testing import collect_events
 from tests.sharing.fleet import exchange, fail, is_rejected
 
+pytestmark = pytest.mark.slow
+
 KEY = "breaker:dependency"
 VERSION_1 = Path(__file__).with_name("record-version-1.json")
 

@@ -16,6 +16,8 @@ from recloser import BreakerError
 from tests.sharing.fleet import exchange
 from tests.versions import is_before
 
+pytestmark = pytest.mark.slow
+
 PROTOCOLS = [] if is_before("redis", "5.0") else [{"protocol": 2}, {"protocol": 3}]
 
 

@@ -12,6 +12,8 @@ import pytest
 
 from harness.servers import serve, wait_for
 
+pytestmark = pytest.mark.slow
+
 WORKERS = 4
 SERVERS = ["gunicorn", "gunicorn-threads", "gunicorn-preload", "gunicorn-gevent", "uvicorn"]
 

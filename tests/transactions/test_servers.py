@@ -6,6 +6,8 @@ import pytest
 from harness.servers import serve, wait_for
 from harness.traffic import Stream, traffic
 
+pytestmark = pytest.mark.slow
+
 APP = "tests.transactions.shop:app"
 
 
@@ -14,7 +16,6 @@ def env(database):
     return {"DATABASE_URL": database.url, "PGOPTIONS": database.options}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gunicorn", "gunicorn-threads", "gunicorn-gevent"])
 def test_a_shop_takes_duplicates_and_outlives_a_frozen_database(database, env, kind):
     with serve(kind, APP, workers=2, env=env) as server, httpx.Client(base_url=server.url) as shop:

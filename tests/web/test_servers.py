@@ -11,6 +11,8 @@ from websockets.sync.client import connect
 
 from harness.servers import HOST, serve, wait_for
 
+pytestmark = pytest.mark.slow
+
 ASGI = [(kind, "starlette_app") for kind in ("uvicorn", "hypercorn", "granian-asgi")]
 WSGI = [
     ("gunicorn", "flask_app"),

@@ -73,11 +73,18 @@ class Gate:
 
     # Admitting
 
-    def admit(self, interruptible: bool = True, waits: bool = True) -> Permit:
-        """Give a permit or raise. Without `interruptible`, `call_timeout` acts as `slow_call`."""
+    def admit(
+        self, interruptible: bool = True, waits: bool = True, refusable: bool = True
+    ) -> Permit:
+        """Give a permit or raise.
+
+        Args:
+            interruptible: Without it, `call_timeout` acts as `slow_call`.
+            refusable: Without it, the call is counted but never refused or made to wait.
+        """
         terms, clock, outer = self.terms, self.clock, innermost.get()
         now = clock()
-        if now < terms.refuses_until:
+        if now < terms.refuses_until and refusable:
             raise self.still_open(now)
         if outer is not None and outer.done:
             outer = outer.outer
@@ -91,6 +98,8 @@ class Gate:
         settings = terms.settings
         if not interruptible and settings.call_timeout:
             permit.late_after = settings.call_timeout
+        if not refusable:
+            permit.refusable = False
         try:
             if kin is not None:
                 permit.parent = kin
@@ -132,7 +141,8 @@ class Gate:
         return error
 
     def _ask(self, permit: Permit) -> None:
-        if permit.wait is None and self.replica and (joining := self.replica.join()):
+        may_join = permit.wait is None and permit.refusable
+        if may_join and self.replica and (joining := self.replica.join()):
             permit.wait = joining
         else:
             self.update(self._decide, permit)
@@ -156,7 +166,10 @@ class Gate:
             return permit.set_apart()
         permit.parent = None
         wait = circuit.blocked_for(now, settings)
-        if wait is None and kin:
+        if not permit.refusable and circuit.shown is not CLOSED:
+            self.in_flight.unseated.add(permit)
+            permit.weighed = False
+        elif wait is None and (kin or not permit.refusable):
             self.in_flight.unseated.add(permit)
         elif wait is not None or not self._seat(permit):
             if not settings.shadow:

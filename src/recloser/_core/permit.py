@@ -77,14 +77,14 @@ class Permit(Enclosure):
     holder: object
     retries: bool
     outcome: Outcome | None = None
-    weighed = True
+    weighed = refusable = True
     wait: Wait | None = None
     lease: str | None = None
     parent: "Permit | None" = None
     late_after: float | None = None
     answered_at: float | None = None
     attempt = 1
-    inside_retry = failed = expired = False
+    inside_retry = failed = expired = patient = False
     hint: float | None = None
 
     @property
@@ -96,7 +96,7 @@ class Permit(Enclosure):
         """When it becomes late, or became so."""
         due = self.started + (self.settings.slow_call or self.late_after or math.inf)
         answered_in_time = self.answered_at is not None and self.answered_at < due
-        return math.inf if answered_in_time or self.outcome else due
+        return math.inf if answered_in_time or self.outcome or self.patient else due
 
     def set_apart(self) -> None:
         """Have its end decided in full."""
@@ -135,6 +135,10 @@ class Permit(Enclosure):
         self.expired = True
         self.settle(FAILURE, error)
         return error
+
+    def be_patient(self) -> None:
+        """Mark a call that is meant to block. It is never late."""
+        self.patient = True
 
     def answered(self) -> None:
         """Stop its clock: the dependency has answered, and the rest goes at the reader's pace."""
