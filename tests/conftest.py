@@ -10,7 +10,9 @@ from harness.servers import serve_redis
 from recloser import Registry
 from recloser.testing import ManualClock
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, report_multiple_bugs=False, deadline=None, database=None
+)
 settings.load_profile("seeded")
 
 

@@ -41,6 +41,7 @@ class CircuitBreakerMiddleware:
         mark_send_as_async()
         self.app = app
         self._mistake: Exception | None = None
+        self._is_serving = False
         try:
             self._options = AdapterOptions(registry, fallbacks, **keywords)
             self._status = status_route(self._options)
@@ -52,8 +53,11 @@ class CircuitBreakerMiddleware:
             self._mistake = mistake
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if (kind := scope["type"]) not in ("http", "websocket") or self._mistake:
-            return await self._pass_on(scope, receive, send)
+        if (kind := scope["type"]) not in ("http", "websocket") or not self._is_serving:
+            if self._mistake or kind not in ("http", "websocket"):
+                return await self._pass_on(scope, receive, send)
+            ResponseTracker.follow_loop()
+            self._is_serving = True
         path = _path_within(scope) if scope.get("root_path") else scope["path"]
         options, status = self._options, self._status
         if status and status.path in path and status.owns(path) and kind == "http":
@@ -61,7 +65,7 @@ class CircuitBreakerMiddleware:
         tracker = ResponseTracker(receive, send)
         try:
             if options.routes and (gate := options.routes.match(path)):
-                route = GuardedRoute(gate, await gate.admit_async(), tracker)
+                route = await GuardedRoute.admit(gate, tracker)
                 await route.run(self.app, scope, options)
             else:
                 await self.app(scope, tracker.receive, tracker.send)

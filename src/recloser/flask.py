@@ -17,6 +17,7 @@ from ._http.replies import fallback_headers
 from ._http.routes import Routes
 from ._http.wsgi.environ import lend
 from ._http.wsgi.guarded_route import GuardedBody
+from ._http.wsgi.request import BlockingRequest
 from ._registry import config
 from ._registry.registry import Registry
 from ._status.route import StatusRoute, status_route
@@ -84,8 +85,7 @@ class Recloser:
         _answer_errors(app, options)
         if options.routes:
             _guard_routes(app, options.routes)
-        if route := status_route(options):
-            _serve_status(app, route, report_strays)
+        _wrap_requests(app, status_route(options), report_strays)
 
     def fallback(self, name: str) -> Callable[[F], F]:
         """Decorate the function that answers for this breaker, or with `"*"` for the rest."""
@@ -227,15 +227,19 @@ def _judge(permit: Permit, response: Response, handled: Exception | None) -> Non
         permit.settle(SUCCESS)
 
 
-def _serve_status(app: Flask, route: StatusRoute, before: Callable[[], None]) -> None:
-    """Answer ahead of Flask, so that its sessions, logins and CSRF checks do not get in the way."""
+def _wrap_requests(app: Flask, route: StatusRoute | None, before: Callable[[], None]) -> None:
+    """Mark each request, and serve the status ahead of Flask's sessions, logins and CSRF checks."""
     wsgi_app = app.wsgi_app
 
-    def with_status(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if route.owns(path_of(environ)):
+    def wrapped(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if route and route.owns(path_of(environ)):
             before()
             return serve_status(route, environ, start_response)
-        return wsgi_app(environ, start_response)
+        serving = BlockingRequest()
+        try:
+            return wsgi_app(environ, start_response)
+        finally:
+            serving.end()
 
-    with_status.app = app  # type: ignore[attr-defined]
-    app.wsgi_app = with_status  # type: ignore[method-assign]
+    wrapped.app = app  # type: ignore[attr-defined]
+    app.wsgi_app = wrapped  # type: ignore[method-assign]

@@ -9,6 +9,7 @@ from ._core.errors import breaker_error
 from ._http.options import AdapterKeywords, AdapterOptions
 from ._http.wsgi.guarded_route import GuardedRoute
 from ._http.wsgi.refusals import Fallback, refuse
+from ._http.wsgi.request import BlockingRequest
 from ._http.wsgi.response_tracker import ResponseTracker
 from ._registry.registry import Registry
 from ._status.route import status_route
@@ -54,12 +55,15 @@ class CircuitBreakerMiddleware:
             tracker: ResponseTracker = GuardedRoute(environ, start_response, gate)
         else:
             tracker = ResponseTracker(environ, start_response)
+        request = BlockingRequest()
         try:
             return tracker.run(self.app)
         except Exception as raised:
             if (error := breaker_error(raised)) is None or tracker.committed:
                 raise
             return refuse(options, error, environ, start_response)
+        finally:
+            request.end()
 
 
 def _is_flask(app: object) -> bool:

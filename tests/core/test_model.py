@@ -22,6 +22,7 @@ from hypothesis.stateful import (
 )
 
 from recloser import BreakerError, BulkheadFullError, CircuitOpenError, Registry, Retry
+from recloser._core.breaker import gate_of
 from recloser.testing import ManualClock, collect_events, skip_retry_waits
 from tests.core.scenes import (
     ASYNC_FUNCTIONS,
@@ -49,9 +50,9 @@ class Ticket:
 
 
 class Model:
-    def __init__(self, given):
-        self.given = given
-        self.now = self.epoch = self.run = self.passed = self.probe_at = 0
+    def __init__(self, given, longest_probe):
+        self.given, self.longest_probe = given, longest_probe
+        self.now = self.epoch = self.run = self.passed = self.ignored = self.probe_at = 0
         self.state, self.override, self.override_until = "closed", None, math.inf
         self.history, self.tickets, self.totals = [], [], Counter()
         self.clean, self.tuned_threshold = True, 5
@@ -61,7 +62,10 @@ class Model:
         return self.override or self.state
 
     def change(self, state):
-        self.state, self.passed = state, 0
+        self.state, self.passed, self.ignored = state, 0, 0
+        for ticket in self.tickets:
+            is_kept = ticket.slot_until and state != "closed"
+            ticket.slot_until = min(ticket.slot_until, self.now) if is_kept else None
         self.epoch += 1
 
     def open(self):
@@ -96,9 +100,11 @@ class Model:
             self.change("half_open")
 
     def refusal(self):
-        probes = [t for t in self.tickets if t.epoch == self.epoch and not t.counted]
-        probes = [t for t in probes if t.slot_until and t.slot_until > self.now]
-        if self.shown == "open" or len(probes) >= self.given["half_open_calls"]:
+        slots = [t.slot_until for t in self.tickets if t.slot_until and not t.counted]
+        held, most = sum(until > self.now for until in slots), self.given["half_open_calls"]
+        running = sum(until + LONGEST_WAIT > self.now for until in slots)
+        is_full = self.shown == "half_open" and (held >= most or running >= most + 2)
+        if self.shown == "open" or is_full:
             return CircuitOpenError
         if sum(t.seated for t in self.tickets) >= (self.given["max_concurrency"] or math.inf):
             return BulkheadFullError
@@ -115,6 +121,7 @@ class Model:
         ticket = Ticket(epoch, self.now + (late_after or math.inf), seated=not refusal)
         if self.shown == "half_open" and not refusal:
             ticket.slot_until = self.now + (self.given["call_timeout"] or self.wait)
+            ticket.late_at = self.now + (late_after or self.longest_probe())
         self.tickets.append(ticket)
         return ticket
 
@@ -127,7 +134,12 @@ class Model:
             return
         ticket.counted = True
         self.totals[outcome] += 1
-        if ticket.epoch != self.epoch or outcome == "ignored":
+        if ticket.epoch != self.epoch:
+            return
+        self.ignored = self.ignored + 1 if outcome == "ignored" else 0
+        if outcome == "ignored":
+            if self.state == "half_open" and self.ignored == 3:
+                self.close()
             return
         failed = outcome == "failure"
         if self.state == "half_open":
@@ -238,10 +250,14 @@ class Breakers(RuleBasedStateMachine):
         self.clock, self.watched = ManualClock(), watched
         self.registry = Registry(clock=self.clock)
         self.breaker = self.registry.register("dep", ignore=KeyError, **self.given)
-        self.model = Model(self.given)
+        self.model = Model(self.given, self.longest_probe)
         self.stack.enter_context(skip_retry_waits(self.breaker))
         kinds = () if heard else ("open", "half_open", "close")
         self.events = self.stack.enter_context(collect_events(self.breaker, *kinds))
+
+    def longest_probe(self):
+        (gate := gate_of(self.breaker)).refresh()
+        return max(LONGEST_WAIT, math.ceil(gate.limit.far))
 
     @rule(
         script=st.lists(outcomes, min_size=1, max_size=3),
@@ -341,6 +357,8 @@ class Breakers(RuleBasedStateMachine):
 
     @invariant()
     def follow_the_tuning(self):
+        while gate_of(self.breaker).circuit.ramp.ends > self.clock():
+            self.wait(1)  # the gradual return after a relapse has tests of its own
         if self.given["failure_threshold"] is None and "failure_rate" not in self.given:
             self.model.tuned_threshold = threshold = status(self.registry)["threshold"]
             assert 5 <= threshold <= (5 if self.model.clean else 20)

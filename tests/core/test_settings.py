@@ -25,6 +25,7 @@ BAD = [
     ("shadow", "false"),
     ("critical", 1),
 ]
+BAD.remove(("max_concurrency", math.inf))
 DEFAULTS = {
     **dict.fromkeys(f"{COUNTS} {DURATIONS} failure_rate fail_if retry".split()),
     "window": 30,

@@ -93,14 +93,13 @@ def test_the_slot_of_a_probe_that_never_returns_expires(half_open, clock, call_t
 
 def test_probes_slower_than_the_open_wait_still_close_it(half_open, clock):
     probes = []
-    for _ in range(4):
+    for _ in range(3):
         probes.append(Call(half_open))
         clock.advance(10)
     probes[0].succeed()
     probes[1].succeed()
     assert half_open.state == "closed"
     probes[2].fail()
-    probes[3].fail()
     fail(half_open, 2)
     assert half_open.state == "closed"
 

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import gc
 import inspect
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -11,7 +12,7 @@ from unittest.mock import AsyncMock
 import anyio
 import pytest
 
-from recloser import CircuitBreaker, CircuitOpenError
+from recloser import CallTimeoutError, CircuitBreaker, CircuitOpenError
 from tests.core.scenes import (
     ASYNC_STYLES,
     SYNC_STYLES,
@@ -350,3 +351,40 @@ def test_a_block_that_has_ended_keeps_nothing_of_its_caller_alive():
     request = handle(set())
     gc.collect()
     assert request() is None
+
+
+@pytest.mark.parametrize("how", ["inner failure", "slow_call", "call_timeout"])
+def test_an_inner_success_after_its_outer_call_has_failed_ends_no_run(registry, clock, how):
+    breaker = registry.register("dep", **({} if how == "inner failure" else {how: 0.05}))
+    left, ended = threading.Semaphore(0), threading.Semaphore(0)
+
+    @breaker
+    def outer():
+        try:
+            if how == "inner failure":
+                breaker.call(down)
+            elif how == "slow_call":
+                clock.advance(1)
+            else:
+                left.acquire()
+        finally:
+            with suppress(CircuitOpenError):
+                breaker.call(ok)
+            ended.release()
+
+    for _ in range(5):
+        with suppress(DownError, CallTimeoutError):
+            outer()
+        left.release()
+        ended.acquire()
+    assert breaker.state == "open"
+
+
+def test_the_calls_of_one_long_block_make_runs_as_if_they_were_apart(registry):
+    with (breaker := registry.register("dep", failure_threshold=3)):
+        for _ in range(10):
+            fail(breaker, 2)
+            breaker.call(ok)
+        assert breaker.state == "closed"
+        fail(breaker, 3)
+        assert breaker.state == "open"

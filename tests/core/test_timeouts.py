@@ -96,14 +96,17 @@ async def test_overlapping_calls_each_get_their_whole_time():
     assert min(lasted) >= 0.045
 
 
-async def test_an_async_generator_that_drips_runs_out_of_time():
-    @CircuitBreaker("dep", call_timeout=0.05)
+async def test_an_async_generators_limit_is_on_each_wait_for_an_item():
+    @CircuitBreaker("dep", call_timeout=0.25)
     async def drip():
-        while True:
-            yield await anyio.sleep(0.01)
+        for number in range(30):
+            yield await anyio.sleep(0.01) or number
+        await anyio.sleep_forever()
 
+    items = drip()
+    assert [await anext(items) for _ in range(30)] == list(range(30))
     with anyio.fail_after(PATIENCE), pytest.raises(CallTimeoutError):
-        [item async for item in drip()]
+        await anext(items)
 
 
 @pytest.mark.parametrize("ending", [ok, lambda: throw(DownError)], ids=["returns", "raises"])

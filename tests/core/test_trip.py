@@ -65,6 +65,7 @@ def test_an_outage_does_not_raise_the_threshold(registry, clock):
         list(waits(breaker, clock, 20))
         clock.advance(60)
         succeed(breaker, 2)
+        clock.advance(60)
 
 
 def test_random_errors_cost_few_good_calls(registry, clock):

@@ -31,6 +31,10 @@ def count(setting: str, value: Any) -> int:
     return int(value)
 
 
+def count_or_infinity(setting: str, value: Any) -> float:
+    return math.inf if _is_number(value) and value == math.inf else count(setting, value)
+
+
 def duration(setting: str, value: Any) -> float:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if not (_is_number(seconds) and 0 < seconds <= LONGEST_DURATION):

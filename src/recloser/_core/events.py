@@ -68,14 +68,15 @@ class Audience:
     Attributes:
         wider: Those of its family or its registry.
         announced: The state that they last heard of.
+        limited: Whether the log last said that a limit had begun.
     """
 
-    __slots__ = ("_lock", "_own", "announced", "wider")
+    __slots__ = ("_lock", "_own", "announced", "limited", "wider")
 
     def __init__(self, lock: Lock, wider: "Audience | None" = None) -> None:
         self._lock, self.wider = lock, wider
         self._own: dict[Kind, tuple[Listener, ...]] = {}
-        self.announced = CLOSED
+        self.announced, self.limited = CLOSED, False
 
     def amend(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
         """Add a listener once, or take it away."""
@@ -111,6 +112,19 @@ class Audience:
         line = partial(log.log, level, "Breaker %s %s: %s", label(name, key), verb, cause)
         self._lock.afterwards(line)
         self._lock.afterwards(partial(publish, Event(kind, name, key, cause), self.listeners(kind)))
+
+    def announce_limit(
+        self, name: str, key: str | None, limit: tuple[int, str, float] | None
+    ) -> None:
+        """Log that a self-tuned limit has begun or ended, if that is news."""
+        if self.limited is (limit is not None):
+            return
+        self.limited, who = limit is not None, label(name, key)
+        if limit is None:
+            self._lock.afterwards(partial(log.info, "Breaker %s no longer limits calls", who))
+        else:
+            line = "Breaker %s limits calls to %d at a time: %s"
+            self._lock.afterwards(partial(log.warning, line, who, *limit[:2]))
 
 
 def publish(event: Event, listeners: Sequence[Listener]) -> None:

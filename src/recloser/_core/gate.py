@@ -11,13 +11,26 @@ from typing import Any, Self, TypeVar, cast
 from .errors import BreakerError, BulkheadFullError, CircuitOpenError
 from .events import Audience, Event, describe, publish
 from .in_flight import InFlight
+from .limit import Limit
 from .lock import Lock
-from .nesting import enclosures, innermost
+from .nesting import enclosures, innermost, serving_request
 from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome
 from .permit import Clock, Permit, Terms
+from .pool import PooledCall
 from .replication import Replication
 from .rules.backoff import Budget
-from .rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override, Sample, State
+from .rules.circuit import (
+    CLOSED,
+    HALF_OPEN,
+    OPEN,
+    WRITTEN_OFF_AFTER,
+    Circuit,
+    Override,
+    Sample,
+    State,
+)
+from .rules.crowding import GO, REFUSE, WAIT
+from .rules.ramp import TRICKLE, Pacer
 from .settings import Settings
 from .stats import STEP, Recorder
 from .uncounted import MOST_DURATIONS, QUICK, Uncounted
@@ -45,7 +58,7 @@ class Gate:
 
     __slots__ = (
         "__weakref__", "_updated", "audience", "budget",
-        "circuit", "clock", "head", "in_flight", "key", "lock", "members", "name",
+        "circuit", "clock", "head", "in_flight", "key", "limit", "lock", "members", "name", "pacer",
         "recorder", "replica", "settings", "skips_waits", "terms", "uncounted",
     )  # fmt: skip
 
@@ -66,6 +79,7 @@ class Gate:
         self.replica: Replication | None = None
         self._updated = now = clock()
         self.circuit, self.budget, self.in_flight = Circuit(since=now), Budget(now), InFlight()
+        self.limit, self.pacer = Limit(name, key, self.in_flight), Pacer()
         self.terms = Terms(self, settings, 0)
         self.uncounted = Uncounted()
         self.skips_waits = False
@@ -80,6 +94,7 @@ class Gate:
 
         Args:
             interruptible: Without it, `call_timeout` acts as `slow_call`.
+            waits: Whether the call blocks its thread, and so may be made to wait here.
             refusable: Without it, the call is counted but never refused or made to wait.
         """
         terms, clock, outer = self.terms, self.clock, innermost.get()
@@ -88,25 +103,21 @@ class Gate:
             raise self.still_open(now)
         if outer is not None and outer.done:
             outer = outer.outer
-        permit, kin = Permit(), None
+        permit, is_routine = Permit(), now < terms.until
         permit.terms, permit.started, permit.outer = terms, now, outer
         permit.done = permit.retries = False
-        if outer is not None and outer.in_call:
-            around = enclosures()
-            permit.outer = around[0] if around else None
-            kin = next((x for x in around if isinstance(x, Permit) and x.terms.gate is self), None)
         settings = terms.settings
         if not interruptible and settings.call_timeout:
             permit.late_after = settings.call_timeout
         if not refusable:
             permit.refusable = False
         try:
-            if kin is not None:
-                permit.parent = kin
-            elif now < terms.until and settings.max_concurrency is None:
+            if outer is not None:
+                is_routine = self._place(permit, waits, is_routine)
+            if is_routine and settings.places is None:
                 self.in_flight.seated.add(permit)
                 return permit
-            elif now < terms.until and self.in_flight.seat(permit, settings.max_concurrency):
+            if is_routine and self.in_flight.seat(permit, settings.places):
                 return permit
             self._ask(permit)
             while waits and permit.wait:
@@ -117,6 +128,22 @@ class Gate:
             permit.done = True
             self._give_up(permit)
             raise
+
+    def _place(self, permit: Permit, blocks: bool, is_routine: bool) -> bool:
+        """Find a call's parent, or else its thread in a pool. Says whether it is still routine."""
+        if permit.outer is not None and permit.outer.in_call:
+            around = enclosures()
+            permit.outer = around[0] if around else None
+            for each in around:
+                if isinstance(call := each.call, Permit) and call.terms.gate is self:
+                    permit.parent = call
+                    return False
+        request = self.settings.max_concurrency is None and serving_request(permit)
+        if not (request and (thread := request.pool_thread(blocks))):
+            return is_routine
+        limit = self.limit
+        pooled = permit.pooled = PooledCall(thread, limit.dependency, limit.latency, permit.started)
+        return is_routine and pooled.sit(permit.started)
 
     async def admit_async(self, interruptible: bool = True) -> Permit:
         """`admit`, but a wait leaves the event loop free."""
@@ -165,42 +192,65 @@ class Gate:
             self.in_flight.unseated.add(permit)
             return permit.set_apart()
         permit.parent = None
-        wait = circuit.blocked_for(now, settings)
-        if not permit.refusable and circuit.shown is not CLOSED:
-            self.in_flight.unseated.add(permit)
-            permit.weighed = False
-        elif wait is None and (kin or not permit.refusable):
-            self.in_flight.unseated.add(permit)
-        elif wait is not None or not self._seat(permit):
+        if kin and kin.outcome is FAILURE:
+            permit.failed_parent = kin
+        if permit.refusable and circuit.lapse(now, settings):
+            permit.terms = self._current_terms()
+            if self.replica:
+                self.replica.claim(now, "", 0.0)
+        if permit.refusable and (refusal := self._refusal(now, permit, is_nested=bool(kin))):
             if not settings.shadow:
-                raise self._reject(now, self._refusal(wait))
+                raise self._reject(now, refusal())
             self.recorder.counts(now).count("would_reject")
-            self.in_flight.unseated.add(permit)
             permit.weighed = False
+        elif permit.wait:
+            return
+        elif not permit.refusable:
+            permit.weighed = circuit.shown is CLOSED
+        if permit not in self.in_flight.seated:
+            self.in_flight.unseated.add(permit)
+        if permit.pooled:
+            permit.pooled.sit(now)
         permit.weighed = permit.weighed and circuit is self.circuit
         if permit.weighed and circuit.is_running(HALF_OPEN):
             self._lend(now, permit)
-        if kin or not permit.weighed:
+        if permit in self.in_flight.unseated or not permit.weighed:
             permit.set_apart()
 
-    def _seat(self, permit: Permit) -> bool:
-        if self.in_flight.seat(permit, self.settings.max_concurrency):
-            return True
-        self.in_flight.drop_lost()
-        return self.in_flight.seat(permit, self.settings.max_concurrency)
+    def _refusal(
+        self, now: float, permit: Permit, *, is_nested: bool
+    ) -> Callable[[], BreakerError] | None:
+        """Give a call its place or a wait for one, or else say how to make its error.
+
+        The error itself, in a local of a frame that raises it, would be a reference cycle.
+        """
+        circuit, settings = self.ruling(), self.settings
+        if (wait := circuit.blocked_for(now, settings)) is not None:
+            return partial(CircuitOpenError, self.name, wait, key=self.key)
+        if is_nested:
+            return None
+        is_new = not (permit.pooled and permit.pooled.has_waited)
+        if is_new and (share := circuit.share(now)) < 1 and not self.pacer.lets_through(now, share):
+            return partial(CircuitOpenError, self.name, 1 / TRICKLE, key=self.key)
+        verdict = GO
+        if settings.max_concurrency is None:
+            verdict = self.limit.ask(now, permit, is_routine=circuit.is_running(CLOSED))
+        if verdict is WAIT and not settings.shadow:
+            permit.wait = permit.pooled
+        elif verdict is REFUSE or not self.in_flight.seat_firmly(permit, settings.places):
+            return partial(BulkheadFullError, self.name, key=self.key)
+        return None
 
     def _lend(self, now: float, permit: Permit) -> None:
         term = self.circuit.lease_term(now, self.settings)
         if self.settings.call_timeout and self.clock is time.monotonic:
             term += OVERRUN  # or another probe slips in while this one's timeout is being raised
         permit.lease = os.urandom(6).hex()
+        if not (self.settings.call_timeout or self.settings.slow_call):  # half-open has to end
+            permit.late_after = max(term, WRITTEN_OFF_AFTER, self.limit.far)
+            self.in_flight.next_late = -math.inf
         self.circuit.lend(permit.lease, now, term)
         permit.wait = self.replica.claim(now, permit.lease, term) if self.replica else None
-
-    def _refusal(self, wait: float | None) -> BreakerError:
-        if wait is None:
-            return BulkheadFullError(self.name, key=self.key)
-        return CircuitOpenError(self.name, wait, key=self.key)
 
     def _reject(self, now: float, error: BreakerError) -> BreakerError:
         self.recorder.counts(now).count("rejected")
@@ -211,14 +261,17 @@ class Gate:
     def _give_up(self, permit: Permit) -> None:
         """Undo an admission that was cut short."""
         self.in_flight.remove(permit)
+        if permit.pooled:
+            permit.pooled.withdraw()
         if permit.lease is not None:
+            permit.weighed = False
             self.update(self._weigh, permit, IGNORED)
 
     def revoke(self, permit: Permit) -> BreakerError:
         """Turn a call that cannot be started after all into a rejection."""
         permit.done = True
         self._give_up(permit)
-        return self.update(self._reject, self._refusal(None))
+        return self.update(self._reject, BulkheadFullError(self.name, key=self.key))
 
     # Settling
 
@@ -227,10 +280,13 @@ class Gate:
             return
         permit.done, permit.holder = True, None
         terms, clock = permit.terms, self.clock
+        if permit.pooled is not None:
+            permit.free_thread(answered=outcome is SUCCESS)
         now = clock()
-        if outcome is SUCCESS and now < terms.until:
+        duration = now - permit.started
+        if outcome is SUCCESS and now < terms.until and duration <= terms.late_after:
             self.in_flight.seated.discard(permit)
-            uncounted, duration = self.uncounted, now - permit.started
+            uncounted = self.uncounted
             if duration <= QUICK:
                 uncounted.quick += 1
                 uncounted.seconds += duration
@@ -260,10 +316,20 @@ class Gate:
             self._count_late(due, permit)
         if permit.expired:
             self.audience.tell("timeout", self.name, self.key, error, now - permit.started)
+        if outcome is IGNORED and not permit.outcome and self.limit.shows_hang(now, permit, error):
+            outcome, told = FAILURE, ("GivenUp", "its caller gave up, and nothing had answered")
+            permit.timeout_like = True
+        self.limit.ended(now, permit, outcome)
+        if outcome is SUCCESS and not permit.was_late:
+            self._release_successes(now, permit)
         self._count(now, permit, outcome, error, told)
-        permit.parent = None
+        permit.parent = permit.failed_parent = None
+
+    def heard(self, now: float) -> None:
+        self.limit.heard_at = now
 
     def _count_late(self, due: float, permit: Permit) -> None:
+        permit.was_late = True
         self._count(due, permit, FAILURE, None, ("SlowCall", "a call ran late"))
 
     def _count(
@@ -298,8 +364,22 @@ class Gate:
         self._weigh(now, permit, outcome)
 
     def _weigh(self, now: float, permit: Permit, outcome: Outcome) -> None:
+        if (parent := permit.failed_parent) and not permit.lease:
+            # A success must not end the run that its parent may yet add to.
+            if outcome is SUCCESS:
+                parent.held_successes += permit.weighed
+                return
+            self._release_successes(now, parent)
         if permit.weighed and permit.terms.generation == self.circuit.generation:
             self._feed(Sample(now, outcome, 1, permit.hint, permit.lease))
+            permit.weighed = False
+        elif permit.lease in self.circuit.leases:
+            self._feed(Sample(now, IGNORED, 0, None, permit.lease))
+
+    def _release_successes(self, now: float, parent: Permit) -> None:
+        calls, parent.held_successes = parent.held_successes, 0
+        if calls:
+            self._feed(Sample(now, SUCCESS, calls))
 
     def _feed(self, sample: Sample) -> None:
         if self.circuit.take(sample, self.settings) and self.replica:
@@ -348,22 +428,30 @@ class Gate:
     def _catch_up(self, now: float) -> None:
         """Count the calls that took no lock, and what time alone has brought about."""
         at = max(self.uncounted.latest or -math.inf, self._updated)
-        successes, refused = self.uncounted.take()
+        successes, durations, refused = self.uncounted.take()
         if calls := successes.calls.get("success"):
             self.recorder.counts(at).add(successes)
             self.budget.calls += calls
+            self.limit.answered(at, durations, calls - len(durations))
             self._feed(Sample(at, SUCCESS, calls))
         if refused:
             self.recorder.counts(self._updated).count("rejected", refused)
         self._updated = now
         for due, permit in self.in_flight.take_late(now, self.settings):
             self._count_late(due, permit)
+        if self.circuit.is_running(HALF_OPEN):
+            for permit in self.in_flight.streams():
+                if self.circuit.leases.get(permit.lease or "", math.inf) <= now:
+                    self._weigh(now, permit, SUCCESS)  # it may never end
         self._follow_time(now)
 
     def _follow_time(self, now: float) -> None:
         self.audience.announce(self.name, self.key, self.circuit)
         self.circuit.advance(now)
         self.audience.announce(self.name, self.key, self.circuit)
+        if self.settings.max_concurrency is None:
+            self.limit.follow_time(now, is_flowing=self.circuit.state is CLOSED)
+        self.audience.announce_limit(self.name, self.key, self.limit.binding)
 
     def _current_terms(self) -> Terms:
         terms, generation = self.terms, self.circuit.generation
@@ -385,7 +473,11 @@ class Gate:
                 terms.refuses_until = min(until, circuit.probe_at)
         elif circuit.state is CLOSED and (self.replica is None or self.replica.is_busy):
             terms.listeners = self.audience.listeners("success")
-            terms.until = min(until, circuit.evidence.steady_until(now, settings))
+            terms.late_after = self.limit.latency.late_after
+            if settings.max_concurrency is None:
+                until = min(until, self.limit.steady_until)
+            until = min(until, circuit.evidence.steady_until(now, settings))
+            terms.until = until if circuit.share(now) == 1 else -math.inf
             terms.plain_until = terms.until if settings.plain and not terms.listeners else -math.inf
 
     def ruling(self) -> Circuit:
@@ -417,6 +509,7 @@ class Gate:
             until = None if duration is None else now + duration
             override = None if state is None else Override(state, until, reason)
             self.circuit.force(override, now)
+            self.limit.forget_trouble()
             if self.replica:
                 self.replica.forced(now, override)
 
@@ -426,6 +519,8 @@ class Gate:
     def use(self, settings: Settings) -> None:
         def step(_now: float) -> None:
             self.settings, self.in_flight.next_late = settings, -math.inf
+            if settings.max_concurrency is not None:
+                self.limit.forget_trouble()
 
         self.update(step)
 
@@ -435,6 +530,7 @@ class Gate:
         def step(now: float) -> None:
             self.circuit = Circuit(since=now, generation=self.circuit.generation + 1)
             self.budget, self.audience.announced = Budget(now), CLOSED
+            self.limit, self.audience.limited = Limit(self.name, self.key, self.in_flight), False
             self.recorder.renew()
             self.in_flight.clear()
 

@@ -35,6 +35,17 @@ class InFlight:
         self.seated.discard(permit)
         return False
 
+    def seat_firmly(self, permit: Permit, places: float | None) -> bool:
+        """`seat`, but a place that a lost call holds will do."""
+        if self.seat(permit, places):
+            return True
+        self.drop_lost()
+        return self.seat(permit, places)
+
+    def streams(self) -> list[Permit]:
+        """The calls that have been answered, and go on."""
+        return [each for each in self.seated.copy() if each.answered_at is not None or each.patient]
+
     def remove(self, permit: Permit) -> None:
         self.seated.discard(permit)
         self.unseated.discard(permit)

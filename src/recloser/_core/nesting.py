@@ -1,7 +1,10 @@
 """How a call finds the calls and the request that it runs inside."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
+
+from .pool import PoolThread
 
 
 class Enclosure:
@@ -24,6 +27,11 @@ class Enclosure:
     done: bool
     in_call = True
     saw_rejection = saw_timeout = False
+
+    @property
+    def call(self) -> "Enclosure":
+        """The call that it stands for."""
+        return self
 
     def enter(self) -> None:
         innermost.set(self)
@@ -52,10 +60,36 @@ def enclosures() -> list[Enclosure]:
     return found
 
 
+class Work(Enclosure):
+    """A helper thread's part in a call, which may go on after the call has timed out."""
+
+    def __init__(self, call: Enclosure) -> None:
+        self.outer, self.done, self._call = call, False, call
+
+    @property
+    def call(self) -> Enclosure:
+        return self._call
+
+
 class Request(Enclosure):
-    """A request that is being served. What follows in this context is inside it."""
+    """A request that is being served. What follows in this context is inside it.
+
+    Attributes:
+        answered: Whether its response has begun, so that the work that is left keeps no visitor.
+        running_loop: Gives something only where a call surely holds no thread of a pool.
+    """
 
     __slots__ = ("__dict__", "_token", "done", "in_call", "outer")
+
+    running_loop: Callable[[], object] = type(None)
+
+    @property
+    def answered(self) -> bool:
+        return False
+
+    def pool_thread(self, blocks: bool) -> PoolThread | None:
+        """The thread of a pool that a call made now will hold. An async call does not block."""
+        return None
 
     def __init__(self) -> None:
         self.outer, self.done, self.in_call = None, False, False
@@ -70,3 +104,11 @@ class Request(Enclosure):
             innermost.reset(self._token)
         except ValueError:  # its coroutine is being collected unfinished, in some other context
             pass
+
+
+def serving_request(call: Enclosure) -> Request | None:
+    """The request that is waiting for this call, if there is one."""
+    outer = call.outer
+    while outer is not None and not isinstance(outer, Request):
+        outer = outer.outer
+    return None if outer is None or outer.done or outer.answered else outer

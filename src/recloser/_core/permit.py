@@ -9,6 +9,7 @@ from .errors import CallTimeoutError
 from .events import Listener
 from .nesting import Enclosure, enclosures
 from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome, judge_error, judge_result
+from .pool import PooledCall
 from .replication import Wait
 from .retry_after import retry_after_of
 from .settings import Settings
@@ -25,6 +26,8 @@ class Issuer(Protocol):
 
     def settle(self, permit: "Permit", outcome: Outcome, error: BaseException | None) -> None: ...
 
+    def heard(self, now: float) -> None: ...
+
 
 class Terms:
     """What the calls that a gate admits share, until its state or its settings change.
@@ -33,16 +36,19 @@ class Terms:
         until: Before this time, neither a new call nor its success needs a decision.
         plain_until: The same, if no setting or listener needs anything more of such a call.
         refuses_until: Before this time, every call is refused.
+        late_after: A success that takes longer needs a decision all the same.
         listeners: Who hears of each success.
     """
 
     __slots__ = (
-        "gate", "generation", "listeners", "plain_until", "refuses_until", "settings", "until",
+        "gate", "generation", "late_after", "listeners", "plain_until", "refuses_until", "settings",
+        "until",
     )  # fmt: skip
 
     def __init__(self, gate: Issuer, settings: Settings, generation: int) -> None:
         self.gate, self.settings, self.generation = gate, settings, generation
         self.expire()
+        self.late_after = math.inf
         self.listeners: tuple[Listener, ...] = ()
 
     def expire(self) -> None:
@@ -59,8 +65,13 @@ class Permit(Enclosure):
         outcome: What a decision counted it as. A late call has one before it is done.
         weighed: Whether its outcome may change the state.
         wait: What it must wait for before it is admitted.
+        pooled: Its hold on a thread that serves requests.
+        fills_pool: Whether it was one of the late calls for which others were refused.
+        is_trial: Whether it has been let through a silence.
         lease: Its slot, if it is a probe.
         parent: The call through the same gate that this one is part of.
+        failed_parent: One that has been counted as a failure already, so that this counts apart.
+        held_successes: Those of such calls inside it, which have yet to be weighed.
         late_after: The age at which it is a failure, if that is not `slow_call`.
         attempt: Its number among the attempts at one call.
         retries: Whether its holder repeats it on failure, so that the calls inside need not.
@@ -78,13 +89,19 @@ class Permit(Enclosure):
     retries: bool
     outcome: Outcome | None = None
     weighed = refusable = True
-    wait: Wait | None = None
+    wait: Wait | PooledCall | None = None
+    pooled: PooledCall | None = None
     lease: str | None = None
     parent: "Permit | None" = None
+    failed_parent: "Permit | None" = None
+    held_successes = 0
     late_after: float | None = None
     answered_at: float | None = None
+    _asked_at = _was_due = math.inf
     attempt = 1
-    inside_retry = failed = expired = patient = False
+    inside_retry = failed = expired = patient = fills_pool = is_trial = timeout_like = was_late = (
+        False
+    )
     hint: float | None = None
 
     @property
@@ -94,9 +111,11 @@ class Permit(Enclosure):
     @property
     def due(self) -> float:
         """When it becomes late, or became so."""
-        due = self.started + (self.settings.slow_call or self.late_after or math.inf)
-        answered_in_time = self.answered_at is not None and self.answered_at < due
-        return math.inf if answered_in_time or self.outcome or self.patient else due
+        if self.outcome or self.patient:
+            return math.inf
+        waits_since = self.started if self.answered_at is None else self._asked_at
+        allowed = self.settings.slow_call or self.late_after or math.inf
+        return min(self._was_due, waits_since + allowed)
 
     def set_apart(self) -> None:
         """Have its end decided in full."""
@@ -124,6 +143,7 @@ class Permit(Enclosure):
         """End the call. `cause` is the error or the response behind a failure."""
         if outcome is FAILURE and not self.done:
             self.failed, self.hint = True, retry_after_of(cause)
+            self.timeout_like = isinstance(cause, TimeoutError)
         self.terms.gate.settle(self, outcome, cause if isinstance(cause, BaseException) else None)
 
     def timed_out(self, kind: type[CallTimeoutError] = CallTimeoutError) -> CallTimeoutError:
@@ -139,10 +159,30 @@ class Permit(Enclosure):
     def be_patient(self) -> None:
         """Mark a call that is meant to block. It is never late."""
         self.patient = True
+        self.set_apart()
+        if self.pooled is not None:
+            self.pooled.withdraw()
 
     def answered(self) -> None:
         """Stop its clock: the dependency has answered, and the rest goes at the reader's pace."""
-        self.answered_at = self.terms.gate.clock()
+        gate = self.terms.gate
+        now = gate.clock()
+        if (due := self.due) <= now:
+            self._was_due = due
+        self._asked_at = math.inf
+        if self.answered_at is None:
+            self.answered_at = now
+            self.free_thread(answered=True)
+        gate.heard(now)
+
+    def asked_again(self) -> None:
+        """Start its clock anew, for the next item of a stream."""
+        self._asked_at = self.terms.gate.clock()
+
+    def free_thread(self, *, answered: bool) -> None:
+        """Say that no thread of a pool is waiting for it any longer."""
+        if (pooled := self.pooled) is not None and pooled.end(self.terms.gate.clock(), answered):
+            self.fills_pool = True
 
     def duration(self, now: float) -> float:
         return (now if self.answered_at is None else self.answered_at) - self.started

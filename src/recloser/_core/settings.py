@@ -1,5 +1,6 @@
 """A breaker's settings, checked when they are given."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ class Options(TypedDict, total=False):
     half_open_calls: Annotated[int | None, checks.count, 1]
     call_timeout: Annotated[Duration | None, checks.duration]
     slow_call: Annotated[Duration | None, checks.duration]
-    max_concurrency: Annotated[int | None, checks.count]
+    max_concurrency: Annotated[int | float | None, checks.count_or_infinity]
     fail_on: Annotated[Errors | None, checks.errors, (Exception,)]
     ignore: Annotated[Errors | None, checks.errors, ()]
     fail_if: Annotated[Predicate | None, checks.predicate]
@@ -93,16 +94,18 @@ class Settings:
     """Each of the `Options`, checked, with durations in seconds. It is never changed.
 
     Attributes:
+        places: The number of calls at a time, if `max_concurrency` sets one.
         plain: Whether a call that returns needs nothing from the breaker but to be counted.
     """
 
-    __slots__ = (*CHECKS, "given", "plain")
+    __slots__ = (*CHECKS, "given", "places", "plain")
 
     def __init__(self, **given: Any) -> None:
         self.given = given
         for name, (_check, default, *_) in _NOTES.items():
             setattr(self, name, given.get(name, default))
-        limited = self.call_timeout or self.max_concurrency or self.retry
+        self.places = None if self.max_concurrency == math.inf else self.max_concurrency
+        limited = self.call_timeout or self.places or self.retry
         self.plain = not limited and self.fail_if is None
 
     if TYPE_CHECKING:

@@ -30,8 +30,8 @@ class Uncounted:
         self.durations: list[float] = []
         self.latest: float | None = None
 
-    def take(self) -> tuple[Counts, int]:
-        """The successes, and the number of refusals."""
+    def take(self) -> tuple[Counts, list[float], int]:
+        """The successes, the durations of those that were not quick, and the refusals."""
         quick, seconds = self.quick, self.seconds
         self.quick, self.seconds, self.latest = 0, 0.0, None
         successes = Counts({"success": quick}, {0: quick}, max(0.0, seconds)) if quick else Counts()
@@ -41,4 +41,4 @@ class Uncounted:
             successes.time(durations)
         ticks = next(self.refusals)  # the only way to read it, which ticks it too
         refused, self._taken = ticks - self._taken, ticks + 1
-        return successes, refused
+        return successes, durations, refused

@@ -1,5 +1,6 @@
 """Settings as people type them, in the environment or an app's configuration."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ _UNITS = {
 }
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _LEFT_OUT = ("off", "false", "no", "none", "null", "auto", "default")
+_NO_LIMIT = ("off", "false", "no", "inf", "infinity", "unlimited")
 
 
 def spelling(name: str) -> str:
@@ -102,6 +104,7 @@ def _imported(setting: str, text: str) -> Any:
 
 _PARSERS: dict[Check, Callable[[str, str], Any]] = {
     checks.count: _count,
+    checks.count_or_infinity: _count,
     checks.duration: seconds,
     checks.share: _share,
     checks.flag: flag,
@@ -125,6 +128,8 @@ def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
     try:
         if isinstance(value, str):
             text = bare(value)
+            if check is checks.count_or_infinity and text.lower() in _NO_LIMIT:
+                return name, math.inf
             value = None if text.lower() in _LEFT_OUT else _PARSERS[check](name, text)
         return name, None if value is None else check(name, value)
     except (TypeError, ValueError) as error:

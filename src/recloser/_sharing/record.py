@@ -68,6 +68,7 @@ def shifted(circuit: Circuit, by: float) -> Circuit:
             evidence.last_failure + by,
             evidence.last_success + by,
             evidence.error_rates,
+            evidence.successes,
             [[start + by, calls, failures] for start, calls, failures in evidence.window],
         ),
     )

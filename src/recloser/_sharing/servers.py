@@ -1,19 +1,60 @@
 """How the workers of one server find each other."""
 
 import hashlib
+import importlib
 import os
 import signal
 import socket
 import stat
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _MULTIPROCESSING_SERVERS = {"uvicorn", "hypercorn", "granian"}
+
+
+class Size(NamedTuple):
+    workers: int
+    threads: int  # in each
+
+
+def size() -> Size | None:
+    """Of this process's server, if that serves requests from a fixed number of threads."""
+    if (worker := _gunicorn_worker()) is not None:
+        kinds = {kind.__name__ for kind in type(worker).__mro__}
+        threads = worker.cfg.threads if "ThreadWorker" in kinds else 1
+        return Size(worker.cfg.workers, threads) if kinds & {"SyncWorker", "ThreadWorker"} else None
+    if (uwsgi := _uwsgi()) is not None and uwsgi.loop is None and "async" not in uwsgi.opt:
+        return Size(uwsgi.numproc, uwsgi.cores)
+    return None
+
+
+def _gunicorn_worker() -> Any:
+    if (gunicorn := sys.modules.get("gunicorn.workers.base")) is None:
+        return None
+    # A worker's methods handle its signals, and those can be seen from any thread or greenlet.
+    found = [getattr(signal.getsignal(number), "__self__", None) for number in signal.Signals]
+    # The ASGI worker gives its signals to its loop, but is on the main thread's stack.
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        if frame.f_code.co_name == "init_process":
+            found.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    workers = (each for each in found if isinstance(each, gunicorn.Worker))
+    return next((worker for worker in workers if worker.pid == os.getpid()), None)
+
+
+def _uwsgi() -> Any:
+    """uWSGI's own module, in one of its workers."""
+    if "uwsgi" not in sys.modules and "uwsgi" not in sys.builtin_module_names:
+        return None
+    uwsgi = importlib.import_module("uwsgi")
+    return uwsgi if hasattr(uwsgi, "worker_id") and uwsgi.worker_id() else None
 
 
 def master_pid() -> int | None:
@@ -21,12 +62,8 @@ def master_pid() -> int | None:
 
     A bare parent pid or process group would also join the children of any script or pool.
     """
-    if (gunicorn := sys.modules.get("gunicorn.workers.base")) is not None:
-        # A worker's methods handle its signals, and those can be seen from any thread or greenlet.
-        for number in signal.Signals:
-            worker = getattr(signal.getsignal(number), "__self__", None)
-            if isinstance(worker, gunicorn.Worker) and worker.pid == os.getpid():
-                return int(worker.ppid)
+    if (worker := _gunicorn_worker()) is not None:
+        return int(worker.ppid)
     if (multiprocessing := sys.modules.get("multiprocessing")) is not None:
         parent = multiprocessing.parent_process()
         target = getattr(multiprocessing.current_process(), "_target", None)
@@ -63,7 +100,7 @@ def when_gunicorn_worker_runs(start: Callable[[], None]) -> None:
         worker.run = start_and_run
 
 
-def file_of(master: int) -> Path:
+def file_of(master: int, kind: str = "sqlite") -> Path:
     """The server's file, in this user's private directory, which is cleared of dead servers'."""
     directory = _private_directory()
     for path in directory.glob(f"{_host()}-*"):
@@ -71,7 +108,7 @@ def file_of(master: int) -> Path:
             _, pid, born = path.name.partition(".")[0].split("-")
             if _birth(int(pid)) != born:
                 path.unlink()
-    return directory / f"{_name(master)}.sqlite"
+    return directory / f"{_name(master)}.{kind}"
 
 
 def _name(master: int) -> str:

@@ -1,5 +1,6 @@
 """What the status route says."""
 
+import math
 from datetime import UTC, datetime
 from typing import Any
 
@@ -82,6 +83,8 @@ def _shown(setting: object) -> object:
         return [kind.__name__ for kind in setting]
     if isinstance(setting, Retry):
         return {name: getattr(setting, name) for name in Retry.__slots__}
+    if setting == math.inf:
+        return "off"
     return "custom" if callable(setting) else setting
 
 

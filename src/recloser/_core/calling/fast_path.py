@@ -28,7 +28,9 @@ def guard_function(gate: Gate, fn: Function) -> Function:
         started, terms, outer = clock(), gate.terms, _innermost()
         if outer is not None and outer.done:
             outer = outer.outer
-        if started >= terms.plain_until or (outer is not None and outer.in_call):
+        if started >= terms.plain_until or (
+            outer is not None and (outer.in_call or not outer.running_loop())
+        ):
             if started < terms.refuses_until:
                 raise gate.still_open(started)
             permit = gate.admit()

@@ -99,6 +99,7 @@ def hand_over(permit: Permit, awaitable: Any, work: Work) -> Coroutine[Any, Any,
         return unused.pop() if unused else fn(*args, **kwargs)
 
     permit.leave()
+    permit.free_thread(answered=True)
     # Its task may be cancelled at birth, and then it never runs.
     permit.tie_to(coroutine := finish())
     weakref.finalize(coroutine, lambda: _close_coroutine(*unused)).atexit = False

@@ -1,4 +1,7 @@
-"""Guarding generators. The call begins at the first item and ends with the last."""
+"""Guarding generators. The call begins at the first item and ends with the last.
+
+Its time limits are on each wait for an item, so that its consumer's pace is no part of them.
+"""
 
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
@@ -49,6 +52,7 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
                     permit.settle(SUCCESS)
                     return stop.value
                 began = True
+                permit.answered()
                 try:
                     step, given = inner.send, (yield item)
                 except GeneratorExit:
@@ -57,6 +61,7 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
                     raise
                 except BaseException as thrown:
                     step, given = inner.throw, thrown
+                permit.asked_again()
         except BaseException as error:
             if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
                 raise
@@ -78,15 +83,17 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
             try:
                 while True:
                     # A deadline cannot span a yield: it would cancel the consumer.
-                    with steps, Deadline(gate, permit, permit.time_left()):
+                    with steps, Deadline(gate, permit, permit.settings.call_timeout):
                         item = await step
                     began = True
+                    permit.answered()
                     try:
                         step = inner.asend((yield item))
                     except GeneratorExit:
                         raise
                     except BaseException as thrown:
                         step = inner.athrow(thrown)
+                    permit.asked_again()
             except StopAsyncIteration:
                 permit.settle(SUCCESS)
                 return

@@ -12,6 +12,7 @@ from ..caller_thread import CallerThread, Task
 from ..errors import CallTimeoutError
 from ..gate import Gate
 from ..log import log
+from ..nesting import Work
 from ..permit import Permit
 from ..transactions import follow_libraries
 from ..transactions.loan import Loan
@@ -100,9 +101,12 @@ class _HelperThread(Generic[T]):
     def _work(self) -> None:
         if self._loop:  # for a function that only makes an awaitable
             sys.modules["asyncio"].set_event_loop(self._loop)
-        self._permit.enter()
-        with self._loan:
-            self._task.run()
+        (work := Work(self._permit)).enter()
+        try:
+            with self._loan:
+                self._task.run()
+        finally:
+            work.done = True
 
 
 def run_blocking(

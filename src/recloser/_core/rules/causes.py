@@ -13,6 +13,8 @@ class Reason(Enum):
     PROBE_FAILED = "a probe failed"
     PROBE_PASSED = "1 probe succeeded"
     PROBES_PASSED = "{} probes succeeded"
+    PROBES_IGNORED = "{} probes in a row said nothing either way"
+    OUT_OF_DATE = "the trouble was long ago, and calls are waiting"
     FORCED_OPEN = "forced open"
     FORCED_CLOSED = "forced closed"
     RESET = "reset"

@@ -7,9 +7,14 @@ from typing import NamedTuple
 from ..outcomes import FAILURE, IGNORED, SUCCESS, Outcome
 from ..settings import Settings
 from .causes import Cause, Reason
+from .ramp import Ramp
 from .trip import LONGEST_WAIT, SHORTEST_WAIT, Evidence, open_wait
 
 CHANGES_KEPT = 10
+SPARE_PROBES = 2  # that may go while earlier ones, whose slots have expired, are still running
+WRITTEN_OFF_AFTER = 60.0  # seconds past its slot, when a probe no longer counts as running
+MOST_IGNORED = 3
+OUT_OF_DATE_AFTER = 600.0
 
 
 class State(StrEnum):
@@ -41,6 +46,7 @@ class Sample(NamedTuple):
     """How some calls ended.
 
     Attributes:
+        calls: How many. With 0, it is a probe from before the last change, and only ends its lease.
         hint: The dependency's own `Retry-After`.
         lease: The slot of the probe that this was.
     """
@@ -60,11 +66,14 @@ class Circuit:
     generation: int = 0
     override: Override | None = None
     tripped_by: Cause | None = None
-    outage_began: float = 0.0
+    tripped_at: float = 0.0
+    outage_began: float = 0.0  # or the last sign of life since
     probe_at: float = 0.0
     probes_passed: int = 0
+    probes_ignored: int = 0
     leases: dict[str, float] = field(default_factory=dict)  # the expiry of each probe's slot
     evidence: Evidence = field(default_factory=Evidence)
+    ramp: Ramp = field(default_factory=Ramp)
     changes: tuple[Change, ...] = ()
 
     @property
@@ -97,21 +106,40 @@ class Circuit:
             held = [expiry - now for expiry in self.leases.values() if expiry > now]
             if len(held) >= settings.half_open_calls:
                 return min(*held, SHORTEST_WAIT)
+            if len(self._running_probes(now)) >= settings.half_open_calls + SPARE_PROBES:
+                return SHORTEST_WAIT
         return None
+
+    def share(self, now: float) -> float:
+        """Of the calls, how many a closed circuit lets through."""
+        return self.ramp.share(now) if self.is_running(CLOSED) else 1.0
+
+    def lapse(self, now: float, settings: Settings) -> bool:
+        """Close rather than refuse a call on evidence that is out of date. Says whether it did."""
+        is_old = self.is_running(HALF_OPEN) and now - self.since > OUT_OF_DATE_AFTER
+        if not is_old or "half_open_calls" in settings.given or not self.blocked_for(now, settings):
+            return False
+        self.ramp = Ramp()
+        self.close(now, Cause(Reason.OUT_OF_DATE))
+        return True
+
+    def _running_probes(self, now: float) -> dict[str, float]:
+        return {
+            lease: ends for lease, ends in self.leases.items() if now < ends + WRITTEN_OFF_AFTER
+        }
 
     def lease_term(self, now: float, settings: Settings) -> float:
         return settings.call_timeout or open_wait(settings, now - self.outage_began)
 
     def lend(self, lease: str, now: float, term: float) -> None:
         """Give a probe its slot. The slot expires, but a probe that outlives it still counts."""
-        self.leases = {held: expiry for held, expiry in self.leases.items() if expiry > now}
-        self.leases[lease] = now + term
+        self.leases = self._running_probes(now) | {lease: now + term}
 
     def take(self, sample: Sample, settings: Settings) -> bool:
         """Weigh a sample, and say whether it had any bearing."""
         if sample.lease is not None:
             self.leases.pop(sample.lease, None)
-            if self.is_running(HALF_OPEN):
+            if self.is_running(HALF_OPEN) and sample.calls:
                 self._probed(sample, settings)
             return True
         if sample.outcome is IGNORED or not self.is_running(CLOSED):
@@ -121,7 +149,7 @@ class Circuit:
         else:
             self.evidence.failed(sample.at, settings)
         if cause := self.evidence.verdict(settings):
-            self.tripped_by, self.outage_began = cause, sample.at
+            self.tripped_by, self.tripped_at, self.outage_began = cause, sample.at, sample.at
             self._open(sample.at, cause, settings, sample.hint)
         return True
 
@@ -131,10 +159,19 @@ class Circuit:
         elif sample.outcome is SUCCESS:
             # A sign of life: if the next probe is unlucky, the wait starts short again.
             self.outage_began = sample.at
-            self.probes_passed += 1
+            self.probes_passed, self.probes_ignored = self.probes_passed + 1, 0
             if (passed := self.probes_passed) >= settings.success_threshold:
                 reason = Reason.PROBES_PASSED if passed > 1 else Reason.PROBE_PASSED
-                self.close(sample.at, Cause(reason, (passed,)))
+                self._recover(sample.at, Cause(reason, (passed,)), settings)
+        else:
+            self.probes_ignored += 1
+            if self.probes_ignored >= MOST_IGNORED:
+                self._recover(sample.at, Cause(Reason.PROBES_IGNORED, (MOST_IGNORED,)), settings)
+
+    def _recover(self, now: float, cause: Cause, settings: Settings) -> None:
+        if settings.open_timeout is None:
+            self.ramp = self.ramp.after_outage(self.tripped_at, now)
+        self.close(now, cause)
 
     def close(self, now: float, cause: Cause) -> None:
         self.evidence.start_afresh()
@@ -147,7 +184,7 @@ class Circuit:
             reason = Reason.FORCED_OPEN if override.state is OPEN else Reason.FORCED_CLOSED
             self._enter(self.state, now, Cause(reason))
         else:
-            self.evidence = Evidence()
+            self.evidence, self.ramp = Evidence(), Ramp()
             self.close(now, Cause(Reason.RESET))
 
     def restore(self, override: Override | None, now: float) -> None:
@@ -157,11 +194,15 @@ class Circuit:
         self._enter(HALF_OPEN if waited else self.state, now, Cause(Reason.OVERRIDE_ENDED))
 
     def _open(self, now: float, cause: Cause, settings: Settings, hint: float | None) -> None:
-        self.probe_at = now + open_wait(settings, now - self.outage_began, hint)
+        first = self.evidence.first_wait(now)
+        self.probe_at = now + open_wait(settings, now - self.outage_began, first, hint)
         self._enter(OPEN, now, cause)
 
     def _enter(self, state: State, now: float, cause: Cause) -> None:
         self.state, self.since = state, now
         self.generation += 1
-        self.probes_passed, self.leases = 0, {}
+        self.probes_passed = self.probes_ignored = 0
+        # Probes that are still running lose their slots.
+        running = {} if state is CLOSED else self._running_probes(now)
+        self.leases = {lease: min(ends, now) for lease, ends in running.items()}
         self.changes = (*self.changes, Change(now, self.shown, cause))[-CHANGES_KEPT:]

@@ -18,6 +18,9 @@ MEMORIES = (0.95, 0.99)
 
 SHORTEST_WAIT, LONGEST_WAIT = 1.0, 60.0
 JITTER = 0.1
+# A busy breaker's first waits are shorter: the time that so many calls take to arrive.
+FIRST_WAIT_CALLS, QUICKEST_WAIT = 3, 0.02
+TRAFFIC_MEMORY = 10.0  # seconds
 
 WINDOW_SLICES = 30
 
@@ -35,6 +38,7 @@ class Evidence:
     last_success: float = -math.inf
     # These leave out the run in progress, which is on trial and must not raise its own bar.
     error_rates: tuple[float, ...] = (0.0,) * len(MEMORIES)
+    successes: float = 0.0  # as of the last one, with older ones weighing less
     # [start, calls, failures] for each slice of the window that saw a call, oldest first.
     window: list[list[float]] = field(default_factory=list)
 
@@ -42,6 +46,7 @@ class Evidence:
         if self.run and at >= self.run_began:
             self._end_run(at)
         self._average(0.0, calls)
+        self.successes = self._successes_at(at) + calls
         self.last_success = max(self.last_success, at)
         self._slide(at, calls, 0, settings)
 
@@ -71,6 +76,13 @@ class Evidence:
     def tuned_threshold(self) -> int:
         rate = min(max(*self.error_rates, ODDS), 0.5)
         return min(max(math.ceil(math.log(ODDS, rate)), SHORTEST_RUN), LONGEST_RUN)
+
+    def first_wait(self, now: float) -> float:
+        rate = self._successes_at(now) / TRAFFIC_MEMORY
+        return max(QUICKEST_WAIT, FIRST_WAIT_CALLS / max(rate, FIRST_WAIT_CALLS / SHORTEST_WAIT))
+
+    def _successes_at(self, now: float) -> float:
+        return self.successes * math.exp(min(0.0, self.last_success - now) / TRAFFIC_MEMORY)
 
     def steady_until(self, now: float, settings: Settings) -> float:
         """Until when no success can open the circuit, as by making up `minimum_calls`."""
@@ -120,7 +132,12 @@ class Evidence:
         return sum(map(itemgetter(1), self.window)), sum(map(itemgetter(2), self.window))
 
 
-def open_wait(settings: Settings, outage: float, retry_after: float | None = None) -> float:
+def open_wait(
+    settings: Settings,
+    outage: float,
+    first: float = SHORTEST_WAIT,
+    retry_after: float | None = None,
+) -> float:
     """Seconds until the next probe, when the outage has lasted `outage` seconds so far."""
     if settings.open_timeout is not None:
         return float(settings.open_timeout)
@@ -128,5 +145,5 @@ def open_wait(settings: Settings, outage: float, retry_after: float | None = Non
         return min(max(retry_after, SHORTEST_WAIT), LONGEST_WAIT)
     # Fast growth saves probes at first. Slow growth after that keeps recovery prompt, even when
     # a probe or two are unlucky.
-    wait = max(SHORTEST_WAIT, min(outage / 4, 4 + outage / 25, LONGEST_WAIT))
+    wait = max(first, min(outage, SHORTEST_WAIT), min(outage / 4, 4 + outage / 25, LONGEST_WAIT))
     return min(wait * random.uniform(1 - JITTER, 1 + JITTER), LONGEST_WAIT)

@@ -1,16 +1,19 @@
 """A guarded route: the app's whole response as one call through a breaker."""
 
+import inspect
 import math
 import sys
 import threading
 import time
+import weakref
 from contextlib import nullcontext
 from typing import Any
 
+from ..._core.calling.decorators import kind_of
 from ..._core.calling.timeouts import Deadline
 from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
-from ..._core.outcomes import FAILURE, IGNORED, SUCCESS
+from ..._core.outcomes import FAILURE, IGNORED, SUCCESS, judge_error
 from ..._core.permit import Permit
 from ..._core.transactions import follow_libraries
 from ..._core.transactions.loan import Loan
@@ -26,6 +29,9 @@ GRACE = 0.05
 _STARTS = frozenset({"http.response.start", "websocket.http.response.start"})
 _BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 
+# Those that have had a request go to one of Starlette's `def` endpoints.
+_on_threads: "weakref.WeakSet[Gate]" = weakref.WeakSet()
+
 
 class GuardedRoute:
     """Settles a permit by what goes to the client. The call ends with the response's body."""
@@ -39,6 +45,12 @@ class GuardedRoute:
         self._gate, seconds = gate, permit.settings.call_timeout
         self._due = math.inf if seconds is None else time.monotonic() + seconds
         self._deadline = Deadline(gate, permit, seconds, on_expiry=self._revoke_loan)
+
+    @classmethod
+    async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
+        if gate in _on_threads:
+            tracker.expect_thread()
+        return cls(gate, await gate.admit_async(), tracker)
 
     async def run(self, app: App, scope: Any, options: AdapterOptions) -> None:
         permit = self._permit
@@ -85,8 +97,10 @@ class GuardedRoute:
                 await app(scope, tracker.receive, self._send_in_time)
             await tracker.release()
         except BaseException as error:
-            if not tracker.client_left:
-                permit.raised(error)
+            if not (tracker.client_left or permit.done):
+                outcome = judge_error(permit.settings, error)
+                # A cancellation is no sign of a hang: some servers cancel when a client leaves.
+                permit.settle(outcome, None if outcome is IGNORED else error)
             if self._timeout and isinstance(error, Exception):
                 raise self._timeout from None  # whatever the app has made of it
             raise
@@ -96,6 +110,9 @@ class GuardedRoute:
         finally:
             tracker.deliver = self._deliver
             permit.settle(IGNORED)
+            endpoint = scope.get("endpoint")
+            if inspect.isfunction(endpoint) and not kind_of(endpoint):
+                _on_threads.add(self._gate)
 
     async def _send_in_time(self, message: Any) -> None:
         # Code that blocks, or is shielded, outlives its cancellation and answers all the same.

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._core.errors import breaker_error
-from ..._core.nesting import Request
+from .request import AsyncRequest
 from .watchdog import Watchdog
 
 # Frameworks type scopes and messages each in their own way, and none accepts another's.
@@ -21,7 +21,7 @@ PRELUDES = frozenset({"http.response.debug", "http.response.early_hint", "http.r
 MOST_HELD, LONGEST_HELD = 8, 0.05
 
 
-class ResponseTracker(Request):
+class ResponseTracker(AsyncRequest):
     """One request or websocket.
 
     Attributes:
@@ -43,7 +43,7 @@ class ResponseTracker(Request):
         self.collect, self.deliver = collect, deliver
         self.committed = False
         self.held: list[Any] | None = None
-        Request.__init__(self)
+        AsyncRequest.__init__(self)
 
     @property
     def answered(self) -> bool:

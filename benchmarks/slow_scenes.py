@@ -1,0 +1,142 @@
+"""The servers and the traffic that a simulated site is put through."""
+
+import heapq
+import math
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from .simulated_site import WARM_UP, Dependency, Scene, Server
+
+SYNC_4, THREADS_8 = Server("4 sync workers", 4, 1), Server("8 threads", 1, 8)
+THREADS_40, ASYNC = Server("40 threads", 1, 40), Server("async", 1, math.inf)
+POOLS = [SYNC_4, THREADS_8, THREADS_40]
+FEW_WORKERS = [Server("1 sync worker", 1, 1), Server("2 sync workers", 2, 1)]
+HANG = 1e6
+
+Draw = Callable[[random.Random], float]
+# Makes a scene for a server and a rate, or None if the two make no sense together.
+Family = Callable[[Server, float], Scene | None]
+
+
+def about(seconds: float, spread: float = 0.2) -> Draw:
+    """Log-normal, with this mean."""
+    return lambda dice: seconds * dice.lognormvariate(-(spread**2) / 2, spread)
+
+
+def mix(usual: Draw, share: float, other: Draw) -> Draw:
+    return lambda dice: (other if dice.random() < share else usual)(dice)
+
+
+def changing(before: Draw, after: Draw) -> Callable[[random.Random], Dependency]:
+    return lambda dice: lambda now: (before if now < WARM_UP else after)(dice)
+
+
+def usual_seconds(server: Server, rate: float) -> float:
+    """200 ms, or less if that would keep more than a quarter of the pool busy."""
+    return min(0.2, server.size / 4 / rate)
+
+
+def trouble(share: float, seconds: float, dependencies: int = 1) -> Family:
+    def scene(server: Server, rate: float) -> Scene:
+        usual = about(usual_seconds(server, rate))
+        return Scene(rate, changing(usual, mix(usual, share, about(seconds))), dependencies)
+
+    return scene
+
+
+def lost_capacity(server: Server, rate: float) -> Scene:
+    """A queue with enough servers, until only a third of the demand is met. Callers wait 2 s."""
+    usual = usual_seconds(server, rate)
+    lanes = max(1, round(rate * usual / 3))
+
+    def dependency(dice: random.Random) -> Dependency:
+        free_at = [0.0] * lanes
+
+        def answer(now: float) -> float:
+            if now < WARM_UP:
+                return about(usual)(dice)
+            done = max(now, heapq.heappop(free_at)) + about(lanes * 3 / rate)(dice)
+            heapq.heappush(free_at, done)
+            return done - now
+
+        return answer
+
+    return Scene(rate, dependency, timeout=2.0)
+
+
+def cold_start(server: Server, rate: float) -> Scene:
+    """It is down for 10 s. It comes back able to take a fifth of the traffic, and gains the rest
+    over 20 s of work. A second of more than it can take brings it down for 5 s, and cold again."""
+
+    def dependency(dice: random.Random) -> Dependency:
+        up_at, load, last = WARM_UP + 10, 0.0, 0.0
+
+        def answer(now: float) -> float:
+            nonlocal up_at, load, last
+            if WARM_UP <= now < up_at:
+                raise ConnectionError
+            capacity = rate * (0.2 + max(0.0, now - up_at) / 20)
+            load, last = max(0.0, load - (now - last) * capacity) + 1, now
+            if now > WARM_UP and load > 3 + capacity:
+                up_at, load = now + 5, 0.0
+                raise ConnectionError
+            return about(0.05)(dice)
+
+        return answer
+
+    return Scene(rate, dependency, length=240)
+
+
+def healthy(draw: Draw, mean: float, busiest: float = 0.6) -> Family:
+    """Steady traffic, at any rate that the pool has room for."""
+
+    def scene(server: Server, rate: float) -> Scene | None:
+        fits = rate * mean <= busiest * server.size
+        return Scene(rate, changing(draw, draw), timeout=HANG, length=300) if fits else None
+
+    return scene
+
+
+def stalls(server: Server, rate: float) -> Scene:
+    usual = about(usual_seconds(server, rate))
+    return Scene(rate, lambda dice: lambda now: usual(dice) + max(0.0, 0.5 - now % 5))
+
+
+def surge(server: Server, rate: float) -> Scene:
+    usual = about(min(0.2, 0.9 * server.size / rate))
+    return Scene(rate / 10, changing(usual, usual), surge=10)
+
+
+def busy_pool(server: Server, rate: float) -> Scene | None:
+    usual = about(0.75 * server.size / rate, 0.8)
+    return Scene(rate, changing(usual, usual), timeout=HANG) if server != ASYNC else None
+
+
+def lasting_slowdown(server: Server, rate: float) -> Scene:
+    rate = min(rate, 0.3 * server.size)
+    return Scene(rate, changing(about(0.1), about(2.0, 0.1)), length=600 if rate < 5 else 120)
+
+
+def async_partial_hang(server: Server, rate: float) -> Scene | None:
+    return replace(trouble(0.3, HANG)(server, rate), length=300) if server == ASYNC else None
+
+
+TROUBLES: dict[str, Family] = {
+    "All calls slow to 9 s": trouble(1, 9),
+    "All calls hang": trouble(1, HANG),
+    "20% hang": trouble(0.2, HANG),
+    "50% hang": trouble(0.5, HANG),
+    "Two dependencies hang": trouble(1, HANG, dependencies=2),
+}
+HEALTHY: dict[str, Family] = {
+    "A long tail": healthy(about(0.1, 1.5), 0.1),
+    "5 ms, with 3 s in 2%": healthy(mix(about(0.005), 0.02, about(3)), 0.065),
+    "5 ms, with 3 s in 30%": healthy(mix(about(0.005), 0.3, about(3)), 0.9),
+    "Calls of up to a minute": healthy(lambda dice: 60 * dice.random() ** 3, 15),
+    "Half-second stalls": stalls,
+    "Ten times the traffic": surge,
+    "A pool three quarters busy": busy_pool,
+    "A lasting slowdown to 2 s": lasting_slowdown,
+    "30% hang in an async app": async_partial_hang,
+}

@@ -1,0 +1,203 @@
+"""The threads that serve requests, and the calls that hold them."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from . import event_loops
+from .pool_table import MOST_SEATS, PoolTable
+from .rules import crowding
+from .rules.crowding import GO, REFUSE, WAIT, Calls, Crowd, Seat, Traffic, Verdict, Waiter
+from .rules.latency import Latency
+
+PAUSE = 0.01  # seconds between a waiting call's looks for room
+
+
+class Pool:
+    """A fixed number of threads. A server whose pool is otherwise has a subclass.
+
+    Args:
+        places: The places in the table that are this process's to use.
+    """
+
+    def __init__(
+        self,
+        threads: int,
+        table: PoolTable | None = None,
+        places: Iterable[int] = range(MOST_SEATS),
+        sleep: Callable[[float], object] = time.sleep,
+    ) -> None:
+        self._threads, self.table, self.sleep = threads, table or PoolTable(), sleep
+        self.free = list(places)
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def held(self) -> int:
+        """How many of its threads are in guarded calls. It may say too many."""
+        return self.table.taken()
+
+    def seats(self) -> dict[int, Seat]:
+        return self.table.seats()
+
+
+class PoolThread:
+    """One thread, for one request. Of the calls that it is inside, the innermost has its seat."""
+
+    __slots__ = ("_seats", "place", "pool")
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.place: int | None = None
+        self._seats: list[Seat] = []
+
+    def sit(self, seat: Seat) -> None:
+        if self.place is None:
+            try:
+                self.place = self.pool.free.pop()
+            except IndexError:
+                return
+        self._seats.append(seat)
+        self.pool.table.sit(self.place, seat)
+
+    def stand(self, seat: Seat) -> None:
+        if seat in self._seats:
+            self._seats.remove(seat)
+        if not self._seats:
+            self.clear()
+        elif self.place is not None:
+            self.pool.table.sit(self.place, self._seats[-1])
+
+    def clear(self) -> None:
+        if (place := self.place) is not None:
+            self.pool.table.vacate(place)
+            self.place, self._seats = None, []
+            self.pool.free.append(place)
+
+
+class PooledCall:
+    """A blocking call on a thread of a pool, from when it arrives until the thread is let go."""
+
+    __slots__ = ("_arrived", "_dependency", "_latency", "_pauses", "_row", "_seat", "_thread")
+
+    answered = False  # as a `Wait`, it is a pause and no more
+
+    def __init__(self, thread: PoolThread, dependency: float, latency: Latency, now: float) -> None:
+        self._thread, self._dependency, self._latency = thread, dependency, latency
+        self._arrived, self._pauses = now, 0
+        self._seat: Seat | None = None
+        table = thread.pool.table
+        row = self._row = table.row_of(dependency, now)
+        traffic = table.traffic(row)
+        if traffic.has_paused(now) and not self._is_held_up():
+            traffic = Traffic(now, now)
+        traffic.arrived(now)
+        table.put_traffic(row, traffic)
+        table.called(dependency, now)
+
+    def _is_held_up(self) -> bool:
+        pool = self._thread.pool
+        return pool.table.is_troubled(self._row) or pool.held() >= pool.threads - 1
+
+    @property
+    def has_waited(self) -> bool:
+        return self._pauses > 0
+
+    @property
+    def limit(self) -> int:
+        return crowding.seats_for(self._thread.pool.threads)
+
+    def sit(self, now: float) -> bool:
+        """Take a seat, and say whether there was plainly room. It is counted once it is taken."""
+        thread, pool = self._thread, self._thread.pool
+        if self._seat is None:
+            number = pool.table.sent(self._row, 1)
+            self._seat = Seat(self._dependency, number, now, now + self._latency.late_after)
+            thread.sit(self._seat)
+        return pool.held() <= min(pool.threads * crowding.SHARE, max(1, pool.threads - 2))
+
+    def ask(self, now: float) -> Verdict:
+        """Take a seat if the rule gives one."""
+        verdict = GO if self.sit(now) else self._judge(now)
+        if verdict is not GO:
+            self.withdraw()
+        return verdict
+
+    def withdraw(self) -> None:
+        """Give up the seat of a call that is not sent."""
+        if self._stand():
+            self._thread.pool.table.sent(self._row, -1)
+
+    def block(self) -> None:
+        self._pauses += 1
+        self._thread.pool.sleep(PAUSE)
+
+    async def sleep(self) -> None:
+        self._pauses += 1
+        await event_loops.sleep(PAUSE)
+
+    def end(self, now: float, answered: bool) -> bool:
+        """Let the thread go. Says whether this was one of the late calls that fill the pool."""
+        if (seat := self._seat) is None:
+            return False
+        pool, table, latency = self._thread.pool, self._thread.pool.table, self._latency
+        is_late = now - seat.started > latency.late_after
+        try:
+            if not (table.is_troubled(self._row) or (is_late and pool.held() >= self.limit)):
+                return False
+            own = self._own_calls(now, seats := pool.seats().values())
+            if trouble := crowding.review(table.trouble(self._row), now, own, latency):
+                trouble.ended(now, now - seat.started, answered, latency)
+            table.put_trouble(self._row, trouble)
+            # One straggler is part of what is usual, even if it was alone enough to fill the pool.
+            is_alone = trouble.late_endings == 1 and len(seats) == 1
+            return is_late and trouble.is_refusing(now) and not is_alone
+        finally:
+            self._stand()
+
+    def _stand(self) -> bool:
+        seat, self._seat = self._seat, None
+        if seat is not None:
+            self._thread.stand(seat)
+        return seat is not None
+
+    def _own_calls(self, now: float, seats: Iterable[Seat], unsent: int = 0) -> Calls:
+        own = [seat for seat in seats if seat.dependency == self._dependency]
+        last = self._thread.pool.table.sent(self._row) - unsent
+        sent = last - min((seat.number for seat in own), default=last + 1) + 1
+        return Calls(
+            sorted((now - seat.started for seat in own), reverse=True), max(sent, len(own))
+        )
+
+    def _judge(self, now: float) -> Verdict:
+        pool, table, latency = self._thread.pool, self._thread.pool.table, self._latency
+        seats = [seat for place, seat in pool.seats().items() if place != self._thread.place]
+        own = self._own_calls(now, seats, unsent=1)
+        trouble = crowding.review(table.trouble(self._row), now, own, latency)
+        waited, rate = self._pauses * PAUSE, table.traffic(self._row).least_rate(now)
+        is_shared = now - table.last_change() < crowding.RATE_MEMORY
+        if trouble and (crowd := self._crowd(now, seats, own, is_shared)):
+            waiter = Waiter(waited, (now - self._arrived - waited) / (self._pauses or 1))
+            verdict = crowding.judge(now, waiter, crowd, own, trouble, rate, latency)
+            if verdict is REFUSE and own.ages:
+                trouble.refused_at = now
+        else:
+            at_brim = len(seats) >= pool.threads - 1 - (is_shared and len(own.ages) == len(seats))
+            waits = at_brim and crowding.pauses_at_the_brim(len(seats), waited, own, rate, latency)
+            verdict = WAIT if waits else GO
+        table.put_trouble(self._row, trouble)
+        return verdict
+
+    def _crowd(self, now: float, seats: list[Seat], own: Calls, is_shared: bool) -> Crowd | None:
+        """None if late dependencies hold fewer seats than they may."""
+        pool, table = self._thread.pool, self._thread.pool.table
+        others = {seat.dependency for seat in seats} - {self._dependency}
+        troubles = {each: table.trouble(table.row_of(each, now)) for each in others}
+        held = [seat for seat in seats if now > seat.late_at or troubles.get(seat.dependency, True)]
+        others_held = [seat for seat in held if seat.dependency != self._dependency]
+        keeps_two = is_shared and not others_held
+        oldest = max(own.ages, default=0.0)
+        if len(held) < crowding.seats_for(pool.threads, oldest, keeps_two=keeps_two):
+            return None
+        demand = sum(each.demand for each in troubles.values())
+        return Crowd(pool.threads, demand, any(now > seat.late_at for seat in others_held))

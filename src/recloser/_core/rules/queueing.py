@@ -1,0 +1,87 @@
+"""Sending fewer calls at a time to a dependency whose queue has outgrown its callers' patience."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+RUN = 5  # timeouts in a row
+MEMORY = 0.75  # what each answer leaves of the share of slow ones before it
+LONGEST_MEMORY = 0.95
+ANSWERS_KEPT = 128
+HEADROOM = 0.75  # of the timeout, which answers must stay within for the limit to rise
+UNUSED_FOR = 10.0  # seconds without binding, after which the limit goes
+# If so many cuts bring no calm, the slowness is not of our making, and the rule stands down.
+MOST_CUTS, CALM, REST = 3, 20, 300.0
+
+
+@dataclass(slots=True)
+class Queueing:
+    """The limit is on calls at a time.
+
+    Attributes:
+        timeout: How long callers wait, as the latest run of timeouts showed.
+        needed_at: When calls were last kept from the dependency.
+    """
+
+    limit: float = math.inf
+    timeout: float = math.inf
+    needed_at: float = -math.inf
+    _cut_at: float = -math.inf
+    _slow_share: float = 0.0
+    _longest: float = 0.0  # of the latest answers
+    _slow_answers: deque[float] | None = None
+    _timeouts: int = 0
+    _answers: int = 0
+    _cuts: int = 0
+
+    def __bool__(self) -> bool:
+        return self.limit < math.inf
+
+    def answered_on_time(self, now: float, calls: int, duration: float) -> None:
+        self._slow_share *= MEMORY**calls
+        self._answered(now, calls, duration, rise=calls)
+
+    def answered_late(self, now: float, duration: float) -> None:
+        self._slow_share += (1 - self._slow_share) * (1 - MEMORY)
+        if self._slow_answers is None:
+            self._slow_answers = deque(maxlen=ANSWERS_KEPT)
+        self._slow_answers.append(now)
+        self._answered(now, 1, duration, rise=1 / self.limit)
+
+    def _answered(self, now: float, calls: int, duration: float, rise: float) -> None:
+        self._timeouts, self._answers = 0, self._answers + calls
+        if self._answers >= CALM:
+            self._cuts = 0
+        if not self:
+            return
+        # In a queue, one more place makes each answer that much slower.
+        self._longest = max(duration, self._longest * LONGEST_MEMORY)
+        if self._longest * (1 + 1 / int(self.limit)) < HEADROOM * self.timeout:
+            self.limit += rise
+            if now - self.needed_at > UNUSED_FOR:
+                self.limit = math.inf
+
+    def timed_out(self, now: float, duration: float) -> None:
+        self._answers = 0
+        if now - duration < self._cut_at:  # it was sent under the old limit
+            return
+        self._timeouts += 1
+        if self._timeouts < RUN or self._slow_share < 0.5:
+            return
+        if not (capacity := self._capacity(now, duration)):
+            return
+        self._timeouts, self._cuts, self._cut_at = 0, self._cuts + 1, now
+        # By Little's law, so many at a time are answered in half the timeout.
+        self.limit = max(1.0, min(capacity * duration, self.limit) / 2)
+        self.timeout, self.needed_at = duration, now
+        if self._cuts >= MOST_CUTS:
+            self.limit, self._cuts, self._cut_at = math.inf, 0, now + REST
+
+    def _capacity(self, now: float, timeout: float) -> float:
+        """Answers a second, just before they stopped. Zero if that was not lately."""
+        answers = self._slow_answers or deque([-math.inf])
+        if now - answers[-1] > 2 * timeout + RUN:
+            return 0.0
+        last = [at for at in answers if at > answers[-1] - timeout]
+        span = answers[-1] - last[0] if len(last) == ANSWERS_KEPT else timeout
+        return len(last) / (span or timeout)

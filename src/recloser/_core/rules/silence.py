@@ -1,0 +1,61 @@
+"""Noticing that a dependency has stopped answering, and trying it now and then."""
+
+import math
+from dataclasses import dataclass
+
+QUIET = 4.0  # the least number of seconds with no answer
+SOONEST = 0.5  # no call is far past usual before this age
+# The requests that must be waiting. A dependency that has lately left some calls hanging while it
+# answered others takes a longer run, which chance will not give.
+SEVERAL, MANY = 4, 15
+PATCHY_FOR = 60.0
+# The calls that are refused before the first trial, the second, and each of the rest.
+REFUSALS = (3, 15, 25)
+LEAST_APART, MOST_APART = 1.0, 30.0  # seconds between trials
+
+
+@dataclass(slots=True)
+class Silence:
+    """Any answer ends it.
+
+    Attributes:
+        began: When, or infinity if there is none.
+        patchy_at: When a call last hung while others were answered.
+    """
+
+    began: float = math.inf
+    patchy_at: float = -math.inf
+    tried_at: float = 0.0
+    trials: int = 0
+    refused: int = 0
+
+    def __bool__(self) -> bool:
+        return self.began < math.inf
+
+    def look(self, now: float, waiting_since: list[float], far: float) -> float:
+        """Begin if it is time to, and say when to look again.
+
+        Args:
+            waiting_since: For each request whose call began after the last answer, oldest first.
+            far: The age at which a call is far past usual.
+        """
+        needed = MANY if now - self.patchy_at < PATCHY_FOR else SEVERAL
+        first, last = ([*waiting_since, *[now] * needed][each] for each in (0, needed - 1))
+        due = max(first + QUIET, last + far)
+        if now >= due:
+            self.began, self.tried_at, self.trials, self.refused = now, now, 0, 0
+        return due
+
+    def lets_through(self, now: float) -> bool:
+        apart = now - self.tried_at
+        is_turn = self.refused >= REFUSALS[min(self.trials, len(REFUSALS) - 1)]
+        if apart < MOST_APART and not (is_turn and apart >= LEAST_APART):
+            self.refused += 1
+            return False
+        self.tried_at, self.trials, self.refused = now, self.trials + 1, 0
+        return True
+
+    def follow(self, now: float, heard_at: float) -> None:
+        """End at an answer, or when nobody has called for so long that anything may be true."""
+        if heard_at >= self.began or now - self.tried_at > 2 * MOST_APART:
+            self.began = math.inf
