@@ -11,13 +11,12 @@ from ._core.errors import BreakerError, breaker_error
 from ._core.outcomes import IGNORED, SUCCESS
 from ._core.permit import Permit
 from ._extras import needs
-from ._http import route_outcomes
+from ._http import app_settings, route_outcomes
 from ._http.options import AdapterKeywords, AdapterOptions, as_dict
 from ._http.replies import fallback_headers
 from ._http.routes import Routes
 from ._http.wsgi.environ import lend
 from ._http.wsgi.guarded_route import GuardedBody
-from ._registry import config
 from ._registry.registry import Registry
 from ._status.route import StatusRoute, status_route
 from ._status.wsgi import path_of, serve_status
@@ -33,7 +32,6 @@ __all__ = ["Recloser"]
 Fallback = Callable[[BreakerError], ResponseReturnValue | Awaitable[ResponseReturnValue]]
 F = TypeVar("F", bound=Fallback)
 
-_KEYS = ("breakers", "store", "namespace", "fallbacks", *AdapterKeywords.__annotations__)
 _PERMIT, _ERROR = "recloser.permit", "recloser.error"
 
 
@@ -72,7 +70,7 @@ class Recloser:
         """Protect an app. The breakers that the fallbacks and routes name must exist by now."""
         if "recloser" in app.extensions:
             raise RuntimeError("this app has a Recloser already; give it one, once")
-        keywords = _configure(self.registry, app.config)
+        keywords = app_settings.load(self.registry, app.config)
         for option, given in self._keywords.items():
             if given is not None or option == "status_path":  # where None means off
                 keywords[option] = given
@@ -99,14 +97,6 @@ class Recloser:
             return fallback
 
         return register
-
-
-def _configure(registry: Registry, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the registry its part of `app.config`, and return the adapter's options from it."""
-    found = config.prefixed(settings, "RECLOSER_", _KEYS)
-    registry._share(found.pop("store", None), found.pop("namespace", None))
-    registry._configure("RECLOSER_BREAKERS", found.pop("breakers", {}))
-    return found
 
 
 def _at_first_request(app: Flask, action: Callable[[], None]) -> Callable[[], None]:
