@@ -13,7 +13,7 @@ import pytest
 import recloser
 
 LAYERS = [
-    {"__init__", "starlette", "flask", "cli", "testing", "clients", "metrics"},
+    {"__init__", "starlette", "flask", "django", "cli", "testing", "clients", "metrics"},
     {"asgi", "wsgi"},
     {"_status"},
     {"_http"},

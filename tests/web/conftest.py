@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from tests.web import sites
+from tests.web import django_sites, sites
 
 SITES = {
     "asgi-asyncio": (sites.AsgiSite, "asyncio"),
@@ -14,6 +14,9 @@ SITES = {
     "wsgi": (sites.WsgiSite, None),
     "flask": (sites.FlaskSite, None),
     "flask-testing": (sites.FlaskSiteInTesting, None),
+    "django-wsgi": (django_sites.DjangoWsgiSite, None),
+    "django-asgi": (django_sites.DjangoAsgiSite, "asyncio"),
+    "django-async": (django_sites.DjangoAsyncSite, "asyncio"),
 }
 
 
@@ -24,6 +27,7 @@ def site(request, registry):
         portal = backend and stack.enter_context(start_blocking_portal(backend))
         site = kind(registry, stack.enter_context(ThreadPoolExecutor()))
         site.portal = portal
+        stack.callback(site.close)
         yield site
 
 

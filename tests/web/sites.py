@@ -1,4 +1,4 @@
-"""One small app in each adapter's terms, so that a test is written once for all four."""
+"""One small app in each adapter's terms, so that a test is written once for them all."""
 
 import threading
 from collections.abc import Iterable
@@ -51,7 +51,8 @@ class Site:
 
     view = Page
     pause = None
-    hides_errors = False
+    hides_errors = has_settings = reads_body_first = False
+    mistake = (TypeError, ValueError)
 
     def __init__(self, registry, pool):
         self.registry, self._pool = registry, pool
@@ -85,13 +86,22 @@ class Site:
             self.pause.block()
         return self.view()
 
+    async def visit_async(self):
+        self.visits += 1
+        if self.pause:
+            await self.pause.sleep()
+        return self.view()
+
+    def close(self):
+        """Undo whatever `start` did to the process."""
+
 
 class AsgiSite(Site):
     portal = None
 
     def build(self, **options):
         async def app(scope, receive, send):
-            await as_asgi(await self.visit())(scope, receive, send)
+            await as_asgi(await self.visit_async())(scope, receive, send)
 
         return recloser.asgi.CircuitBreakerMiddleware(app, self.registry, **options)
 
@@ -101,17 +111,11 @@ class AsgiSite(Site):
     def call(self, call):
         return self.portal.call(call_asgi, self.app, call)
 
-    async def visit(self):
-        self.visits += 1
-        if self.pause:
-            await self.pause.sleep()
-        return self.view()
-
 
 class StarletteSite(AsgiSite):
     def build(self, **options):
         async def endpoint(request):
-            return as_starlette(await self.visit())
+            return as_starlette(await self.visit_async())
 
         app = Starlette(routes=[Route("/{rest:path}", endpoint, methods=["GET", "POST"])])
         middleware = recloser.starlette.CircuitBreakerMiddleware

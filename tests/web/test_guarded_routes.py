@@ -1,4 +1,4 @@
-"""All four adapters: a whole route as one call through a breaker."""
+"""Every adapter: a whole route as one call through a breaker."""
 
 import time
 from contextlib import suppress

@@ -1,12 +1,15 @@
-"""All four adapters: what a breaker's error becomes."""
+"""Every adapter: what a breaker's error becomes."""
 
 import pytest
+from django.core.exceptions import PermissionDenied
+from django.http import Http404
 from starlette.exceptions import HTTPException
 from werkzeug.exceptions import default_exceptions
 
 from recloser import BulkheadFullError, CallTimeoutError, CircuitBreaker, CircuitOpenError
 from recloser.testing import collect_events
 from tests.core.scenes import chained
+from tests.web.django_sites import DjangoSite
 from tests.web.sites import FlaskSite, Page, StarletteSite, WsgiSite, counts, raising
 
 
@@ -103,10 +106,12 @@ def test_an_error_raised_while_handling_a_rejection_passes_through(site):
 def test_a_response_raised_from_a_rejection_is_left_alone(site, status):
     is_wsgi = isinstance(site, WsgiSite)
     response = default_exceptions[status]() if is_wsgi else HTTPException(status)
+    if isinstance(site, DjangoSite):  # which has no exception for a 503
+        status, response = (404, Http404()) if status == 404 else (403, PermissionDenied())
     site.view = raising(chained(response, CircuitOpenError("db")))
     site.start(fallbacks={"*": lambda error: Page()})
     result = site.get()
-    if isinstance(site, FlaskSite | StarletteSite):
+    if isinstance(site, FlaskSite | StarletteSite | DjangoSite):
         assert result.status == status
     else:  # whatever is around the middleware makes the response
         assert result.error is response
@@ -228,6 +233,16 @@ def test_a_fallback_that_breaks_after_its_body_began_propagates(site, search):
     assert (result.status, result.text, type(result.error)) == (200, "1", ZeroDivisionError)
 
 
+# A setting goes by its own name, and its value may be text.
+AS_SETTINGS = {
+    "fallbacks takes a dict": ({"fallbacks": [str]}, "RECLOSER_FALLBACKS takes a dict"),
+    "routes takes a dict": ({"routes": ["/"]}, "RECLOSER_ROUTES takes a dict"),
+    "no option 'route'; did you mean 'routes'": ({"route": {}}, "did you mean 'RECLOSER_ROUTES'"),
+    "status_path takes a path": ({"status_path": "/"}, "RECLOSER_STATUS_PATH takes a path"),
+    "private takes True or False": ({"private": "ture"}, "RECLOSER_PRIVATE takes true or false"),
+}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -251,5 +266,7 @@ def test_a_fallback_that_breaks_after_its_body_began_propagates(site, search):
 )
 def test_a_mistake_in_the_options_stops_start_up(site, registry, db, options, message):
     registry.family("tenants")
-    with pytest.raises((TypeError, ValueError), match=message):
+    if site.has_settings:
+        options, message = AS_SETTINGS.get(message, (options, message))
+    with pytest.raises(site.mistake, match=message):
         site.start(**options)

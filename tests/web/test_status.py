@@ -1,4 +1,4 @@
-"""All four adapters: reading the status route."""
+"""Every adapter: reading the status route."""
 
 import re
 from urllib.parse import quote
@@ -262,5 +262,5 @@ def test_the_environment_can_turn_the_status_off(site, monkeypatch):
 )
 def test_a_mistake_in_the_environment_stops_start_up(site, monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(site.mistake if site.has_settings else ValueError, match=message):
         site.start()

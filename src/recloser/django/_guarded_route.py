@@ -1,0 +1,120 @@
+"""A guarded route: all that is below the middleware, to the end of the body, as one call."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from django.http import HttpRequest, HttpResponseBase
+
+from .._core.errors import breaker_error
+from .._core.gate import Gate
+from .._core.nesting import innermost
+from .._core.outcomes import IGNORED, SUCCESS
+from .._core.permit import Permit
+from .._http import route_outcomes
+from .._http.wsgi.guarded_route import GuardedBody
+from . import _timed_view
+
+_PERMIT, _ERROR = "_recloser_permit", "_recloser_error"
+
+
+def serve(
+    gate: Gate, request: HttpRequest, get_response: Callable[[HttpRequest], HttpResponseBase]
+) -> HttpResponseBase:
+    with _inside(permit := gate.admit(), request):
+        if permit.settings.call_timeout is None:
+            response = get_response(request)
+        else:
+            response = _timed_view.run(gate, permit, request, get_response)
+        return _judged(permit, request, response)
+
+
+async def serve_async(
+    gate: Gate,
+    request: HttpRequest,
+    get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
+) -> HttpResponseBase:
+    with _inside(permit := await gate.admit_async(), request):
+        if permit.settings.call_timeout is None:
+            response = await get_response(request)
+        else:
+            response = await _timed_view.run_async(gate, permit, request, get_response)
+        return _judged(permit, request, response)
+
+
+def note_error(request: HttpRequest, error: Exception) -> None:
+    """Hear of an error that Django is about to make a response of."""
+    if (permit := vars(request).get(_PERMIT)) is not None:
+        if breaker_error(error):
+            permit.raised(error)  # now, so that a fallback's time is not the call's
+        vars(request)[_ERROR] = error
+
+
+@contextmanager
+def _inside(permit: Permit, request: HttpRequest) -> Iterator[None]:
+    try:
+        vars(request)[_PERMIT] = permit
+        permit.enter()
+        yield
+    except BaseException as error:
+        permit.raised(error)
+        raise
+    finally:
+        permit.leave()
+        vars(request).pop(_PERMIT, None)
+        vars(request).pop(_ERROR, None)
+
+
+def _judged(permit: Permit, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+    route_outcomes.responded(permit, response.status_code, vars(request).get(_ERROR))
+    is_file = getattr(response, "file_to_stream", None) is not None  # wrapping it ends sendfile
+    if permit.done or is_file or not response.streaming:
+        permit.settle(SUCCESS)
+    else:
+        kind = _GuardedAsyncBody if response.is_async else GuardedBody
+        content_type = response.get("Content-Type", "")
+        response.streaming_content = kind(response.streaming_content, permit, content_type)
+    return response
+
+
+class _GuardedAsyncBody:
+    """`GuardedBody`, for an async iterator."""
+
+    _has_begun = False
+
+    def __init__(self, chunks: AsyncIterator[bytes], permit: Permit, content_type: str) -> None:
+        self._chunks, self._permit = chunks, permit
+        is_probe = permit.lease is not None
+        self._ends_at_first_chunk = is_probe and route_outcomes.is_endless(content_type)
+        permit.tie_to(self)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if not self._has_begun and (sender := asyncio.current_task()):
+            self._has_begun = True
+            sender.add_done_callback(self._close_if_failed)
+        token = innermost.set(self._permit)
+        try:
+            chunk = await anext(self._chunks)
+        except StopAsyncIteration:
+            self._permit.settle(SUCCESS)
+            raise
+        except BaseException as error:
+            self._permit.raised(error)
+            raise
+        finally:
+            innermost.reset(token)
+        if self._ends_at_first_chunk:
+            self._permit.settle(SUCCESS)
+        return chunk
+
+    def close(self) -> None:
+        self._permit.settle(IGNORED)
+
+    def _close_if_failed(self, sender: asyncio.Task[object]) -> None:
+        """Django closes no response whose client has left in the middle of a `send`."""
+        if sender.cancelled() or sender.exception():
+            self.close()
