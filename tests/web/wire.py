@@ -62,6 +62,7 @@ def scope_of(call, kind="http"):
         "type": kind,
         "asgi": {"version": "3.0", "spec_version": "2.3"},
         "http_version": "1.1",
+        "scheme": "http" if kind == "http" else "ws",
         "path": call.prefix + unquote(path),
         "root_path": call.prefix,
         "query_string": query.encode(),

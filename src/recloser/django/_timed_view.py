@@ -8,8 +8,6 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
 
 from asgiref.sync import SyncToAsync, _restore_context, async_to_sync, sync_to_async
 from django.core.cache import caches
@@ -29,7 +27,9 @@ def run(
     request: HttpRequest,
     get_response: Callable[[HttpRequest], HttpResponseBase],
 ) -> HttpResponseBase:
+    """Async code below stays on the server's event loop, and is cancelled at the deadline."""
     context, way_to_the_loop = contextvars.copy_context(), dict(vars(SyncToAsync.threadlocal))
+    tasks = way_to_the_loop.setdefault("task_context", [])
 
     def work() -> HttpResponseBase:
         # asgiref hides its `Local`s, such as the language, from a thread that it did not start.
@@ -41,6 +41,7 @@ def run(
     try:
         response = run_blocking(gate, permit, work, lambda late: late.close(), context=context)
     except CallTimeoutError:
+        _cancel(tasks)
         _give_up_caches()
         raise
     _restore_context(context)
@@ -53,26 +54,7 @@ async def run_async(
     request: HttpRequest,
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> HttpResponseBase:
-    """Async code stays on the server's event loop, and is cancelled at the deadline."""
-    task: asyncio.Task[Any] | None = None
-    has_left = False
-
-    async def on_the_loop(request: HttpRequest) -> HttpResponseBase:
-        nonlocal task
-        if has_left:
-            raise asyncio.CancelledError
-        task = asyncio.current_task()
-        try:
-            return await get_response(request)
-        finally:
-            task = None
-
-    try:
-        return await sync_to_async(partial(run, gate, permit, request))(async_to_sync(on_the_loop))
-    finally:
-        has_left = True
-        if task is not None:
-            task.cancel()
+    return await sync_to_async(run)(gate, permit, request, async_to_sync(get_response))
 
 
 def is_abandoned() -> bool:
@@ -85,6 +67,12 @@ def _lend_body(request: HttpRequest) -> None:
     if "wsgi.input" in request.META:
         lend(environ := {"wsgi.input": request._stream})
         request._stream = environ["wsgi.input"]
+
+
+def _cancel(tasks: list[asyncio.Task[object]]) -> None:
+    for task in tasks.copy():
+        with suppress(RuntimeError):  # it has ended meanwhile, and its loop with it
+            task.get_loop().call_soon_threadsafe(task.cancel)
 
 
 def _give_up_caches() -> None:
