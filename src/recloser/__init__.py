@@ -5,6 +5,7 @@ from ._core.errors import BreakerError, BulkheadFullError, CallTimeoutError, Cir
 from ._core.events import Event
 from ._core.rules.circuit import State
 from ._core.settings import Retry
+from ._http.exception_handlers import refusal
 from ._registry.family import Family
 from ._registry.registry import Registry
 
@@ -19,4 +20,5 @@ __all__ = [
     "Registry",
     "Retry",
     "State",
+    "refusal",
 ]
