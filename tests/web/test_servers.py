@@ -20,6 +20,7 @@ WSGI = [
     ("gunicorn-gevent", "flask_app"),
     ("granian-wsgi", "wsgi_app"),
 ]
+DJANGO = [("gunicorn-threads", "wsgi_app"), ("uvicorn", "asgi_app")]
 # Each is served under a prefix. A proxy takes it off for ASGI, and leaves it on for gunicorn.
 PREFIXES = {
     "uvicorn": {"arguments": ["--root-path", "/shop"]},
@@ -30,11 +31,13 @@ PREFIXES = {
 
 
 class Served:
+    module = "tests.web.served"
+
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, kind_and_app):
         kind, app = kind_and_app
-        with serve(kind, f"tests.web.served:{app}", **PREFIXES[kind.partition("-")[0]]) as server:
+        with serve(kind, f"{cls.module}:{app}", **PREFIXES[kind.partition("-")[0]]) as server:
             server.kind = kind
             server.prefix = "" if kind in ("uvicorn", "hypercorn", "granian-asgi") else "/shop"
             yield server
@@ -91,6 +94,15 @@ class Served:
 
 class TestWsgi(Served):
     @pytest.fixture(scope="class", params=WSGI, ids="-".join)
+    @classmethod
+    def kind_and_app(cls, request):
+        return request.param
+
+
+class TestDjango(Served):
+    module = "tests.web.served_django"
+
+    @pytest.fixture(scope="class", params=DJANGO, ids="-".join)
     @classmethod
     def kind_and_app(cls, request):
         return request.param
