@@ -1,10 +1,8 @@
-"""Put every request of an HTTP client through a breaker."""
+"""Put everything that a client does through a breaker."""
 
 import sys
-from collections.abc import Callable
-from functools import partial, wraps
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .._core.breaker import CircuitBreaker
 from .._registry.family import Family
@@ -13,54 +11,45 @@ __all__ = ["guard"]
 
 Client = TypeVar("Client")
 
-# The library, its client, the method that every request goes through once, and our adapter.
-_CLIENTS = (
-    ("httpx", "Client", "send", "._httpx"),
-    ("httpx", "AsyncClient", "send", "._httpx"),
-    ("httpx2", "Client", "send", "._httpx"),
-    ("httpx2", "AsyncClient", "send", "._httpx"),
-    ("requests", "Session", "send", "._requests"),
-    ("aiohttp", "ClientSession", "_request", "._aiohttp"),
+# A library's module, its clients, and our adapter. These can have a breaker for each host.
+_HTTP_CLIENTS = (
+    ("httpx", "Client AsyncClient", "._httpx"),
+    ("httpx2", "Client AsyncClient", "._httpx"),
+    ("requests", "Session", "._requests"),
+    ("aiohttp", "ClientSession", "._aiohttp"),
 )
+_CLIENTS = (*_HTTP_CLIENTS,)
 
 
 def guard(client: Client, breaker: CircuitBreaker | Family) -> Client:
-    """Make each request of `client` a call through `breaker`, and return that same client.
+    """Make each operation of `client` a call through `breaker`, and return the client to use.
+
+    That is the same object, with its type and its settings, for all but a gRPC channel.
 
     Args:
-        client: A `Client` or `AsyncClient` of httpx or httpx2, a requests `Session`, or an
-            aiohttp `ClientSession`. It keeps its type and its settings.
-        breaker: A breaker, or a family for a breaker per scheme, host and port.
+        client: A client of httpx, httpx2, requests, aiohttp, redis-py, boto3, OpenAI or Anthropic,
+            a SQLAlchemy engine or a gRPC channel; blocking or async.
+        breaker: A breaker, or for an HTTP client a family, for one per scheme, host and port.
     """
-    for name, kind, method, adapter in _CLIENTS:
-        # A client can only come from a library that has been imported already.
-        if isinstance(client, getattr(library := sys.modules.get(name), kind, ())):
-            _claim(client, breaker)
-            send = import_module(adapter, __name__).adapt(library, client, breaker)
-            _intercept(client, method, send, is_async=kind in ("AsyncClient", "ClientSession"))
-            return client
-    known = ", ".join(f"{name}.{kind}" for name, kind, *_ in _CLIENTS)
-    given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
-    raise TypeError(f"guard takes an instance of one of {known}; not {given}")
-
-
-def _claim(client: object, breaker: CircuitBreaker | Family) -> None:
     if not isinstance(breaker, CircuitBreaker | Family):
         raise TypeError(f"guard takes a breaker or a family, as in registry[name], not {breaker!r}")
-    if (first := vars(client).get("_recloser")) is not None:
-        raise ValueError(f"this client is guarded by {first.name!r} already; guard it only once")
-    vars(client)["_recloser"] = breaker
-
-
-def _intercept(client: object, method: str, send: Callable[..., Any], *, is_async: bool) -> None:
-    """Have this client's `method` call `send`, with the method that it replaces in front."""
-    own = vars(client).get(method)
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        # Looked up each time, because mocks and instrumentation patch the class later.
-        return send(own or partial(getattr(type(client), method), client), *args, **kwargs)
-
-    async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-        return await guarded(*args, **kwargs)
-
-    vars(client)[method] = wraps(getattr(client, method))(guarded_async if is_async else guarded)
+    for row in _CLIENTS:
+        name, kinds, adapter = row
+        library = sys.modules.get(name)  # a client's library has been imported already
+        if not any(isinstance(client, getattr(library, kind, ())) for kind in kinds.split()):
+            continue
+        if isinstance(breaker, Family) and row not in _HTTP_CLIENTS:
+            raise TypeError(f"a {name} client has one dependency; give guard one breaker for it")
+        module = import_module(adapter, __name__)
+        # What the client has in common with those that it was derived from.
+        shared = getattr(module, "shared_part", lambda itself: itself)
+        if (first := vars(shared(client)).get("_recloser")) is not None:
+            raise ValueError(
+                f"this client is guarded by {first.name!r} already; guard it only once"
+            )
+        guarded: Client = module.adapt(client, breaker, library)
+        vars(shared(guarded))["_recloser"] = breaker
+        return guarded
+    known = ", ".join(f"{name}.{kind}" for name, kinds, _ in _CLIENTS for kind in kinds.split())
+    given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
+    raise TypeError(f"guard takes an instance of one of {known}; not {given}")

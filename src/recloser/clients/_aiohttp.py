@@ -1,10 +1,10 @@
 """An aiohttp `ClientSession`. It returns at the headers, so every body is followed."""
 
 import asyncio
+import re
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from traceback import walk_tb
 from typing import Any
 
 import aiohttp
@@ -12,10 +12,22 @@ from aiohttp.http import HttpProcessingError
 
 from .._core.calling.timeouts import Deadline
 from .._core.outcomes import IGNORED, Outcome
-from ._request import Breaker, Errors, GuardedRequest
+from ._deadline import note_queued
+from ._errors import Errors
+from ._intercept import intercept, require
+from ._request import Breaker, GuardedRequest
+
+_OLDEST = (3, 10, 11)
+_RELEASES = f"aiohttp {'.'.join(map(str, _OLDEST))} or later"
 
 
-def adapt(_library: object, session: Any, breaker: Breaker) -> Callable[..., Any]:
+def adapt(session: Any, breaker: Breaker, _library: object) -> Any:
+    if tuple(map(int, re.findall(r"\d+", aiohttp.__version__)[:3])) < _OLDEST:
+        raise RuntimeError(f"guard needs {_RELEASES}, not {aiohttp.__version__}")
+    require(session, "_request _build_url", _RELEASES)
+    if _pool_waits() not in session.trace_configs:  # sessions may share the list
+        session.trace_configs.append(_pool_waits())
+
     def send(unguarded: Callable[..., Any], method: str, str_or_url: Any, **options: Any) -> Any:
         try:
             url = session._build_url(str_or_url)
@@ -26,16 +38,29 @@ def adapt(_library: object, session: Any, breaker: Breaker) -> Callable[..., Any
         guarded.prepare(session, options)
         return guarded.call_async()
 
-    return send
+    intercept(session, "_request", send)
+    return session
+
+
+@cache
+def _pool_waits() -> aiohttp.TraceConfig:
+    async def note(queued: bool, *_: object) -> None:
+        note_queued(queued)
+
+    config = aiohttp.TraceConfig()
+    config.on_connection_queued_start.append(partial(note, True))
+    config.on_connection_queued_end.append(partial(note, False))
+    config.freeze()
+    return config
 
 
 class _Request(GuardedRequest):
     errors = Errors(
         refusal=aiohttp.ClientConnectionError,
         timeout=aiohttp.ServerTimeoutError,
-        status=aiohttp.ClientResponseError,
         faults=(aiohttp.ClientError, HttpProcessingError),
     )
+    status_error = aiohttp.ClientResponseError
 
     _refused: Any = None
     _reading = False
@@ -43,15 +68,11 @@ class _Request(GuardedRequest):
     def prepare(self, session: Any, options: dict[str, Any]) -> None:
         asked = options.get("raise_for_status")
         self._check = session.raise_for_status if asked is None else asked
-        self.replayable = _in_memory(options.get("data")) and not options.get("upload_tracker")
+        self.repeatable &= _in_memory(options.get("data")) and not options.get("upload_tracker")
 
-    async def send_async(self) -> Any:
+    async def run_async(self) -> Any:
         self._refused = None
-        try:
-            return await (self.send(raise_for_status=self._vet) if self._check else self.send())
-        except BaseException as error:
-            self.deadline.queued = _was_queued(error)
-            raise
+        return await (self.send(raise_for_status=self._vet) if self._check else self.send())
 
     async def _vet(self, response: aiohttp.ClientResponse) -> None:
         """`raise_for_status`, but keeping the response, which aiohttp's error does not."""
@@ -141,15 +162,3 @@ def _in_memory(data: object) -> bool:
     if isinstance(data, list | tuple):
         return all(map(_in_memory, data))
     return isinstance(data, bytes | bytearray | memoryview | str | int | float | None)
-
-
-def _was_queued(error: BaseException | None) -> bool:
-    """Whether it ended a wait for the session's own pool, which has no error of its own."""
-    for _ in range(4):  # a timeout wraps the cancellation, and aiohttp wraps that
-        if error is None:
-            break
-        names = {frame.f_code.co_name for frame, _line in walk_tb(error.__traceback__)}
-        if "_wait_for_available_connection" in names:
-            return True
-        error = error.__cause__
-    return False

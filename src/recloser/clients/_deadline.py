@@ -1,34 +1,106 @@
-"""One attempt's `call_timeout`, where the sockets under a blocking client can find it."""
+"""One attempt's `call_timeout`, where the pools and sockets under a client can find it."""
 
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
-from .._core.calling.helper_thread import run_blocking
-from .._core.errors import CallTimeoutError
+from .._core.caller_thread import Task
+from .._core.calling.helper_thread import _may_risk_a_thread, run_blocking
+from .._core.errors import BreakerError, CallTimeoutError
 from .._core.gate import Gate
 from .._core.outcomes import IGNORED
 from .._core.permit import Permit
 
+T = TypeVar("T")
+
 _SLACK = 0.001  # so that a socket that waits out the deadline cannot wake just before it
+_QUEUED_SHARE = 0.1  # of its time, which a call must have lost in a pool to have an excuse
+
+_last_answers: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()
 
 
-class RequestDeadline:
+class CallDeadline:
     """The deadline of one attempt, in real time.
 
     Attributes:
-        queued: Whether the request is waiting for a connection from the client's own pool.
+        seconds: What the attempt has in all, or once it streams, for each wait.
+        refusal: Why it was given up before its time, if it was.
     """
 
+    refusal: BreakerError | None = None
+    _queued_since: float | None = None
+    _queued_for = 0.0
+    _for_each_wait = False
+
     def __init__(
-        self, gate: Gate, permit: Permit, dress: Callable[[CallTimeoutError], CallTimeoutError]
-    ):
-        self._gate, self._permit, self._dress = gate, permit, dress
-        seconds = permit.settings.call_timeout
-        self._due = None if seconds is None else time.monotonic() + seconds
-        self.queued = False
+        self,
+        gate: Gate,
+        permit: Permit,
+        seconds: float | None,
+        dress: Callable[[CallTimeoutError], CallTimeoutError],
+    ) -> None:
+        self.gate, self.permit, self.seconds, self._dress = gate, permit, seconds, dress
+        self._began = time.monotonic()
+
+    # The time
+
+    def left(self) -> float | None:
+        if self.seconds is None:
+            return None
+        return 0.0 if self.refusal else max(0.0, self._began + self.seconds - time.monotonic())
+
+    def shorten(self, own: float | None) -> float | None:
+        """The timeout for one wait: the client's own, or the time left if that is less."""
+        if self._for_each_wait:
+            self._began = time.monotonic()
+        if (left := self.left()) is None:
+            return own
+        if not left:
+            raise TimeoutError("call_timeout has run out")
+        return left + _SLACK if own is None else min(own, left + _SLACK)
+
+    def start_each_wait_afresh(self) -> None:
+        self._for_each_wait, self._queued_for = True, 0.0
+
+    def carry_on(self, earlier: "CallDeadline", spent: float) -> None:
+        """Be the second part of a call, whose first took `spent` seconds."""
+        self._began -= spent
+        self._queued_for = earlier._queued_for
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        outer = current.get()
+        current.set(self)
+        self.permit.enter()
+        try:
+            yield
+        finally:
+            self.permit.leave()
+            current.set(outer)
+
+    # Whose fault a timeout is
+
+    @property
+    def queued(self) -> bool:
+        """Whether the call is waiting for a connection from the client's own pool."""
+        return self._queued_since is not None
+
+    def note_queued(self, queued: bool) -> None:
+        if self._queued_since is not None:
+            self._queued_for += time.monotonic() - self._queued_since
+        self._queued_since = time.monotonic() if queued else None
+
+    def note_answer(self) -> None:
+        if self.gate.settings.call_timeout is not None:
+            _last_answers[self.gate] = time.monotonic()
 
     @property
     def error(self) -> type[CallTimeoutError]:
@@ -36,55 +108,98 @@ class RequestDeadline:
         return cast("type[CallTimeoutError]", self._expire)
 
     def _expire(self, *args: Any, **kwargs: Any) -> CallTimeoutError:
-        if self.queued:
-            self._permit.settle(IGNORED)  # the dependency was not asked
+        # In front of a frozen server every call queues too, so the excuse needs a sign of life.
+        squeezed = self._queued_for > _QUEUED_SHARE * (self.permit.settings.call_timeout or 0)
+        if self.queued or (squeezed and _last_answers.get(self.gate, 0) > self._began):
+            self.permit.settle(IGNORED)
         return self._dress(CallTimeoutError(*args, **kwargs))
 
-    def left(self) -> float | None:
-        return None if self._due is None else max(0.0, self._due - time.monotonic())
+    # Work that no socket's timeout can interrupt
 
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        outer = _current.get()
-        _current.set(self if self._due is not None else None)
-        self._permit.enter()
-        try:
-            yield
-        finally:
-            self._permit.leave()
-            _current.set(outer)
-
-    def on_helper(self, work: Callable[[], Any], discard: Callable[[Any], object]) -> Any:
-        """Do what no socket timeout can interrupt, on a thread that can be left behind."""
-        if _helping.get() is self:
-            return work()
+    def on_helper(self, work: Callable[[], T], discard: Callable[[T], object]) -> T:
+        """Do the whole attempt on a thread that can be left behind."""
         context = copy_context()
         context.run(_helping.set, self)
         return run_blocking(
-            self._gate, self._permit, work, discard=discard, context=context, error=self.error
+            self.gate, self.permit, work, discard=discard, context=context, error=self.error
         )
 
+    def connect(self, opening: Callable[[], Any]) -> Any:
+        """Open a connection on a thread that can be left behind, in the time that is left."""
+        if (left := self.shorten(None)) is None or _helping.get() is self:
+            return opening()
+        task, changed, abandoned = Task(opening), threading.Condition(), False
 
-_current: ContextVar[RequestDeadline | None] = ContextVar("recloser_limit", default=None)
-_helping: ContextVar[RequestDeadline | None] = ContextVar("recloser_helping", default=None)
+        def run() -> None:
+            _helping.set(self)
+            task.run()
+            with changed:
+                task.done = True
+                changed.notify()
+            if abandoned:
+                with suppress(Exception):
+                    task.outcome().close()
+                self.gate.reclaim(self.permit)
+
+        with changed:
+            self._start(threading.Thread(None, copy_context().run, "recloser-connect", (run,)))
+            try:
+                changed.wait_for(lambda: task.done, left)
+            finally:
+                if abandoned := not task.done:
+                    self.gate.abandon(self.permit)
+        if abandoned:
+            raise TimeoutError("call_timeout ran out while connecting")
+        return task.outcome()
+
+    def _start(self, thread: threading.Thread) -> None:
+        thread.daemon = True
+        if _may_risk_a_thread(self.gate):
+            with suppress(RuntimeError):
+                return thread.start()
+        self.refusal = self.gate.revoke(self.permit)
+        raise TimeoutError("there is no thread to connect on")
+
+
+current: ContextVar[CallDeadline | None] = ContextVar("recloser_deadline", default=None)
+_helping: ContextVar[CallDeadline | None] = ContextVar("recloser_helping", default=None)
+
+
+# For the hooks inside a client. Outside a guarded call they change nothing.
 
 
 def shorten(own: float | None) -> float | None:
-    """The timeout for one wait: the client's own, or the time left if that is less."""
-    if (deadline := _current.get()) is None or (left := deadline.left()) is None:
-        return own
-    if not left:
-        raise TimeoutError("call_timeout has run out")
-    return left + _SLACK if own is None else min(own, left + _SLACK)
+    return own if (deadline := current.get()) is None else deadline.shorten(own)
 
 
 def note_queued(queued: bool) -> None:
-    if (deadline := _current.get()) is not None:
-        deadline.queued = queued
+    if (deadline := current.get()) is not None:
+        deadline.note_queued(queued)
 
 
-def connect(open_socket: Callable[[], Any]) -> Any:
+def connect(opening: Callable[[], Any]) -> Any:
     """Open a connection in time. It begins with a name look-up, which takes no timeout."""
-    if (deadline := _current.get()) is None:
-        return open_socket()
-    return deadline.on_helper(open_socket, lambda late: late.close())
+    return opening() if (deadline := current.get()) is None else deadline.connect(opening)
+
+
+def wait_in_pool(get: Callable[..., T], block: bool = True, timeout: float | None = None) -> T:
+    """In place of the `get` of the queue that holds a pool's connections."""
+    if not block:
+        return get(block, timeout)
+    note_queued(True)
+    found = get(block, shorten(timeout))
+    note_queued(False)
+    return found
+
+
+def wait_on(sock: Any, deadline: CallDeadline | None, wait: Callable[..., T], *args: Any) -> T:
+    """Send or receive, with the socket's timeout shortened meanwhile."""
+    if deadline is None or deadline.seconds is None:
+        return wait(*args)
+    own = sock.gettimeout()
+    sock.settimeout(deadline.shorten(own))
+    try:
+        return wait(*args)
+    finally:
+        with suppress(OSError):  # it has been closed
+            sock.settimeout(own)

@@ -1,5 +1,6 @@
 """Our errors, as errors of a client's own kind too."""
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,6 +10,21 @@ Ours = TypeVar("Ours", bound=BreakerError)
 
 # What the clients' own constructors set. None of it is pickled: a request may hold anything.
 _THEIR_FIELDS = ("request", "_request", "response")
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A client library's kinds of error.
+
+    Attributes:
+        refusal: What a rejection also is. Its constructor is not run.
+        timeout: What a `CallTimeoutError` also is.
+        faults: Those that say something about the dependency.
+    """
+
+    refusal: type[Exception]
+    timeout: type[Exception]
+    faults: tuple[type[Exception], ...]
 
 
 def blend(error: Ours, theirs: type[Exception], request: object = None) -> Ours:

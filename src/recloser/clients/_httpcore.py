@@ -3,21 +3,44 @@
 from typing import Any
 
 from ._deadline import connect, note_queued, shorten
+from ._intercept import require
 
 _PIECE = 64 * 1024
 
 
-def pools_of(transport: object, depth: int = 3) -> list[Any]:
+def fit(client: Any, blocking: bool) -> None:
+    """Have the deadline end each wait on a client's sockets. Other requests are not affected."""
+    require(client, "_transport _mounts _transport_for_url", "httpx 0.28 and httpx2 2.18")
+    for transport in (client._transport, *client._mounts.values()):
+        for pool in _pools_of(transport):
+            _fit_pool(pool, blocking)
+
+
+def keeps_time(client: Any, url: object) -> bool:
+    """Whether a blocking request to this URL goes straight to a pool that `fit` has seen to."""
+    kind = type(transport := client._transport_for_url(url))
+    stock = kind.__name__ == "HTTPTransport" and kind.__module__.startswith("httpx")
+    return stock and bool(_pools_of(transport))
+
+
+def time_pool_wait(client: Any, request: Any, blocking: bool) -> None:
+    """Have the deadline hear when this request waits for the pool, and end that wait."""
+    if _pools_of(client._transport_for_url(request.url)):
+        timeouts = _Timeouts(request.extensions.get("timeout", client.timeout.as_dict()))
+        timeouts.blocking = blocking
+        request.extensions = {**request.extensions, "timeout": timeouts}
+
+
+def _pools_of(transport: object, depth: int = 3) -> list[Any]:
     """The pool of a stock transport, or those of the transports that a user's own one wraps."""
     if hasattr(pool := getattr(transport, "_pool", None), "_network_backend"):
         return [pool]
     parts = getattr(transport, "__dict__", {}).values() if depth else ()
     inner = [p for p in parts if hasattr(p, "handle_request") or hasattr(p, "handle_async_request")]
-    return [pool for part in inner for pool in pools_of(part, depth - 1)]
+    return [pool for part in inner for pool in _pools_of(part, depth - 1)]
 
 
-def fit(pool: Any, blocking: bool) -> None:
-    """Have the deadline end each wait on a pool's sockets. Other requests are not affected."""
+def _fit_pool(pool: Any, blocking: bool) -> None:
     if not isinstance(pool._network_backend, _Wrapper):
         pool._network_backend = (_Backend if blocking else _AsyncBackend)(pool._network_backend)
         for connection in pool.connections:
@@ -25,7 +48,7 @@ def fit(pool: Any, blocking: bool) -> None:
                 connection.close()
 
 
-class Timeouts(dict[str, float | None]):
+class _Timeouts(dict[str, float | None]):
     """A request's own timeouts. Which one httpcore asks for shows what it is about to wait on."""
 
     blocking = False

@@ -1,19 +1,20 @@
 """httpx and httpx2, blocking and async. They have the same names, but share no classes."""
 
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from ._httpcore import Timeouts, fit, pools_of
-from ._request import Breaker, Errors, GuardedRequest
+from ._errors import Errors
+from ._httpcore import fit, keeps_time, time_pool_wait
+from ._httpx_body import follow_body
+from ._intercept import intercept
+from ._request import Breaker, GuardedRequest
 
 
-def adapt(httpx: Any, client: Any, breaker: Breaker) -> Callable[..., Any]:
+def adapt(client: Any, breaker: Breaker, httpx: Any) -> Any:
     blocking = isinstance(client, httpx.Client)
-    for transport in (client._transport, *client._mounts.values()):
-        for pool in pools_of(transport):
-            fit(pool, blocking)
+    fit(client, blocking)
 
     def send(unguarded: Callable[..., Any], request: Any, **options: Any) -> Any:
         work = partial(unguarded, request, **options)
@@ -21,85 +22,29 @@ def adapt(httpx: Any, client: Any, breaker: Breaker) -> Callable[..., Any]:
         guarded.prepare(httpx, client, request, blocking)
         return guarded.call() if blocking else guarded.call_async()
 
-    return send
+    intercept(client, "send", send)
+    return client
 
 
 @cache
 def _errors(httpx: Any) -> Errors:
-    return Errors(
-        refusal=httpx.ConnectError,
-        timeout=httpx.ReadTimeout,
-        status=httpx.HTTPStatusError,
-        faults=(httpx.HTTPError, ssl.SSLError),
-    )
+    return Errors(httpx.ConnectError, httpx.ReadTimeout, faults=(httpx.HTTPError, ssl.SSLError))
 
 
 class _Request(GuardedRequest):
     def prepare(self, httpx: Any, client: Any, request: Any, blocking: bool) -> None:
-        self.httpx, self.errors, self.request = httpx, _errors(httpx), request
-        self.replayable, self.blocking = isinstance(request.stream, httpx.ByteStream), blocking
-        self.transport = client._transport_for_url(request.url)
-        if self.gate.settings.call_timeout is not None and pools_of(self.transport):
-            timeouts = Timeouts(request.extensions.get("timeout", client.timeout.as_dict()))
-            timeouts.blocking = blocking
-            request.extensions = {**request.extensions, "timeout": timeouts}
+        self.errors, self.status_error = _errors(httpx), httpx.HTTPStatusError
+        self.client, self.request, self.blocking = client, request, blocking
+        self.repeatable &= isinstance(request.stream, httpx.ByteStream)
+        if self.gate.settings.call_timeout is not None:
+            time_pool_wait(client, request, blocking)
 
     def sockets_keep_time(self) -> bool:
-        return type(self.transport) is self.httpx.HTTPTransport and bool(pools_of(self.transport))
+        return keeps_time(self.client, self.request.url)
 
-    async def discard_async(self, response: Any) -> None:
-        await response.aclose()
+    async def discard_async(self, result: Any) -> None:
+        await result.aclose()
 
     def follow(self, response: Any) -> Any:
-        if response.is_closed:
-            self.finish()
-        elif not self.permit.done:
-            self.permit.answered()
-            response.stream = _body_kind(self.httpx, self.blocking)(response.stream, self)
-            self.permit.tie_to(response.stream)
+        follow_body(response, self, self.blocking)
         return response
-
-
-@cache
-def _body_kind(httpx: Any, blocking: bool) -> type:
-    theirs = httpx.SyncByteStream if blocking else httpx.AsyncByteStream
-    return type("GuardedStream", (_Body, theirs), {})
-
-
-class _Body:
-    """The stream of a response, which tells its request how it ends."""
-
-    def __init__(self, stream: Any, guarded: GuardedRequest) -> None:
-        self._stream, self._guarded = stream, guarded
-
-    @property
-    def elapsed(self) -> Any:
-        return self._stream.elapsed  # httpx2 keeps it here
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            yield from self._stream
-        except BaseException as error:
-            self._guarded.broke(error)
-            raise
-        self._guarded.finish()
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks = aiter(self._stream)
-        try:
-            async for chunk in chunks:
-                yield chunk
-        except BaseException as error:
-            self._guarded.broke(error)
-            if hasattr(chunks, "aclose"):
-                await chunks.aclose()
-            raise
-        self._guarded.finish()
-
-    def close(self) -> None:
-        self._guarded.closed()
-        self._stream.close()
-
-    async def aclose(self) -> None:
-        self._guarded.closed()
-        await self._stream.aclose()

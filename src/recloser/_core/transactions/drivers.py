@@ -17,10 +17,14 @@ def cut(connection: Any) -> None:
             connection.interrupt()
             return
         _cancel(connection)
-        owner = getattr(connection, "_sock", None) or getattr(connection, "_usock", connection)
-        with socket.socket(fileno=socket.dup(number := owner.fileno())) as duplicate:
-            if owner.fileno() == number:  # else it closed meanwhile, and this is another's socket
-                duplicate.shutdown(socket.SHUT_RDWR)
+        shut_down(getattr(connection, "_sock", None) or getattr(connection, "_usock", connection))
+
+
+def shut_down(owner: Any) -> None:
+    """End every wait on the socket that `owner.fileno()` names, if it is still open."""
+    with suppress(Exception), socket.socket(fileno=socket.dup(number := owner.fileno())) as copy:
+        if owner.fileno() == number:  # else it closed meanwhile, and this is another's socket
+            copy.shutdown(socket.SHUT_RDWR)
 
 
 def _cancel(connection: Any) -> None:

@@ -1,0 +1,85 @@
+"""Doing something at a deadline, on behalf of a thread that is blocked until it is done."""
+
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from .._core.log import log
+
+
+class Alarm:
+    """Runs `action` on another thread after `seconds`, unless it is cancelled first."""
+
+    def __init__(self, seconds: float, action: Callable[[], object]) -> None:
+        self._action: Callable[[], object] | None = action
+        self._ringing, self._rang = threading.Lock(), False
+        self._timer = _timers.get(os.getpid()) or _start_timer()
+        self._timer.add(self, time.monotonic() + seconds)
+
+    def cancel(self) -> bool:
+        """Whether that was in time. Either way the action is not running, and never will be."""
+        self._timer.pending.pop(self, None)
+        with self._ringing:
+            self._action = None
+            return not self._rang
+
+    def ring(self) -> None:
+        with self._ringing:
+            if self._action is not None:
+                self._rang = True
+                try:
+                    self._action()
+                except Exception:
+                    log.exception("Could not end a call at its deadline")
+
+
+class _Timer:
+    """One thread for all of a process's alarms. It takes no lock: a finalizer may set one."""
+
+    def __init__(self) -> None:
+        self.pending: dict[Alarm, float] = {}
+        self._sooner: queue.SimpleQueue[float] = queue.SimpleQueue()
+        self._wakes_at = math.inf
+
+    def add(self, alarm: Alarm, due: float) -> None:
+        self.pending[alarm] = due
+        if due < self._wakes_at:
+            self._sooner.put(due)
+
+    def run(self) -> None:
+        while True:
+            if (wait := self._wakes_at - time.monotonic()) <= 0:
+                self._ring_those_due()
+                continue
+            with suppress(queue.Empty):
+                due = self._sooner.get(timeout=min(wait, 3600))
+                self._wakes_at = min(self._wakes_at, due)
+
+    def _ring_those_due(self) -> None:
+        self._wakes_at = soonest = math.inf  # so that one that is added meanwhile says so
+        for alarm, due in self.pending.copy().items():
+            if due > time.monotonic():
+                soonest = min(soonest, due)
+            elif self.pending.pop(alarm, None) is not None:
+                try:  # apart, because in an outage many fall due at once, and each may wait
+                    threading.Thread(target=alarm.ring, name="recloser-alarm", daemon=True).start()
+                except RuntimeError:
+                    alarm.ring()
+        self._wakes_at = soonest
+
+
+_timers: dict[int, _Timer] = {}  # by process, since uWSGI forks without running Python's hooks
+
+
+def _start_timer() -> _Timer:
+    if (timer := _timers.setdefault(os.getpid(), new := _Timer())) is new:
+        try:
+            threading.Thread(target=timer.run, name="recloser-timer", daemon=True).start()
+        except BaseException:
+            del _timers[os.getpid()]
+            raise
+    return timer

@@ -1,0 +1,82 @@
+"""Following the body of an httpx or httpx2 response to its end."""
+
+import sys
+from collections.abc import AsyncIterator, Iterator
+from functools import cache
+from typing import Any
+
+from ._operation import Operation
+
+
+def follow_body(response: Any, operation: Operation, blocking: bool) -> None:
+    if response.is_closed:
+        operation.finish()
+    elif not operation.permit.done:
+        httpx = next(
+            sys.modules[kind.__module__.partition(".")[0]]
+            for kind in type(response).__mro__
+            if kind.__module__.startswith("httpx")
+        )
+        response.stream = _body_kind(httpx, blocking)(response.stream, operation)
+        operation.streams(response.stream)
+
+
+def operation_of(response: Any) -> Operation | None:
+    return getattr(getattr(response, "stream", None), "_recloser_operation", None)
+
+
+@cache
+def _body_kind(httpx: Any, blocking: bool) -> type:
+    theirs = httpx.SyncByteStream if blocking else httpx.AsyncByteStream
+    return type("GuardedStream", (_Body, theirs), {})
+
+
+class _Body:
+    """The stream of a response, which tells its operation how it ends."""
+
+    def __init__(self, stream: Any, operation: Operation) -> None:
+        self._stream, self._recloser_operation = stream, operation
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)  # httpx2 and the SDKs keep things of their own there
+
+    def __iter__(self) -> Iterator[bytes]:
+        operation, chunks = self._recloser_operation, iter(self._stream)
+        try:
+            while True:
+                with operation.deadline.in_force():
+                    chunk = next(chunks, None)
+                if chunk is None:
+                    break
+                yield chunk
+        except BaseException as error:
+            try:
+                operation.fail(error)
+            finally:
+                if hasattr(chunks, "close"):
+                    chunks.close()
+        operation.finish()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        operation, chunks = self._recloser_operation, aiter(self._stream)
+        try:
+            while True:
+                with operation.next_wait():
+                    chunk = await anext(chunks, None)
+                if chunk is None:
+                    break
+                yield chunk
+        except BaseException as error:
+            operation.broke(error)
+            if hasattr(chunks, "aclose"):
+                await chunks.aclose()
+            raise
+        operation.finish()
+
+    def close(self) -> None:
+        self._recloser_operation.closed()
+        self._stream.close()
+
+    async def aclose(self) -> None:
+        self._recloser_operation.closed()
+        await self._stream.aclose()

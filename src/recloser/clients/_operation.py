@@ -1,0 +1,224 @@
+"""One operation of a client as one call through a breaker, whatever its protocol."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+from .._core.calling.retry import repeat, repeat_async
+from .._core.calling.timeouts import Deadline
+from .._core.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
+from .._core.gate import Gate
+from .._core.known_errors import NOT_ASKED, meaning_of
+from .._core.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result
+from .._core.permit import Permit
+from ._deadline import CallDeadline
+from ._errors import Errors, blend
+
+
+class Operation:
+    """Admits `send`, runs it under a deadline, and judges how it ends.
+
+    A blocking `send` stays on its caller's thread, so it is up to the client's adapter to have
+    each wait obey the deadline. An async one is cancelled.
+
+    Attributes:
+        repeatable: Whether it is known to do no harm if it is done twice.
+        refusable: False for the rest of something that has begun, such as a transaction.
+        interruptible: False if the caller must learn how it ends. It is then only counted late.
+        cancellable: False if its adapter has a better way to end it than cancelling its task.
+        patience: The seconds for which it is meant to block, which it gets on top of its time.
+        request: The client's own request, for our errors to carry as the client's do.
+        permit: The permit of the latest attempt.
+        deadline: That attempt's deadline.
+    """
+
+    errors: Errors
+    repeatable = False
+    refusable = interruptible = cancellable = True
+    patience = 0.0
+    request: Any = None
+    permit: Permit
+    deadline: CallDeadline
+    _result: Any = None  # of the latest attempt, until the caller has it
+
+    def __init__(self, gate: Gate, send: Callable[..., Any]) -> None:
+        self.gate, self.send = gate, send
+
+    # What an adapter may say about its client
+
+    def run(self) -> Any:
+        return self.send()
+
+    async def run_async(self) -> Any:
+        return await self.send()
+
+    def conclude(self, result: Any) -> Any:
+        """Give the caller's result. Settle the call, or see that the end of its stream will."""
+        self.settle(judge_result(self.permit.settings, result), result)
+        return result
+
+    def discard(self, result: Any) -> None:
+        """Free a result that the caller will not get."""
+
+    async def discard_async(self, result: Any) -> None:
+        self.discard(result)
+
+    def is_fault(self, error: BaseException) -> bool:
+        return isinstance(error, (*self.errors.faults, ConnectionError, TimeoutError))
+
+    def judge_error(self, error: BaseException) -> Outcome:
+        if (outcome := self._outcome_if_asked(error)) is IGNORED:
+            return IGNORED
+        # An error from the caller's own hook or argument counts only if `fail_on` asks for it.
+        return (
+            outcome if self.is_fault(error) or "fail_on" in self.permit.settings.given else IGNORED
+        )
+
+    def _outcome_if_asked(self, error: BaseException) -> Outcome:
+        not_asked = meaning_of(error) is NOT_ASKED
+        return IGNORED if not_asked else judge_error(self.permit.settings, error)
+
+    # Ending
+
+    def settle(self, outcome: Outcome, cause: object = None) -> None:
+        if outcome is SUCCESS and not self.permit.done:
+            self.deadline.note_answer()
+        self.permit.settle(outcome, cause)
+
+    def finish(self) -> None:
+        """The stream has ended, or the caller has had as much of it as it wants."""
+        self.settle(SUCCESS)
+
+    def broke(self, error: BaseException) -> None:
+        if isinstance(error, GeneratorExit):
+            self.finish()
+        elif not self.permit.done:
+            self.settle(self.judge_error(error), error)
+
+    def closed(self) -> None:
+        """The caller has closed the stream, perhaps because it was made to give up."""
+        cause = sys.exception()
+        cancelled = not isinstance(cause, Exception | GeneratorExit | None)
+        self.settle(IGNORED if cancelled or isinstance(cause, TimeoutError) else SUCCESS)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """Count an error and raise it, or ours if the deadline brought it about."""
+        permit, deadline = self.permit, self.deadline
+        refusal = (
+            error if permit.done and isinstance(error, BulkheadFullError) else deadline.refusal
+        )
+        if isinstance(error, Exception) and refusal:  # it could get no helper thread
+            raise blend(refusal, self.errors.refusal, self.request) from None
+        told = permit.done and isinstance(error, CallTimeoutError)
+        if deadline.left() == 0 and isinstance(error, Exception) and not told:
+            raise permit.timed_out(deadline.error) from error
+        self.broke(error)
+        try:
+            raise error
+        finally:
+            del error, refusal  # its traceback leads back here
+
+    def count_apart(self, error: BaseException) -> None:
+        """Count the error of something that was never admitted, such as a wait for a message."""
+        self._begin(self.gate.admit(refusable=False))
+        self.broke(error)
+
+    # Streaming
+
+    def streams(self, holder: object) -> None:
+        """Go on at the reader's pace, until the stream ends or `holder` is collected."""
+        self.permit.answered()
+        self.permit.tie_to(holder)
+        self.deadline.start_each_wait_afresh()
+
+    def next_wait(self) -> Deadline:
+        """Cancels one async wait for a stream, if that takes too long."""
+        return Deadline(self.gate, self.permit, self.deadline.seconds, self.deadline.error)
+
+    # Calling
+
+    def admit(self) -> Permit:
+        return self.gate.admit(self.interruptible, refusable=self.refusable)
+
+    async def admit_async(self) -> Permit:
+        return await self.gate.admit_async(self.interruptible) if self.refusable else self.admit()
+
+    def call(self) -> Any:
+        with self._in_their_terms():
+            permit = self.admit()
+        try:
+            if permit.settings.retry and self.repeatable:
+                return repeat(self.gate, permit, lambda each, _: self._attempt(each), None)
+            return self._attempt(permit)
+        except BaseException:
+            permit.done = True
+            if self._result is not None:
+                self.discard(self._take_result())
+            raise
+        finally:
+            self._result = None
+
+    async def call_async(self) -> Any:
+        with self._in_their_terms():
+            permit = await self.admit_async()
+        try:
+            if permit.settings.retry and self.repeatable:
+                return await repeat_async(
+                    self.gate, permit, lambda each, _: self._attempt_async(each), None
+                )
+            return await self._attempt_async(permit)
+        except BaseException:
+            if self._result is not None:
+                await self.discard_async(self._take_result())
+            raise
+        finally:
+            self._result = None
+
+    def _take_result(self) -> Any:
+        result, self._result = self._result, None
+        return result
+
+    def _attempt(self, permit: Permit) -> Any:
+        deadline = self._begin(permit)
+        try:
+            if self._result is not None:
+                self.discard(self._take_result())
+            with deadline.in_force():
+                self._result = self.run()
+            self._result = self.conclude(self._result)
+        except BaseException as error:
+            self.fail(error)
+        return self._result
+
+    async def _attempt_async(self, permit: Permit) -> Any:
+        deadline = self._begin(permit)
+        seconds = deadline.seconds if self.cancellable else None
+        try:
+            if self._result is not None:
+                await self.discard_async(self._take_result())
+            with Deadline(self.gate, permit, seconds, deadline.error), deadline.in_force():
+                self._result = await self.run_async()
+            self._result = self.conclude(self._result)
+        except BaseException as error:
+            self.fail(error)
+        return self._result
+
+    def _begin(self, permit: Permit) -> CallDeadline:
+        if self.patience:
+            permit.be_patient()
+        limit = permit.settings.call_timeout
+        timed = self.interruptible and self.patience < math.inf
+        seconds = limit + self.patience if limit is not None and timed else None
+        dress = partial(blend, theirs=self.errors.timeout, request=self.request)
+        self.permit, self.deadline = permit, CallDeadline(self.gate, permit, seconds, dress)
+        return self.deadline
+
+    @contextmanager
+    def _in_their_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except REJECTIONS as error:
+            raise blend(error, self.errors.refusal, self.request) from None
