@@ -118,6 +118,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wait()
         self.reply(200, headers)
 
+    def slow(self, headers):
+        self.server.over.wait(0.3)
+        self.reply(200, headers)
+
     def stall(self, headers):
         self.head(200, {**headers, "Content-Length": 5})
         self.wfile.write(b"he")

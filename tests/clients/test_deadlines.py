@@ -3,6 +3,7 @@ import select
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -214,3 +215,23 @@ async def test_the_deadline_holds_on_asyncio_and_trio(library, server):
         with pytest.raises(CallTimeoutError):
             await client.get(f"{server.url}/drip")
     assert counted(breaker) == {"success": 1, "failure": 1}
+
+
+def all_at_once(http, url, count):
+    """How each of `count` requests ends."""
+
+    async def gather():
+        requests = [http.fetch("GET", url) for _ in range(count)]
+        return await asyncio.gather(*requests, return_exceptions=True)
+
+    if http.is_async:
+        return http.run(gather())
+    with ThreadPoolExecutor(count) as threads:
+        return [each.exception() for each in [threads.submit(http.get, url) for _ in range(count)]]
+
+
+def test_a_queue_for_one_connection_to_a_healthy_server_is_no_failure(http, guarded, server):
+    breaker = guarded({"pool": 1}, call_timeout=0.75)
+    endings = all_at_once(http, f"{server.url}/slow", 20)
+    assert sum(isinstance(each, CallTimeoutError) for each in endings) >= 18
+    assert counted(breaker).keys() == {"success", "ignored"}

@@ -129,6 +129,17 @@ def grpc_code(error: Any) -> Codes:
     yield error.code().name
 
 
+def grpc_details(error: Any) -> Codes:
+    """Details, which is all that tells the client's own errors from the server's."""
+    yield error.details()
+
+
+def llm_code(error: Any) -> Codes:
+    """Type or code, which is all that an error inside a stream has."""
+    body = error.body.get("error") or error.body
+    yield from (body.get("type"), body.get("code"))
+
+
 def aws_code(error: Any) -> Codes:
     """Code, also as `Operation:Code`, and the reasons why a transaction was cancelled."""
     yield (name := error.response["Error"]["Code"])

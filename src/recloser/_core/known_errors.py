@@ -152,6 +152,8 @@ TABLE = (
     Row(ANSWERED, "pymongo, gridfs", "DuplicateKeyError, CollectionInvalid, NoFile, FileExists"),
 
     # gRPC
+    Row(NOT_ASKED, "grpc", "RpcError", read.grpc_details,
+        "Exception serializing request!, Exception iterating requests!"),
     Row(ANSWERED, "grpc", "RpcError", read.grpc_code,
         "INVALID_ARGUMENT, NOT_FOUND, ALREADY_EXISTS, PERMISSION_DENIED, UNAUTHENTICATED, "
         "FAILED_PRECONDITION, ABORTED, OUT_OF_RANGE"),
@@ -167,6 +169,10 @@ TABLE = (
         "EC2ThrottledException, RequestTimeout*, PriorRequestNotComplete, "
         "DescribeStream:LimitExceededException, ListShards:LimitExceededException"),
     Row(NOT_ASKED, "botocore", "ParamValidationError"),
+    Row(ANSWERED, "botocore", "EventStreamError", read.aws_code,
+        "validationException, ValidationException, accessDeniedException, "
+        "resourceNotFoundException, ResourceNotFoundException, BadRequestException"),
+    Row(IN_TROUBLE, "botocore", "EventStreamError"),
 
     # Other SDKs
     Row(ANSWERED, "stripe", "StripeError", read.stripe_code, "lock_timeout"),  # one object's 429
@@ -189,6 +195,11 @@ TABLE = (
 
     TROUBLED_STATUSES,
     Row(ANSWERED, "", "", read.http_status, "3*, 4*"),
+
+    # An error inside a 200 stream is trouble, unless it blames the request.
+    Row(ANSWERED, "openai, anthropic", "APIError", read.llm_code,
+        "invalid_*, authentication_error, permission_error, billing_error, not_found_error, "
+        "request_too_large, context_length_exceeded, content_filter, content_policy_violation"),
 
     # Answers whose class has no status. They are here so that `fail_on` can name them.
     Row(ANSWERED, "stripe", "CardError, InvalidRequestError, IdempotencyError"),

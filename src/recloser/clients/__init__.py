@@ -13,12 +13,25 @@ Client = TypeVar("Client")
 
 # A library's module, its clients, and our adapter. These can have a breaker for each host.
 _HTTP_CLIENTS = (
-    ("httpx", "Client AsyncClient", "._httpx"),
-    ("httpx2", "Client AsyncClient", "._httpx"),
-    ("requests", "Session", "._requests"),
-    ("aiohttp", "ClientSession", "._aiohttp"),
+    ("httpx", "Client AsyncClient", "._http.httpx"),
+    ("httpx2", "Client AsyncClient", "._http.httpx"),
+    ("requests", "Session", "._http.requests"),
+    ("aiohttp", "ClientSession", "._http.aiohttp"),
 )
-_CLIENTS = (*_HTTP_CLIENTS,)
+_CLIENTS = (
+    *_HTTP_CLIENTS,
+    ("sqlalchemy", "Engine", "._sql.engine"),
+    ("sqlalchemy.ext.asyncio", "AsyncEngine", "._sql.engine"),
+    ("redis", "Redis", "._redis.client"),
+    ("redis.asyncio", "Redis", "._redis.client"),
+    ("botocore.client", "BaseClient", "._botocore"),
+    ("grpc", "Channel", "._grpc.blocking"),
+    ("grpc.aio", "Channel", "._grpc.aio"),
+    ("openai", "OpenAI AsyncOpenAI", "._llm"),
+    ("anthropic", "Anthropic AsyncAnthropic", "._llm"),
+    ("anthropic", "AnthropicBedrock AsyncAnthropicBedrock", "._llm"),
+    ("anthropic", "AnthropicVertex AsyncAnthropicVertex", "._llm"),
+)
 
 
 def guard(client: Client, breaker: CircuitBreaker | Family) -> Client:

@@ -79,7 +79,7 @@ def _start_timer() -> _Timer:
     if (timer := _timers.setdefault(os.getpid(), new := _Timer())) is new:
         try:
             threading.Thread(target=timer.run, name="recloser-timer", daemon=True).start()
-        except BaseException:
+        except RuntimeError:  # a call without a deadline is better than no call
             del _timers[os.getpid()]
-            raise
+            log.exception("Could not start the thread that ends calls at their deadlines")
     return timer

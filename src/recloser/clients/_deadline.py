@@ -79,11 +79,9 @@ class CallDeadline:
     def in_force(self) -> Iterator[None]:
         outer = current.get()
         current.set(self)
-        self.permit.enter()
         try:
             yield
         finally:
-            self.permit.leave()
             current.set(outer)
 
     # Whose fault a timeout is

@@ -9,7 +9,7 @@ from .._core.errors import BreakerError
 Ours = TypeVar("Ours", bound=BreakerError)
 
 # What the clients' own constructors set. None of it is pickled: a request may hold anything.
-_THEIR_FIELDS = ("request", "_request", "response")
+_THEIR_FIELDS = ("request", "_request", "response", "body", "type")
 
 
 @dataclass(frozen=True)
@@ -47,5 +47,5 @@ def _kind(ours: type, theirs: type) -> type:
         return _revive, (ours, theirs, fields)
 
     blanks = {name: None for name in _THEIR_FIELDS if not hasattr(theirs, name)}
-    members = {**blanks, "__reduce__": reduce, "__module__": __package__}
+    members = {**blanks, "__reduce__": reduce, "__module__": __package__, "message": property(str)}
     return type(ours.__name__, (ours, theirs), members)

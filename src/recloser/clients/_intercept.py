@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any
+
+from .._core.error_readers import class_of
 
 Method = Callable[..., Any]
 
@@ -37,6 +39,25 @@ def _from_class(owner: object, name: str) -> Any:
     raise AttributeError(name)
 
 
+class Mixin:
+    """For short-lived things, which `intercept` would put in a cycle that delays their clean-up."""
+
+    def _unguarded(self, name: str, /, *args: Any, **kwargs: Any) -> Method:
+        return partial(getattr(super(), name), *args, **kwargs)
+
+
+def mix_in(mixin: type, thing: Any, **attributes: object) -> Any:
+    theirs: type = type(thing)
+    thing.__class__ = _subclass(mixin, theirs)
+    vars(thing).update(attributes)
+    return thing
+
+
+@cache
+def _subclass(mixin: type, theirs: type) -> type:
+    return type(theirs.__name__, (mixin, theirs), {"__module__": theirs.__module__})
+
+
 def require(owner: object, names: str, releases: str) -> None:
     """Fail now, and not in an outage, if a library lacks the private parts that we rely on."""
     for name in names.split():
@@ -44,6 +65,6 @@ def require(owner: object, names: str, releases: str) -> None:
             attrgetter(name)(owner)
         except AttributeError:
             raise RuntimeError(
-                f"guard needs {type(owner).__name__}.{name}, which this release does not have; "
+                f"guard needs {class_of(owner).__name__}.{name}, which this release does not have; "
                 f"it works with {releases}"
             ) from None

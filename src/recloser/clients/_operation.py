@@ -128,10 +128,16 @@ class Operation:
 
     # Streaming
 
+    def judge_opening(self, result: object) -> None:
+        """`fail_if` has its say on a stream at once. Otherwise the end decides."""
+        if (outcome := judge_result(self.permit.settings, result)) is not SUCCESS:
+            self.settle(outcome, result)
+
     def streams(self, holder: object) -> None:
         """Go on at the reader's pace, until the stream ends or `holder` is collected."""
-        self.permit.answered()
-        self.permit.tie_to(holder)
+        if not self.permit.done:
+            self.permit.answered()
+            self.permit.tie_to(holder)
         self.deadline.start_each_wait_afresh()
 
     def next_wait(self) -> Deadline:
@@ -186,7 +192,7 @@ class Operation:
         try:
             if self._result is not None:
                 self.discard(self._take_result())
-            with deadline.in_force():
+            with self._inside():
                 self._result = self.run()
             self._result = self.conclude(self._result)
         except BaseException as error:
@@ -199,7 +205,7 @@ class Operation:
         try:
             if self._result is not None:
                 await self.discard_async(self._take_result())
-            with Deadline(self.gate, permit, seconds, deadline.error), deadline.in_force():
+            with Deadline(self.gate, permit, seconds, deadline.error), self._inside():
                 self._result = await self.run_async()
             self._result = self.conclude(self._result)
         except BaseException as error:
@@ -215,6 +221,15 @@ class Operation:
         dress = partial(blend, theirs=self.errors.timeout, request=self.request)
         self.permit, self.deadline = permit, CallDeadline(self.gate, permit, seconds, dress)
         return self.deadline
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self.permit.enter()
+        try:
+            with self.deadline.in_force():
+                yield
+        finally:
+            self.permit.leave()
 
     @contextmanager
     def _in_their_terms(self) -> Iterator[None]:

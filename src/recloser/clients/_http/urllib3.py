@@ -6,10 +6,10 @@ from typing import Any
 
 from urllib3 import Timeout
 
-from .._core.transactions.drivers import shut_down
-from ._alarm import Alarm
-from ._deadline import CallDeadline, connect, current, note_queued, shorten, wait_on
-from ._intercept import Method, intercept
+from ..._core.transactions.drivers import shut_down
+from .._alarm import Alarm
+from .._deadline import CallDeadline, connect, current, note_queued, shorten, wait_on
+from .._intercept import Method, intercept
 
 
 def fit_found_pool(find: Method, *args: Any, **kwargs: Any) -> Any:

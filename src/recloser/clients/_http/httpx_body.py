@@ -5,20 +5,22 @@ from collections.abc import AsyncIterator, Iterator
 from functools import cache
 from typing import Any
 
-from ._operation import Operation
+from ..._core.error_readers import class_of, lineage
+from .._operation import Operation
 
 
 def follow_body(response: Any, operation: Operation, blocking: bool) -> None:
     if response.is_closed:
         operation.finish()
     elif not operation.permit.done:
-        httpx = next(
-            sys.modules[kind.__module__.partition(".")[0]]
-            for kind in type(response).__mro__
-            if kind.__module__.startswith("httpx")
-        )
-        response.stream = _body_kind(httpx, blocking)(response.stream, operation)
+        response.stream = _body_kind(httpx_of(response), blocking)(response.stream, operation)
         operation.streams(response.stream)
+
+
+def httpx_of(thing: object) -> Any:
+    """httpx or httpx2, whichever this is from."""
+    libraries = {library for library, _name in lineage(class_of(thing))}
+    return sys.modules["httpx2" if "httpx2" in libraries else "httpx"]
 
 
 def operation_of(response: Any) -> Operation | None:

@@ -2,12 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from urllib3.exceptions import ProtocolError
 
-from ._operation import Operation
+from .._operation import Operation
 
 # Gives the error that the client will make of one of urllib3's, which is what `fail_on` names.
 Translation = Callable[[BaseException], BaseException]
@@ -27,15 +27,16 @@ class _Body:
 
     def __init__(self, raw: Any, operation: Operation, as_raised: Translation) -> None:
         # Weakly, so that a dropped response gives back its permit and its socket at once.
-        self._raw, self._kind = weakref.proxy(raw), type(raw)
+        self._raw: Callable[[], Any] = weakref.ref(raw)
+        self._kind = type(raw)
         self._operation, self._as_raised = operation, as_raised
         self._reading = False
 
     @contextmanager
     def read(self) -> Iterator[None]:
-        self._reading = True
+        self._reading, raw = True, self._raw()
         try:
-            with self._kind._error_catcher(self._raw):
+            with self._kind._error_catcher(raw):
                 yield
         except BaseException as error:
             if self._operation.deadline.left() == 0:
@@ -44,14 +45,14 @@ class _Body:
             raise
         finally:
             self._reading = False
-        if not self._raw.isclosed():
+        if not raw.isclosed():
             return
-        if getattr(self._raw._original_response, "length", 0):  # not every client has it checked
+        if getattr(raw._original_response, "length", 0):  # not every client has it checked
             self._operation.broke(self._as_raised(ProtocolError("the body was cut short")))
         self._operation.finish()
 
     def release(self) -> None:
         if not self._reading:
             self._operation.closed()
-        with suppress(ReferenceError):
-            self._kind.release_conn(self._raw)
+        if (raw := self._raw()) is not None:
+            self._kind.release_conn(raw)

@@ -9,12 +9,12 @@ from requests import PreparedRequest, Session, exceptions
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPDigestAuth
 
-from .._core.error_readers import lineage
-from ._errors import Errors
-from ._intercept import Method, intercept
-from ._request import Breaker, GuardedRequest
-from ._urllib3 import fit_found_pool
-from ._urllib3_body import follow_body
+from ..._core.error_readers import lineage
+from .._errors import Errors
+from .._intercept import Method, intercept
+from .request import Breaker, GuardedRequest
+from .urllib3 import fit_found_pool
+from .urllib3_body import follow_body
 
 _FIND_POOL = "get_connection_with_tls_context"
 
@@ -23,7 +23,8 @@ _sending: ContextVar[Session | None] = ContextVar("recloser_sending", default=No
 
 
 def adapt(session: Any, breaker: Breaker, _library: object) -> Any:
-    if ("requests_cache", "CacheMixin") in lineage(kind := type(session)):
+    kind: type = type(session)
+    if ("requests_cache", "CacheMixin") in lineage(kind):
         session.__class__ = _guarded_below_cache(kind)
     else:
         intercept(session, "send", partial(_send, session, breaker))

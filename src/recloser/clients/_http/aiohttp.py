@@ -10,12 +10,12 @@ from typing import Any
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
-from .._core.calling.timeouts import Deadline
-from .._core.outcomes import IGNORED, Outcome
-from ._deadline import note_queued
-from ._errors import Errors
-from ._intercept import intercept, require
-from ._request import Breaker, GuardedRequest
+from ..._core.calling.timeouts import Deadline
+from ..._core.outcomes import IGNORED, Outcome
+from .._deadline import note_queued
+from .._errors import Errors
+from .._intercept import intercept, require
+from .request import Breaker, GuardedRequest
 
 _OLDEST = (3, 10, 11)
 _RELEASES = f"aiohttp {'.'.join(map(str, _OLDEST))} or later"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ._deadline import connect, note_queued, shorten
-from ._intercept import require
+from .._deadline import connect, note_queued, shorten
+from .._intercept import require
 
 _PIECE = 64 * 1024
 

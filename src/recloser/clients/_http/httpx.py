@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from ._errors import Errors
-from ._httpcore import fit, keeps_time, time_pool_wait
-from ._httpx_body import follow_body
-from ._intercept import intercept
-from ._request import Breaker, GuardedRequest
+from .._errors import Errors
+from .._intercept import intercept
+from .httpcore import fit, keeps_time, time_pool_wait
+from .httpx_body import follow_body
+from .request import Breaker, GuardedRequest
 
 
 def adapt(client: Any, breaker: Breaker, httpx: Any) -> Any:

@@ -1,0 +1,249 @@
+"""A channel of `grpc.aio`. It is wrapped, since it takes interceptors only when it is made."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator, Callable, Generator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+from grpc import aio
+
+from ..._core.breaker import CircuitBreaker, gate_of
+from ..._core.calling.timeouts import Deadline
+from ..._core.errors import CallTimeoutError
+from .._errors import Errors
+from .channel import GuardedChannel, Status
+from .rpc import Rpc, RpcMethod
+
+_tasks: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
+
+
+class _Error(Status, aio.AioRpcError):  # type: ignore[misc]
+    def initial_metadata(self) -> Any:
+        return aio.Metadata()
+
+    trailing_metadata = initial_metadata
+
+
+class _Rpc(Rpc):
+    """A stub returns its call at once, and admission may have to wait. So a task does both.
+
+    Attributes:
+        begun: Gets gRPC's call, or None if there is to be none.
+        task: Gives the response, or raises how the call ended.
+    """
+
+    errors = Errors(_Error, _Error, faults=(grpc.RpcError,))
+
+    def begin(self) -> None:
+        loop = asyncio.get_event_loop()  # as for gRPC, it need not be running yet
+        self.begun: asyncio.Future[Any] = loop.create_future()
+        _tasks.add(task := loop.create_task(self._see_through()))
+        self.task = task
+        task.add_done_callback(self._done)
+
+    def next_wait(self) -> Deadline:
+        """Counted as it expires, or the task might first take the cancellation for the caller's."""
+        deadline = self.deadline
+        return Deadline(self.gate, self.permit, deadline.seconds, deadline.error, self.timed_out)
+
+    def conclude(self, result: Any) -> Any:
+        self.begun.set_result(result)
+        return result
+
+    async def _see_through(self) -> Any:
+        call = await self.call_async()
+        try:
+            if not self.streamed:
+                self.returned(response := await call)
+                return response
+            code = await call.code()
+            metadata = await call.initial_metadata(), await call.trailing_metadata()
+            error = aio.AioRpcError(code, *metadata, await call.details())
+            self.ended(None if code is grpc.StatusCode.OK else error)
+        except asyncio.CancelledError:
+            self.cancelled()
+            call.cancel()
+            raise
+        except Exception as error:
+            if (ours := self.error_for(error)) is error:
+                raise
+            raise ours from error
+
+    def _done(self, task: asyncio.Task[Any]) -> None:
+        _tasks.discard(task)
+        if not self.begun.done():
+            self.begun.set_result(None)
+        if not task.cancelled():
+            task.exception()  # as with gRPC's calls, nobody has to ask for it
+
+    def cancel(self) -> bool:
+        if not self.begun.done() or (call := self.begun.result()) is None:
+            return self.task.cancel()
+        if not call.done():
+            self.cancelled()
+        return bool(call.cancel())
+
+
+def _cancel_dropped(rpc: _Rpc) -> None:
+    """A stream that nobody can read would never end."""
+    with suppress(RuntimeError):  # its loop has closed
+        rpc.task.get_loop().call_soon_threadsafe(rpc.cancel)
+
+
+class _Call:
+    def __init__(self, rpc: _Rpc) -> None:
+        self._rpc = rpc
+
+    async def _own(self) -> Any:
+        """gRPC's call. If there is none, this raises the reason."""
+        try:
+            return await asyncio.shield(self._rpc.begun) or await self._rpc.task
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
+    def _if_begun(self) -> Any:
+        return self._rpc.begun.result() if self._rpc.begun.done() else None
+
+    async def _status(self, part: str) -> Any:
+        try:
+            call = await self._own()
+        except _Error as error:
+            return getattr(error, part)()
+        return await getattr(call, part)()
+
+    async def code(self) -> Any:
+        return await self._status("code")
+
+    async def details(self) -> Any:
+        return await self._status("details")
+
+    async def debug_error_string(self) -> Any:
+        return await self._status("debug_error_string")
+
+    async def initial_metadata(self) -> Any:
+        return await self._status("initial_metadata")
+
+    async def trailing_metadata(self) -> Any:
+        return await self._status("trailing_metadata")
+
+    async def wait_for_connection(self) -> None:
+        await (await self._own()).wait_for_connection()
+
+    def cancel(self) -> bool:
+        return self._rpc.cancel()
+
+    def cancelled(self) -> bool:
+        return bool((self._if_begun() or self._rpc.task).cancelled())
+
+    def done(self) -> bool:
+        return bool((self._if_begun() or self._rpc.task).done())
+
+    def time_remaining(self) -> float | None:
+        call = self._if_begun()
+        return call.time_remaining() if call else self._rpc.own_timeout
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        self._rpc.task.add_done_callback(lambda _task: callback(self))
+
+
+class _OneResponse(_Call):
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._rpc.task.__await__()
+
+
+class _ManyResponses(_Call):
+    def __init__(self, rpc: _Rpc) -> None:
+        super().__init__(rpc)
+        weakref.finalize(self, _cancel_dropped, rpc).atexit = False
+
+    async def read(self) -> Any:
+        call = await self._own()
+        return await self._next(call.read())
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        messages = aiter(await self._own())
+        while (message := await self._next(anext(messages, aio.EOF))) is not aio.EOF:
+            yield message
+
+    async def _next(self, reading: Any) -> Any:
+        rpc = self._rpc
+        try:
+            with rpc.next_wait():
+                message = await reading
+        except BaseException as error:
+            rpc.ended(error)
+            raise
+        rpc.ended(None) if message is aio.EOF else rpc.heard()
+        return message
+
+    async def wait_for_connection(self) -> None:
+        call = await self._own()
+        try:
+            with self._rpc.next_wait():
+                await call.wait_for_connection()
+        except CallTimeoutError:
+            call.cancel()
+            raise
+
+
+class _ManyRequests(_Call):
+    async def write(self, request: Any) -> None:
+        await (await self._own()).write(request)
+
+    async def done_writing(self) -> None:
+        await (await self._own()).done_writing()
+
+
+class _MultiCallable:
+    call_kind: type
+
+    def __init__(self, method: RpcMethod) -> None:
+        self._target = method
+
+    def __call__(self, *args: Any, timeout: float | None = None, **options: Any) -> Any:
+        rpc = _Rpc(self._target, partial(self._target.own, *args, **options), timeout)
+        rpc.begin()
+        return self.call_kind(rpc)
+
+
+def _kind(shape: str, *parts: type) -> type:
+    """Libraries tell the shapes of call apart by gRPC's base classes."""
+    call = type(f"{shape}Call", (*parts, getattr(aio, f"{shape}Call")), {})
+    members = {"call_kind": call, "__module__": __name__}
+    return type(shape, (_MultiCallable, getattr(aio, f"{shape}MultiCallable")), members)
+
+
+class _Channel(GuardedChannel, aio.Channel):  # type: ignore[misc]
+    kinds = {  # noqa: RUF012
+        "unary_unary": _kind("UnaryUnary", _OneResponse),
+        "stream_unary": _kind("StreamUnary", _OneResponse, _ManyRequests),
+        "unary_stream": _kind("UnaryStream", _ManyResponses),
+        "stream_stream": _kind("StreamStream", _ManyResponses, _ManyRequests),
+    }
+
+    def get_state(self, try_to_connect: bool = False) -> Any:
+        return self._own.get_state(try_to_connect)
+
+    async def wait_for_state_change(self, last_observed_state: Any) -> None:
+        await self._own.wait_for_state_change(last_observed_state)
+
+    async def channel_ready(self) -> None:
+        await self._own.channel_ready()
+
+    async def close(self, grace: float | None = None) -> None:
+        await asyncio.sleep(0)  # for the calls that have been made to begin, and get their grace
+        await self._own.close(grace)
+
+    async def __aenter__(self) -> "_Channel":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def adapt(channel: Any, breaker: CircuitBreaker, _library: object) -> Any:
+    return _Channel(gate_of(breaker), channel)

@@ -1,0 +1,59 @@
+"""What the blocking channel and the async one have in common."""
+
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+
+from ..._core.errors import CallTimeoutError
+from ..._core.gate import Gate
+from .rpc import RpcMethod
+
+
+class Status:
+    """What a handler of `RpcError` reads from one of our errors."""
+
+    def code(self) -> Any:
+        timed_out = isinstance(self, CallTimeoutError)
+        return grpc.StatusCode.DEADLINE_EXCEEDED if timed_out else grpc.StatusCode.UNAVAILABLE
+
+    def details(self) -> str:
+        return str(self)
+
+    debug_error_string = details
+
+    def initial_metadata(self) -> Any:
+        return ()
+
+    trailing_metadata = initial_metadata
+
+
+class GuardedChannel:
+    """Gives stubs guarded methods.
+
+    Attributes:
+        kinds: The class of such a method, for each shape of RPC.
+    """
+
+    kinds: dict[str, type]
+
+    def __init__(self, gate: Gate, own: Any) -> None:
+        self._guarding, self._own = gate, own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def _method(self, shape: str, method: str, *args: Any, **kwargs: Any) -> Any:
+        own = getattr(self._own, shape)(method, *args, **kwargs)
+        return self.kinds[shape](RpcMethod(self._guarding, shape, method, own))
+
+    def unary_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._method("unary_unary", method, *args, **kwargs)
+
+    def unary_stream(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._method("unary_stream", method, *args, **kwargs)
+
+    def stream_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._method("stream_unary", method, *args, **kwargs)
+
+    def stream_stream(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._method("stream_stream", method, *args, **kwargs)

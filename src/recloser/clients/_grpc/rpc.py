@@ -1,0 +1,99 @@
+"""One RPC, on a blocking channel or an async one."""
+
+import math
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+
+from ..._core.gate import Gate
+from ..._core.outcomes import IGNORED, judge_result
+from .._operation import Operation
+
+# gRPC's clock is not ours, and its deadline must not pass first.
+_MARGIN = 0.02
+_SUBSCRIBES = re.compile(r"/\w*(Watch|Subscribe|Listen|Tail)(?![a-z])\w*$")
+
+
+@dataclass(frozen=True)
+class RpcMethod:
+    """A method of a guarded channel.
+
+    Attributes:
+        shape: Such as `unary_stream`.
+        own: gRPC's callable for it.
+    """
+
+    gate: Gate
+    shape: str
+    name: str
+    own: Any
+
+
+class Rpc(Operation):
+    """`send` takes the timeout to give to gRPC, which tells the server too.
+
+    Attributes:
+        streamed: Whether the server answers with a stream.
+        own_timeout: The one that the caller gave.
+    """
+
+    cancellable = False
+    _answered = False
+    _error: BaseException | None = None
+
+    def __init__(self, method: RpcMethod, send: Callable[..., Any], timeout: float | None) -> None:
+        super().__init__(method.gate, send)
+        self.streamed = method.shape.endswith("stream")
+        self.own_timeout = None if timeout == math.inf else timeout  # which gRPC cannot take
+        self._ending = threading.RLock()  # a call's reader and gRPC's own thread both see it end
+        subscribes = self.streamed and (timeout is not None or _SUBSCRIBES.search(method.name))
+        # Where the caller sends a stream, the server's silence may be a wait for the caller.
+        self.patience = math.inf if subscribes or method.shape.startswith("stream") else 0.0
+
+    def run(self) -> Any:
+        left, own = None if self.streamed else self.deadline.left(), self.own_timeout
+        if left is None:
+            return self.send(timeout=own)
+        return self.send(timeout=left + _MARGIN if own is None else min(own, left + _MARGIN))
+
+    async def run_async(self) -> Any:
+        return self.run()
+
+    def heard(self) -> None:
+        """A message of the stream has come."""
+        if not self._answered:
+            self._answered = True
+            self.permit.answered()
+
+    def returned(self, response: object) -> None:
+        with self._ending:
+            if not self.permit.done:
+                self.settle(judge_result(self.permit.settings, response), response)
+
+    def ended(self, error: BaseException | None) -> None:
+        with self._ending:
+            self.finish() if error is None else self.broke(error)
+
+    def cancelled(self) -> None:
+        """By its caller, who if it has had some of a stream, has had as much as it wants."""
+        with self._ending:
+            self.closed() if self._answered else self.settle(IGNORED)
+
+    def timed_out(self) -> BaseException:
+        with self._ending:
+            return self.permit.timed_out(self.deadline.error)
+
+    def error_for(self, error: BaseException) -> BaseException:
+        """Count the error of a call with one response, and give the one for its caller."""
+        with self._ending:
+            if self._error is None:  # a future may be asked again, long after its deadline
+                self._error = error
+                if isinstance(error, grpc.RpcError) and self.deadline.left() == 0:
+                    self._error = self.timed_out()
+                    self._error.__cause__ = error
+                self.broke(error)
+            return self._error

@@ -1,0 +1,43 @@
+"""What is known of a Redis command from its words."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+_READS = """
+    BITCOUNT BITFIELD_RO BITPOS DBSIZE DUMP ECHO EVAL_RO EVALSHA_RO EXISTS EXPIRETIME FCALL_RO
+    GEODIST GEOHASH GEOPOS GEOSEARCH GET GETBIT GETRANGE HEXISTS HGET HGETALL HKEYS HLEN HMGET
+    HRANDFIELD HSCAN HSTRLEN HTTL HVALS INFO JSON.GET JSON.MGET KEYS LINDEX LLEN LPOS LRANGE MGET
+    PEXPIRETIME PFCOUNT PING PTTL RANDOMKEY SCAN SCARD SDIFF SINTER SINTERCARD SISMEMBER SMEMBERS
+    SMISMEMBER SORT_RO SRANDMEMBER SSCAN STRLEN SUNION TIME TTL TYPE XLEN XPENDING XRANGE XREAD
+    XREVRANGE ZCARD ZCOUNT ZDIFF ZINTER ZLEXCOUNT ZMSCORE ZRANDMEMBER ZRANGE ZRANGEBYLEX
+    ZRANGEBYSCORE ZRANK ZREVRANGE ZREVRANGEBYLEX ZREVRANGEBYSCORE ZREVRANK ZSCAN ZSCORE ZUNION
+"""
+READS = frozenset(_READS.split())
+
+# Where a blocking command has its timeout, and the seconds in its unit.
+_TIMEOUTS = {
+    **dict.fromkeys(("BLPOP", "BRPOP", "BRPOPLPUSH", "BLMOVE", "BZPOPMIN", "BZPOPMAX"), (-1, 1.0)),
+    **dict.fromkeys(("BLMPOP", "BZMPOP"), (1, 1.0)),
+    **dict.fromkeys(("WAIT", "WAITAOF"), (-1, 0.001)),
+}
+_OPTIONS_BEGIN = {"XREAD": 1, "XREADGROUP": 4}  # after the group's name and the consumer's
+
+
+def word(argument: object) -> str:
+    return (argument.decode("latin-1") if isinstance(argument, bytes) else str(argument)).upper()
+
+
+def blocks_for(command: Sequence[object]) -> float:
+    """The seconds for which the server may hold this command on purpose."""
+    place, unit = _TIMEOUTS.get(name := word(command[0]), (0, 0.001))
+    if name in _OPTIONS_BEGIN:
+        for index in range(_OPTIONS_BEGIN[name], len(command)):
+            if (option := word(command[index])) in ("BLOCK", "STREAMS"):
+                place = index + 1 if option == "BLOCK" else 0
+                break
+    if place:
+        with suppress(ValueError, IndexError):  # the server will say what is wrong with it
+            if (seconds := float(word(command[place])) * unit) >= 0:
+                return seconds or math.inf
+    return 0.0

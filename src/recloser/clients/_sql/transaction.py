@@ -1,0 +1,188 @@
+"""A transaction's statements and its end, on a connection from the pool."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from sqlalchemy import exc
+
+from ..._core.errors import CallTimeoutError
+from ..._core.gate import Gate
+from ..._core.permit import Permit
+from .._intercept import Method
+from .checkout import take_checkout
+from .cutting import cut_after
+from .operation import SqlOperation, is_inside_operation
+from .sqlite import restore_lock_wait, shorten_lock_wait
+
+_KEY = "recloser.transaction"
+_BEGINS = re.compile(r"\s*(BEGIN|START\s+TRANSACTION)\b", re.IGNORECASE)
+_ENDS = re.compile(r"\s*(COMMIT|END|ROLLBACK)(\s+(WORK|TRANSACTION))?[\s;]*$", re.IGNORECASE)
+_TO_SAVEPOINT = re.compile(r"\s*ROLLBACK\s+TO\b", re.IGNORECASE)
+_WAITS_FOR_LOCK = re.compile(
+    r"\s*SELECT\s+(pg_advisory(_xact)?_lock(_shared)?|GET_LOCK)\s*\(", re.IGNORECASE
+)
+
+
+class _State(Enum):
+    OPEN = auto()
+    SPOILT = auto()  # a statement of it timed out
+    LOST = auto()  # its connection was cut while it was being cleaned up
+
+
+class _Statement(SqlOperation):
+    def __init__(self, gate: Gate, dialect: Any, connection: Any, send: Callable[[], Any]) -> None:
+        super().__init__(gate, dialect, send)
+        self._connection, self._checkout = connection, take_checkout(connection)
+
+    def run(self) -> Any:
+        if self._checkout is not None:
+            self.deadline.carry_on(self._checkout.deadline, self._checkout.took)
+        if self.dialect.name == "sqlite":
+            shorten_lock_wait(self._connection, self.deadline.seconds)
+        self.watch(self._connection.dbapi_connection)
+        return super().run()
+
+    def admit(self) -> Permit:
+        return self._claim() or super().admit()
+
+    async def admit_async(self) -> Permit:
+        return self._claim() or await super().admit_async()
+
+    def _claim(self) -> Permit | None:
+        permit = self._checkout.claim() if self._checkout else None
+        if permit is None:
+            self._checkout = None
+        return permit
+
+
+class Transactions:
+    """Stands in front of the methods with which an engine's dialect talks to its driver."""
+
+    def __init__(self, gate: Gate, dialect: Any) -> None:
+        self._gate, self._dialect = gate, dialect
+
+    def execute(self, unguarded: Method, cursor: Any, sql: str, *rest: Any, **named: Any) -> Any:
+        work = partial(unguarded, cursor, sql, *rest, **named)
+        context: Any = named.get("context", rest[-1] if rest else None)
+        owner = getattr(context, "root_connection", None)
+        if owner is None or is_inside_operation(self._dialect):
+            return work()
+        connection = owner.connection
+        if _ENDS.match(sql):  # as a program writes it that has turned on autocommit
+            end = self._roll_back if "ROLLBACK" in sql.upper() else self._commit
+            return end(connection, work)
+        if connection.info.get(_KEY) is _State.SPOILT and _TO_SAVEPOINT.match(sql):
+            return None  # which may be gone. An error here would hide the timeout
+        opens = not owner._is_autocommit_isolation() or bool(_BEGINS.match(sql))
+
+        def send() -> Any:
+            if opens:
+                connection.info.setdefault(_KEY, _State.OPEN)
+            return work()
+
+        patience = math.inf if _WAITS_FOR_LOCK.match(sql) else 0.0
+        result = self.statement(connection, send, patience)
+        streams = context.execution_options.get("stream_results")
+        if streams and self._dialect.supports_server_side_cursors and context.cursor is cursor:
+            context.cursor = _ServerCursor(self, connection, cursor)
+        return result
+
+    def statement(self, connection: Any, send: Callable[[], Any], patience: float = 0.0) -> Any:
+        if (state := connection.info.get(_KEY)) is _State.SPOILT:
+            raise _must_roll_back()
+        statement = _Statement(self._gate, self._dialect, connection, send)
+        statement.refusable, statement.patience = state is None, patience
+        try:
+            return statement.perform()
+        except CallTimeoutError:
+            if _KEY in connection.info:
+                connection.info[_KEY] = _State.SPOILT
+            raise
+
+    def commit(self, unguarded: Method, connection: Any) -> None:
+        self._commit(connection, partial(unguarded, connection))
+
+    def rollback(self, unguarded: Method, connection: Any) -> None:
+        self._roll_back(connection, partial(unguarded, connection))
+
+    def _commit(self, connection: Any, work: Callable[[], Any]) -> Any:
+        if is_inside_operation(self._dialect):
+            return work()
+        if connection.info.get(_KEY) is _State.SPOILT:
+            self._dialect.do_rollback(connection)  # SQLAlchemy will not, once a commit has failed
+            raise _must_roll_back()
+        if self._end(connection) is None:
+            return work()  # the driver has nothing to send
+        commit = SqlOperation(self._gate, self._dialect, work)
+        commit.refusable = commit.interruptible = False  # the caller must learn if it took effect
+        return commit.perform()
+
+    def _roll_back(self, connection: Any, work: Callable[[], Any]) -> None:
+        if is_inside_operation(self._dialect):
+            work()
+        elif connection.info.get(_KEY) is not _State.LOST:
+            self._end(connection)
+            self.clean_up(connection, work)
+
+    def _end(self, connection: Any) -> _State | None:
+        if (checkout := take_checkout(connection)) is not None:
+            checkout.drop()
+        restore_lock_wait(connection)
+        state: _State | None = connection.info.pop(_KEY, None)
+        return state
+
+    def clean_up(self, connection: Any, work: Callable[[], Any]) -> None:
+        """Do it in time, or else hang up, which has the same effect and so is no error.
+
+        It is no call unless it times out, since the driver often has nothing to send.
+        """
+        limit = None if self._dialect.name == "sqlite" else self._gate.settings.call_timeout
+        if (cutoff := cut_after(limit, self._dialect, connection.dbapi_connection)) is None:
+            work()
+            return
+        try:
+            work()
+        except Exception:
+            if cutoff.cancel():
+                raise
+        finally:
+            if not cutoff.cancel():
+                connection.info[_KEY] = _State.LOST
+                connection.invalidate(soft=True)
+                self._gate.admit(refusable=False).timed_out()
+
+
+class _ServerCursor:
+    """Each batch of rows that it fetches is a statement of the transaction."""
+
+    def __init__(self, transactions: Transactions, connection: Any, cursor: Any) -> None:
+        self._transactions, self._connection, self._cursor = transactions, connection, cursor
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._cursor, name)
+        return partial(self._fetch, found) if name.startswith("fetch") else found
+
+    def _fetch(self, fetch: Method, *args: Any) -> Any:
+        try:
+            return self._transactions.statement(self._connection, partial(fetch, *args))
+        except CallTimeoutError:
+            with suppress(Exception):  # SQLAlchemy leaves a lost connection's cursor open
+                self._cursor.close()
+            raise
+
+    def close(self) -> None:
+        if self._connection.is_valid:
+            self._transactions.clean_up(self._connection, self._cursor.close)
+        else:
+            self._cursor.close()
+
+
+def _must_roll_back() -> Exception:
+    return exc.PendingRollbackError(
+        "a statement of this transaction ran out of its breaker's call_timeout; roll it back"
+    )
