@@ -319,3 +319,10 @@ def test_the_check_wants_the_middleware_once(site, listed, found):
     site.start()
     with override_settings(MIDDLEWARE=["no.such.Middleware", *listed]):
         assert [each.id for each in check_settings()] == [found]
+
+
+def test_routes_name_the_asgiref_that_they_need(site, db, monkeypatch):
+    monkeypatch.setattr("asgiref.__version__", "3.8.1")
+    site.start()
+    with pytest.raises(ImproperlyConfigured, match=r"needs asgiref 3\.9 or later, not 3\.8\.1"):
+        site.start(routes={"/": "db"})

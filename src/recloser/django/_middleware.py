@@ -11,6 +11,7 @@ from .._core.errors import BreakerError, breaker_error
 from .._core.gate import Gate
 from .._status.route import StatusRoute, status_route
 from . import _guarded_route, _settings, _uncaught
+from ._databases import guard_databases
 from ._responses import answer_status, refuse, unlogged
 from ._timed_view import is_abandoned
 
@@ -31,6 +32,7 @@ class CircuitBreakerMiddleware:
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
+        guard_databases()
         _uncaught.answer_first(self.process_exception)
 
     def __call__(self, request: HttpRequest) -> Any:

@@ -3,16 +3,24 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
+import asgiref
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
+from .._core import checks
+from .._core.breaker import gate_of
+from .._core.gate import Gate
 from .._http import app_settings
 from .._http.options import ANY, AdapterOptions, as_dict
+from .._registry.family import Family
 from .._registry.registry import Registry
+
+_DATABASES = "RECLOSER_DATABASES"
 
 
 class Project:
@@ -23,12 +31,37 @@ class Project:
         self._keywords = app_settings.load(registry, values, "databases")
         self._databases = self._keywords.pop("databases", None)
 
+    @cached_property
+    def database_gates(self) -> dict[str, Gate]:
+        gates = {}
+        with _as_improperly_configured():
+            for alias, name in as_dict(_DATABASES, self._databases).items():
+                if alias not in settings.DATABASES:
+                    hint = checks.nearest(str(alias), settings.DATABASES)
+                    raise ValueError(f"{_DATABASES}: DATABASES has no {alias!r}; {hint}")
+                gates[alias] = self._gate_named(name)
+        return gates
+
+    def _gate_named(self, name: object) -> Gate:
+        if not isinstance(name, str):
+            raise TypeError(f"{_DATABASES} takes a breaker's name, not {name!r}")
+        if name not in self.registry:
+            hint = checks.nearest(name, self.registry)
+            raise ValueError(f"{_DATABASES}: RECLOSER_BREAKERS has no {name!r}; {hint}")
+        if isinstance(self.registry._entry(name), Family):
+            raise TypeError(f"{_DATABASES}: {name!r} is a family, and a query has no key for it")
+        return gate_of(self.registry[name])
+
     def adapter_options(self) -> AdapterOptions:
+        """These, once all else in the settings has been found right too."""
+        self.database_gates  # noqa: B018
         keywords = dict(self._keywords)
         with _as_improperly_configured():
             fallbacks = as_dict("RECLOSER_FALLBACKS", keywords.pop("fallbacks", None))
             routes = as_dict("RECLOSER_ROUTES", keywords.get("routes"))
         fallbacks = {name: _imported(name, fallback) for name, fallback in fallbacks.items()}
+        if routes:
+            _require_asgiref()
         known = [ANY, *self.registry]
         if any(name not in known for name in (*fallbacks, *routes.values())):
             import_views()
@@ -54,10 +87,27 @@ def current() -> Project:
         return _project
 
 
+def database_gate(alias: str) -> Gate | None:
+    """Every query asks, so of the settings this reads only the one."""
+    project = _project
+    if project is None or project.values.get(_DATABASES) != getattr(settings, _DATABASES, None):
+        project = current()
+    return project.database_gates.get(alias)
+
+
 def import_views() -> None:
     """They may register breakers, and Django leaves them until it first resolves a URL."""
     if getattr(settings, "ROOT_URLCONF", None):
         get_resolver().urlconf_module  # noqa: B018
+
+
+def _require_asgiref() -> None:
+    """In older ones, contexts share their `Local`s, and a request with a timed view can hang."""
+    if tuple(map(int, asgiref.__version__.split(".")[:2])) < (3, 9):
+        raise ImproperlyConfigured(
+            f"RECLOSER_ROUTES needs asgiref 3.9 or later, not {asgiref.__version__}; "
+            "install Recloser with its extra: recloser[django]"
+        )
 
 
 def _imported(name: str, fallback: Any) -> Any:

@@ -4,6 +4,7 @@ from django.apps import AppConfig
 from django.core import checks
 
 from ._checks import check_settings
+from ._databases import guard_databases
 
 
 class RecloserConfig(AppConfig):  # type: ignore[misc]
@@ -12,3 +13,4 @@ class RecloserConfig(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         checks.register(check_settings, "recloser")
+        guard_databases()

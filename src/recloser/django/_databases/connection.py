@@ -1,0 +1,231 @@
+"""One of `django.db.connections`, with its transaction: what is admitted, and what only counted."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from django.db import Error
+
+from ..._core.gate import Gate
+from ...clients._intercept import Method, intercept
+from ...clients._sql.sqlite import restore_lock_wait, shorten_lock_wait
+from .. import _settings
+from .._timed_view import is_abandoned
+from . import cursors
+from .migrations import Migrations
+from .opening import open_in_time
+from .operation import DatabaseOperation, Preparation, cut_after, running
+from .statements import kind_of
+
+Send = Callable[[], Any]
+Op = TypeVar("Op", bound=DatabaseOperation)
+
+
+class GuardedConnection:
+    """Stands in front of the methods with which a `DatabaseWrapper` talks to its driver."""
+
+    _has_begun = False  # whether a statement has been admitted for the present transaction
+    _prepared: Preparation | None = None
+    _lost: Any = None  # the driver's connection that was cut last
+    _lock_wait: float | None = None  # what SQLite's has been shortened to
+
+    def __init__(self, database: Any) -> None:
+        self._database, self._lock_wait_notes = database, dict[str, Any]()
+        self._migrations = Migrations()
+        wrappers: dict[str, Method] = {
+            "connect": self._connect,
+            "get_new_connection": self._open,
+            "close_if_health_check_failed": self._check_health,
+            "is_usable": self.clean_up,
+            "make_cursor": self._make_cursor,
+            "make_debug_cursor": self._make_cursor,
+            "set_autocommit": self._set_autocommit,
+            "_commit": self._commit,
+            "_rollback": self._roll_back,
+            "_close": self._close,
+            "schema_editor": self._schema_editor,
+        }
+        for name, wrapper in wrappers.items():
+            intercept(database, name, wrapper)
+
+    def _gate(self) -> Gate | None:
+        """None if what comes next is no call of its own."""
+        database, around = self._database, running.get()
+        if self._migrations.running or (around and around.database is database) or is_abandoned():
+            return None
+        if database.connection is not None and database.connection is self._lost:
+            return None  # it fails at once, which is nothing new
+        return _settings.database_gate(database.alias)
+
+    def _operation(self, kind: type[Op], gate: Gate, send: Send) -> Op:
+        prepared, self._prepared = self._prepared, None
+        return kind(gate, self._database, send, prepared)
+
+    def _perform(self, operation: DatabaseOperation) -> Any:
+        try:
+            return operation.call()
+        finally:
+            if operation.was_cut and not is_abandoned():
+                self._after_cut()
+
+    def _after_cut(self) -> None:
+        database = self._database
+        if database.vendor == "sqlite":  # only interrupted, but that may have rolled all back
+            database.needs_rollback |= self._has_begun and not database.autocommit
+        elif database.connection is not None:
+            self._lost, database.errors_occurred = database.connection, True
+            with suppress(Exception):
+                database.connection.close()
+            self._drop_if_lost()
+
+    def _drop_if_lost(self) -> None:
+        """Not in a transaction, whose other statements would go on without it on a new one."""
+        database = self._database
+        if database.connection is self._lost and database.autocommit and not self._has_begun:
+            with suppress(Error):
+                database.close()
+
+    # Connecting
+
+    def _connect(self, unguarded: Method) -> Any:
+        self._has_begun, self._lock_wait, self._lock_wait_notes = False, None, {}
+        if (gate := self._gate()) is None:
+            return unguarded()
+        connecting = self._operation(Preparation, gate, partial(self._connect_whole, unguarded))
+        connecting.repeatable = True
+        return self._prepare(connecting)
+
+    def _connect_whole(self, unguarded: Method) -> None:
+        database = self._database
+        try:
+            with database.wrap_database_errors:
+                unguarded()
+        except Error:
+            with suppress(Error):
+                database.close()  # it may be half set up
+            raise
+
+    def _open(self, unguarded: Method, parameters: Any) -> Any:
+        database, connecting = self._database, running.get()
+        if connecting is None or connecting.database is not database:
+            return unguarded(parameters)
+        connection = open_in_time(database, connecting.deadline, partial(unguarded, parameters))
+        connecting.watch(connection)
+        return connection
+
+    def _check_health(self, unguarded: Method) -> Any:
+        database = self._database
+        is_due = database.health_check_enabled and not database.health_check_done
+        if not is_due or database.connection is None or (gate := self._gate()) is None:
+            return unguarded()
+        check = self._operation(Preparation, gate, unguarded)
+        check.refusable = not self._has_begun
+        return self._prepare(check)
+
+    def _prepare(self, preparation: Preparation) -> None:
+        self._perform(preparation)
+        self._prepared = preparation
+
+    def _set_autocommit(self, unguarded: Method, autocommit: bool, *args: Any, **named: Any) -> Any:
+        """`atomic()` ends with this. If it lost its connection, it must not wait for another."""
+        database = self._database
+        if database.connection is None and autocommit and database.settings_dict["AUTOCOMMIT"]:
+            database.validate_no_atomic_block()
+            database.autocommit = True
+            return None
+        return unguarded(autocommit, *args, **named)
+
+    def _close(self, unguarded: Method) -> Any:
+        self._end()
+        return unguarded()
+
+    # Statements
+
+    def _make_cursor(self, unguarded: Method, cursor: Any) -> Any:
+        return cursors.guarded(unguarded(cursor), self)
+
+    def execute(self, sql: object, send: Send) -> Any:
+        kind = kind_of(sql)
+        if kind in ("commit", "rollback"):  # as a program writes them that does without `atomic()`
+            return (self._commit if kind == "commit" else self._roll_back)(send)
+        if kind == "undo":
+            return self.clean_up(send)
+        # A `TestCase` wraps each test in a transaction, which the code under test is not to feel.
+        blocks = self._database.atomic_blocks
+        if is_test_level := bool(blocks) and blocks[-1]._from_testcase:
+            self._has_begun = False
+        begins = kind == "begin" or not (self._database.autocommit or is_test_level)
+
+        def admitted() -> Any:
+            self._has_begun |= begins
+            return send()
+
+        if (gate := self._gate()) is None:
+            return admitted()
+        statement = self._operation(DatabaseOperation, gate, admitted)
+        statement.refusable = not self._has_begun and kind != "release"
+        statement.patience = math.inf if kind == "lock" else 0.0
+        self._limit_lock_wait(gate.settings.call_timeout)
+        return self._perform(statement)
+
+    def fetch(self, send: Send) -> Any:
+        if (gate := self._gate()) is None:
+            return send()
+        fetching = self._operation(DatabaseOperation, gate, send)
+        fetching.refusable = False
+        return self._perform(fetching)
+
+    def _limit_lock_wait(self, seconds: float | None) -> None:
+        database = self._database
+        if database.vendor == "sqlite" and database.connection and seconds != self._lock_wait:
+            held = SimpleNamespace(cursor=database.connection.cursor, info=self._lock_wait_notes)
+            restore_lock_wait(held)
+            shorten_lock_wait(held, seconds)
+            self._lock_wait = seconds
+
+    def _schema_editor(self, unguarded: Method, *args: Any, **kwargs: Any) -> Any:
+        self._limit_lock_wait(None)
+        return self._migrations.follow(unguarded(*args, **kwargs))
+
+    # The end of a transaction
+
+    def _commit(self, send: Send) -> Any:
+        gate = self._gate() if self._has_begun else None  # else the driver has nothing to send
+        self._end()
+        self._limit_lock_wait(None)
+        if gate is None:
+            return self._then_drop_if_lost(send)
+        commit = self._operation(DatabaseOperation, gate, send)
+        commit.refusable = commit.interruptible = False  # the caller must learn if it took effect
+        return commit.call()
+
+    def _roll_back(self, send: Send) -> Any:
+        self._end()
+        return self._then_drop_if_lost(partial(self.clean_up, send))
+
+    def _then_drop_if_lost(self, send: Send) -> Any:
+        try:
+            return send()
+        finally:
+            self._drop_if_lost()
+
+    def _end(self) -> None:
+        prepared, self._prepared, self._has_begun = self._prepared, None, False
+        if prepared is not None:
+            prepared.drop()
+
+    def clean_up(self, send: Send) -> Any:
+        """Do it in time, or else hang up. It is no call unless it times out."""
+        database, gate = self._database, self._gate()
+        if gate is None or database.connection is None or database.vendor == "sqlite":
+            return send()
+        alarm = cut_after(gate.settings.call_timeout, database.connection)
+        try:
+            return send()
+        finally:
+            if alarm is not None and not alarm.cancel():
+                gate.admit(refusable=False).timed_out()
+                self._after_cut()

@@ -1,0 +1,59 @@
+"""Cursors whose statements go through their connection's guard."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, Protocol
+
+ROWS_AT_ONCE = 100
+
+
+class Guard(Protocol):
+    def execute(self, sql: object, send: Callable[[], Any]) -> Any: ...
+    def fetch(self, send: Callable[[], Any]) -> Any: ...
+    def clean_up(self, send: Callable[[], Any]) -> Any: ...
+
+
+def guarded(cursor: Any, guard: Guard) -> Any:
+    """`execute_wrapper` would miss `callproc`, and the fetches of `QuerySet.iterator()`."""
+    is_on_server = bool(getattr(cursor.cursor, "name", None))
+    cursor.__class__ = (_server_cursor if is_on_server else _cursor)(cursor.__class__)
+    cursor._recloser = guard
+    return cursor
+
+
+@cache
+def _cursor(base: Any) -> Any:
+    class GuardedCursor(base):  # type: ignore[misc]
+        def execute(self, sql: object, *args: Any, **kwargs: Any) -> Any:
+            return self._recloser.execute(sql, partial(super().execute, sql, *args, **kwargs))
+
+        def executemany(self, sql: object, *args: Any, **kwargs: Any) -> Any:
+            return self._recloser.execute(sql, partial(super().executemany, sql, *args, **kwargs))
+
+        def callproc(self, *args: Any, **kwargs: Any) -> Any:
+            return self._recloser.execute(None, partial(super().callproc, *args, **kwargs))
+
+    return GuardedCursor
+
+
+@cache
+def _server_cursor(base: Any) -> Any:
+    class GuardedServerCursor(_cursor(base)):  # type: ignore[misc]
+        def __getattr__(self, name: str) -> Any:
+            found = super().__getattr__(name)
+            return partial(self._fetch, found) if name.startswith("fetch") else found
+
+        def __iter__(self) -> Iterator[Any]:
+            while rows := self.fetchmany(getattr(self.cursor, "itersize", ROWS_AT_ONCE)):
+                yield from rows
+
+        def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return self._recloser.fetch(partial(fetch, *args, **kwargs))
+
+        def close(self) -> None:
+            # Django closes it as an error leaves, which another must not replace.
+            with suppress(self.db.Database.OperationalError, self.db.Database.InterfaceError):
+                self._recloser.clean_up(self.cursor.close)
+
+    return GuardedServerCursor
