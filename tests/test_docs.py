@@ -15,7 +15,11 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+# Django's blocks are files of a project, which tests/web/test_django_project.py makes and runs.
+PROGRAMS = [page for page in PAGES if blocks(page) and page.name != "django.md"]
+
+
+@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     source = "\n\n".join(blocks(page))
     (tmp_path / "example.py").write_text(source)
