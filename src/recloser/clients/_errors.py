@@ -1,5 +1,6 @@
 """Our errors, as errors of a client's own kind too."""
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -8,7 +9,22 @@ from .._core.errors import BreakerError
 Ours = TypeVar("Ours", bound=BreakerError)
 
 # What the clients' own constructors set. None of it is pickled: a request may hold anything.
-_THEIR_FIELDS = ("request", "_request", "response")
+_THEIR_FIELDS = ("request", "_request", "response", "body", "type")
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A client library's kinds of error.
+
+    Attributes:
+        refusal: What a rejection also is. Its constructor is not run.
+        timeout: What a `CallTimeoutError` also is.
+        faults: Those that say something about the dependency.
+    """
+
+    refusal: type[Exception]
+    timeout: type[Exception]
+    faults: tuple[type[Exception], ...]
 
 
 def blend(error: Ours, theirs: type[Exception], request: object = None) -> Ours:
@@ -31,5 +47,5 @@ def _kind(ours: type, theirs: type) -> type:
         return _revive, (ours, theirs, fields)
 
     blanks = {name: None for name in _THEIR_FIELDS if not hasattr(theirs, name)}
-    members = {**blanks, "__reduce__": reduce, "__module__": __package__}
+    members = {**blanks, "__reduce__": reduce, "__module__": __package__, "message": property(str)}
     return type(ours.__name__, (ours, theirs), members)

@@ -13,7 +13,7 @@ from ..._core.calling.decorators import kind_of
 from ..._core.calling.timeouts import Deadline
 from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
-from ..._core.outcomes import FAILURE, IGNORED, SUCCESS, judge_error
+from ..._core.outcomes import FAILURE, IGNORED, SUCCESS
 from ..._core.permit import Permit
 from ..._core.transactions import follow_libraries
 from ..._core.transactions.loan import Loan
@@ -97,10 +97,8 @@ class GuardedRoute:
                 await app(scope, tracker.receive, self._send_in_time)
             await tracker.release()
         except BaseException as error:
-            if not (tracker.client_left or permit.done):
-                outcome = judge_error(permit.settings, error)
-                # A cancellation is no sign of a hang: some servers cancel when a client leaves.
-                permit.settle(outcome, None if outcome is IGNORED else error)
+            if not tracker.client_left:
+                route_outcomes.raised(permit, error)
             if self._timeout and isinstance(error, Exception):
                 raise self._timeout from None  # whatever the app has made of it
             raise

@@ -1,0 +1,100 @@
+"""One HTTP request, with its redirects and its auth flow: the same for every HTTP client."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..._core.breaker import CircuitBreaker, gate_of
+from ..._core.outcomes import IGNORED, SUCCESS, Outcome, judge_result, judge_status
+from ..._registry.family import LONGEST_KEY, Family
+from .._operation import Operation
+
+Breaker = CircuitBreaker | Family
+
+IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
+_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
+
+
+def origin(url: object) -> str:
+    """A family's key for a URL. A bad URL gets one too, and its client then refuses it."""
+    try:
+        parts = urlsplit(str(url))
+        host, port = parts.hostname or "", parts.port or _PORTS.get(parts.scheme)
+    except ValueError:
+        return "invalid"
+    host = f"[{host}]" if ":" in host else host
+    return f"{parts.scheme}://{host}{f':{port}' if port else ''}"[:LONGEST_KEY]
+
+
+class GuardedRequest(Operation, ABC):
+    """An operation that is judged by its response's status, and then by how its body ends.
+
+    Attributes:
+        status_error: What `raise_for_status` raises.
+    """
+
+    status_error: type[Exception]
+
+    def __init__(
+        self, breaker: Breaker, method: str, url: object, send: Callable[..., Any]
+    ) -> None:
+        chosen = breaker[origin(url)] if isinstance(breaker, Family) else breaker
+        super().__init__(gate_of(chosen), send)
+        self.repeatable = method.upper() in IDEMPOTENT
+
+    # What an adapter says about its client
+
+    @abstractmethod
+    def follow(self, response: Any) -> Any:
+        """Give the caller's response, and see that `finish` or `broke` hears how its body ends."""
+
+    def status_of(self, response: Any) -> int:
+        return int(response.status_code)
+
+    def response_in(self, error: BaseException) -> Any:
+        """The response, if a hook raised `error` because of its status."""
+        if isinstance(error, self.errors.faults) and not isinstance(error, self.status_error):
+            return None
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        return response if hasattr(response, "status_code") else None
+
+    def sockets_keep_time(self) -> bool:
+        """Whether every wait of a blocking client is on a socket that obeys the deadline."""
+        return False
+
+    # The operation
+
+    def run(self) -> Any:
+        if self.deadline.seconds is None or self.sockets_keep_time():
+            response = self.send()
+        else:
+            response = self.deadline.on_helper(self.send, self.discard)
+        if self.deadline.left() == 0:
+            self.discard(response)
+            raise TimeoutError("call_timeout has run out")
+        return response
+
+    def discard(self, result: Any) -> None:
+        result.close()
+
+    def conclude(self, result: Any) -> Any:
+        if (outcome := self.judge_response(result)) is not SUCCESS:
+            self.settle(outcome, result)
+        elif self.status_of(result) == 101:  # what follows is another protocol, not a body
+            self.finish()
+        response = self.follow(result)
+        self.deadline.seconds = None  # any body may be a subscription, with long silences
+        return response
+
+    def judge_response(self, response: Any) -> Outcome:
+        if self.permit.settings.fail_if is not None:
+            return judge_result(self.permit.settings, response)
+        return judge_status(self.status_of(response))
+
+    def judge_error(self, error: BaseException) -> Outcome:
+        if (response := self.response_in(error)) is None:
+            return super().judge_error(error)
+        return (
+            IGNORED if self._outcome_if_asked(error) is IGNORED else self.judge_response(response)
+        )
