@@ -3,6 +3,7 @@
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,11 +15,13 @@ class Relay(socketserver.ThreadingTCPServer):
 
     Attributes:
         connections: How many it has accepted.
+        delay: The seconds that it adds in each direction.
         freeze_at: It freezes when a client sends these bytes, before it passes them on.
     """
 
     daemon_threads = True
     request_queue_size = 256
+    delay = 0.0
 
     def __init__(self, target: int) -> None:
         super().__init__((HOST, 0), socketserver.BaseRequestHandler)
@@ -49,6 +52,7 @@ class Relay(socketserver.ThreadingTCPServer):
                 if (mark := self.freeze_at) and mark in data:
                     self.freeze()
                 self._flowing.wait()
+                time.sleep(self.delay)
                 sink.sendall(data)
         self._flowing.wait()
         with suppress(OSError):

@@ -62,7 +62,11 @@ def test_each_change_of_state_is_logged_once(breaker, clock, caplog):
     breaker.force_open("a\nmigration")
     breaker.force_open()
     assert caplog.record_tuples == [
-        ("recloser", logging.WARNING, "Breaker 'dep' opened: 2 failures in a row"),
+        (
+            "recloser",
+            logging.WARNING,
+            "Breaker 'dep' opened: 2 failures in a row; last error DownError",
+        ),
         ("recloser", logging.INFO, "Breaker 'dep' is half-open: the wait is over"),
         ("recloser", logging.INFO, "Breaker 'dep' closed: 2 probes succeeded"),
         ("recloser", logging.WARNING, r"Breaker 'dep' opened: forced open, because 'a\nmigration'"),

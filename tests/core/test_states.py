@@ -1,3 +1,4 @@
+import pickle
 import time
 from datetime import timedelta
 
@@ -226,3 +227,21 @@ def test_a_call_that_cannot_be_refused_is_counted_and_changes_no_open_circuit(re
     fail(breaker, 3)
     gate_of(breaker).admit(refusable=False).returned(None)
     assert (breaker.state, calls(registry)) == ("open", {"failure": 3, "success": 1})
+
+
+def test_a_rejection_and_the_log_say_why_but_not_in_the_errors_words(breaker, caplog):
+    fail(breaker, 3, ConnectionError("secret"))
+    why = "3 failures in a row; last error ConnectionError"
+    for error in (rejection(breaker), pickle.loads(pickle.dumps(rejection(breaker)))):
+        assert str(error) == f"circuit 'dep' is open ({why}); try again in 10.0 s"
+        assert type(error)(*error.args).retry_after == 10
+    assert caplog.messages == [f"Breaker 'dep' opened: {why}"]
+
+
+def test_the_history_folds_failed_probes_into_one_change(registry, half_open, clock):
+    for _ in range(30):
+        fail(half_open)
+        clock.advance(10)
+    succeed(half_open, 2)
+    states = [change["state"] for change in status(registry)["changes"]]
+    assert states == ["open", "open", "half_open", "closed"]

@@ -11,7 +11,7 @@ from recloser import BulkheadFullError, Registry
 from recloser._core.breaker import gate_of
 from recloser._core.nesting import Request
 from recloser._core.pool import Pool
-from recloser._core.rules.latency import Latency
+from recloser._core.rules.latency import Latency, Lessons
 from recloser._http.wsgi.request import BlockingRequest
 from tests.core.scenes import Call, calls, settings, status
 
@@ -63,7 +63,7 @@ def pool(clock):
 
 def teach(latency, start, end, duration):
     for now in range(start, end):
-        latency.learn(now, [duration] * 5)
+        latency.take(now, Lessons.of([duration] * 5))
 
 
 def test_slower_answers_become_usual_within_about_ten_minutes():

@@ -4,6 +4,9 @@ import asyncio
 import json
 import os
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 
 from recloser import Registry
@@ -62,7 +65,23 @@ async def call_async():
     depart(health)
 
 
+if os.environ.get("CALL_AT_IMPORT"):
+    call()
+
+
+@cache
+def child():
+    return ProcessPoolExecutor(1, get_context("fork"))
+
+
+def state():
+    return dependency.state
+
+
 def plain_wsgi(environ, start_response):
+    if environ["PATH_INFO"] == "/child":
+        start_response("200 OK", [])
+        return [child().submit(state).result().encode()]
     try:
         call()
     except ConnectionError:

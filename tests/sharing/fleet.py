@@ -2,8 +2,10 @@
 
 import os
 import sqlite3
+import threading
 import time
-from contextlib import closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 
 import redis
 import webtest
@@ -15,9 +17,16 @@ from recloser.wsgi import CircuitBreakerMiddleware
 
 class Worker:
     def __init__(
-        self, store, *, name="dependency", namespace=None, clock=time.monotonic, **settings
+        self,
+        store,
+        *,
+        name="dependency",
+        namespace=None,
+        host="here",
+        clock=time.monotonic,
+        **settings,
     ):
-        self.registry = Registry(store, namespace=namespace, clock=clock)
+        self.registry = Registry(store, namespace=namespace, host=host, clock=clock)
         self.breaker = self.registry.register(name, **settings)
         self.web = webtest.TestApp(CircuitBreakerMiddleware(None, self.registry, token="secret"))
 
@@ -83,6 +92,9 @@ class SQLite:
     def put(self, key, record):
         self.run("REPLACE INTO records VALUES ('default', ?, ?, NULL, 0)", key, record)
 
+    def announce(self, key):
+        self.run("UPDATE records SET news = 1 WHERE key = ?", key)
+
     def life(self, key):
         [(expires,)] = self.run("SELECT expires FROM records WHERE key = ?", key)
         return expires and expires - time.time()
@@ -99,15 +111,45 @@ class Redis:
         self.url, self.client = server.url, redis.Redis.from_url(server.url)
 
     def records(self):
-        keys = [key.decode() for key in self.client.keys(self.PREFIX + "*:*")]
-        return {key.removeprefix(self.PREFIX): self.client.get(key) for key in keys}
+        keys = [key.decode() for key in self.client.scan_iter(self.PREFIX + "*", _type="string")]
+        short = (key.removeprefix(self.PREFIX).replace("host:here:", "host:") for key in keys)
+        return dict(zip(short, map(self.client.get, keys), strict=True))
+
+    def name(self, key):
+        return self.PREFIX + key.replace("host:", "host:here:")
+
+    def announce(self, key):
+        self.client.zadd(self.PREFIX + "news", {key: 1})
 
     def put(self, key, record):
-        self.client.set(self.PREFIX + key, record)
+        self.client.set(self.name(key), record)
 
     def life(self, key):
-        seconds = self.client.ttl(self.PREFIX + key)
+        seconds = self.client.ttl(self.name(key))
         return None if seconds == -1 else seconds
 
     def lose_everything(self):
         self.client.flushall()
+
+
+@contextmanager
+def traffic(*calls, every=0.005):
+    """Make each call over and over, on a thread of its own. Gives their [made, rejected]."""
+    stop, tallies = threading.Event(), [[0, 0] for _ in calls]
+
+    def drive(call, tally):
+        while not stop.wait(every):
+            tally[0] += 1
+            try:
+                call()
+            except BreakerError:
+                tally[1] += 1
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        drivers = [pool.submit(drive, *pair) for pair in zip(calls, tallies, strict=True)]
+        try:
+            yield tallies
+        finally:
+            stop.set()
+        for driver in drivers:
+            driver.result()

@@ -4,14 +4,16 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from unittest.mock import Mock
 
 import anyio
 import pytest
 
 from harness.servers import wait_for
-from recloser import BreakerError, CircuitOpenError
+from recloser import CircuitOpenError
+from recloser._core.breaker import gate_of
+from recloser._sharing import replica
 from recloser._sharing.stores.location import locate
 from recloser._sharing.stores.protocol import Swap
 from recloser.testing import collect_events
@@ -19,36 +21,12 @@ from tests.sharing.fleet import exchange, fail, is_rejected
 
 pytestmark = pytest.mark.slow
 
-KEY = "breaker:dependency"
-VERSION_1 = Path(__file__).with_name("record-version-1.json")
-
-
-@contextmanager
-def traffic(*calls, every=0.005):
-    """Make each call over and over, on a thread of its own. Gives their [made, rejected]."""
-    stop, tallies = threading.Event(), [[0, 0] for _ in calls]
-
-    def drive(call, tally):
-        while not stop.wait(every):
-            tally[0] += 1
-            try:
-                call()
-            except BreakerError:
-                tally[1] += 1
-
-    with ThreadPoolExecutor(len(calls)) as pool:
-        drivers = [pool.submit(drive, *pair) for pair in zip(calls, tallies, strict=True)]
-        try:
-            yield tallies
-        finally:
-            stop.set()
-        for driver in drivers:
-            driver.result()
+KEY, HOST_KEY = "fleet:dependency", "host:circuit:dependency"
 
 
 def test_of_racing_swaps_one_wins(store):
     def swap(number):
-        connection = locate(store.url).open("default")
+        connection = locate(store.url).open("default", "here")
         barrier.wait()
         [won] = connection.swap([Swap("key", None, b"%d" % number, 60, False)])
         [held] = connection.read(["key"])
@@ -63,7 +41,7 @@ def test_of_racing_swaps_one_wins(store):
 
 
 def test_a_record_is_gone_after_its_life(store):
-    connection = locate(store.url).open("default")
+    connection = locate(store.url).open("default", "here")
     connection.swap([Swap("brief", None, b"1", 0.2, False), Swap("kept", None, b"2", None, False)])
     assert connection.read(["brief", "kept"]) == [b"1", b"2"]
     wait_for(lambda: connection.read(["brief", "kept"]) == [None, b"2"])
@@ -188,10 +166,10 @@ def test_a_record_from_before_the_stores_clock_stepped_back_keeps_its_wait(worke
     [a] = workers(1, failure_threshold=1, open_timeout=30)
     a.fail()
     a.registry.close()
-    record = json.loads(store.records()[KEY])
+    record = json.loads(store.records()[HOST_KEY])
     for field in ("written", "since", "probe_at", "outage_began"):
         record[field] += 3600
-    store.put(KEY, json.dumps(record))
+    store.put(HOST_KEY, json.dumps(record))
     [b] = workers(1)
     assert 25 < b.shown()["retry_after"] <= 30
 
@@ -307,7 +285,7 @@ def test_totals_are_exact_from_any_worker_and_outlive_one(workers, store):
 
 def test_a_write_whose_answer_is_lost_counts_once(workers, store, monkeypatch):
     [a] = workers(1)
-    kind = type(locate(store.url).open("default"))
+    kind = type(locate(store.url).open("default", "here"))
     swap = kind.swap
 
     def swap_unheard(self, swaps):
@@ -339,12 +317,15 @@ def test_the_workers_put_back_what_the_store_loses(workers, store):
 
 def test_an_old_snapshot_brings_back_no_lifted_override(workers, store):
     [a] = workers(1)
-    a.succeed(5)
+    a.succeed()
+    a.breaker.force_open()
     exchange(a)
-    snapshot = json.loads(VERSION_1.read_text()) | {"calls": {"success": 1}, "born": 1.0}
+    snapshot = store.records()
     a.breaker.reset()
+    a.succeed(4)
     exchange(a)
-    store.put(KEY, json.dumps(snapshot))
+    for key, record in snapshot.items():
+        store.put(key, record)
     exchange(a)
     assert (a.breaker.state, a.shown()["calls"]["success"]) == ("closed", 5)
 
@@ -362,70 +343,78 @@ def test_counts_from_before_and_after_a_loss_add_up(workers, store):
     assert [worker.shown()["calls"]["success"] for worker in fleet] == [321] * 3
 
 
-# One worker's trouble
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"failure_threshold": 5, "open_timeout": 30}, {"failure_rate": 0.2, "open_timeout": 30}],
-    ids=["tuned", "threshold", "rate"],
-)
-@pytest.mark.parametrize("latency", [0, 0.03])
-def test_one_sick_worker_costs_the_others_little(workers, settings, latency):
-    sick, *well = workers(4, **settings)
-    calls = [lambda worker=worker: worker.breaker.call(time.sleep, latency) for worker in well]
-    with traffic(*calls) as tallies:
-        time.sleep(0.3)
-        with traffic(sick.fail, every=0.001):
-            time.sleep(2.5)
-    made, rejected = map(sum, zip(*tallies, strict=True))
-    assert rejected / made < 0.05
-    assert sick.breaker.state != "closed"
-
-
-def test_a_sick_worker_rejoins_when_it_mends(workers):
-    sick, well = workers(2, failure_threshold=3, open_timeout=0.6)
-    with traffic(well.succeed):
-        time.sleep(0.2)
-        sick.fail(3)
-        time.sleep(0.4)
-        assert (sick.breaker.state, well.breaker.state) == ("open", "closed")
-        wait_for(lambda: not is_rejected(sick.breaker) and sick.breaker.state == "closed")
-    well.fail(3)
-    sick.becomes("open")
-
-
-def test_a_worker_that_was_busy_follows_a_real_outage(workers):
-    a, b = workers(2, failure_threshold=3, open_timeout=30)
-    b.succeed(100)
-    a.fail(3)
-    b.becomes("open")
-
-
-@pytest.mark.parametrize(("calls", "pause"), [(2, 0), (100, 0.7)])
-def test_a_worker_that_was_not_busy_does_not_overturn_a_trip(workers, calls, pause):
-    a, b = workers(2, failure_threshold=3, open_timeout=30)
-    b.succeed(calls)
-    time.sleep(pause)
-    a.fail(3)
-    wait_for(lambda: is_rejected(b.breaker), 2, every=0.001)
-    exchange(a, b)
-    assert (a.breaker.state, b.breaker.state) == ("open", "open")
-
-
-def test_a_host_that_is_sick_from_the_start_soon_stops_tripping_the_others(workers):
-    sick, well = workers(2, failure_threshold=3, open_timeout=0.7, success_threshold=1)
-    for _ in range(2):
-        sick.fail(3)
-        well.becomes("open")
-        wait_for(lambda: not is_rejected(well.breaker))
-        exchange(well, sick)
+def test_an_override_that_was_reset_long_ago_never_comes_back(workers, store, clock):
+    stale, a = workers(2, failure_threshold=1, open_timeout=0.01, success_threshold=1)
+    a.breaker.force_open()
+    stale.becomes("open")
+    stale.registry.close()
+    a.breaker.reset()
     for _ in range(5):
-        with suppress(CircuitOpenError):
-            sick.fail()
-    assert sick.breaker.state == "open"
-    exchange(sick, well)
-    assert well.breaker.state == "closed"
+        a.fail()
+        wait_for(lambda: not is_rejected(a.breaker))
+    exchange(a)
+    store.lose_everything()
+    exchange(stale, a, stale)
+    assert (a.breaker.state, stale.breaker.state) == ("closed", "closed")
+
+
+def test_a_shadow_worker_adds_to_the_totals_and_changes_nobodys_state(workers):
+    [live], shadows = workers(1), workers(2, shadow=True, failure_threshold=2, open_timeout=30)
+    for shadow in shadows:
+        shadow.fail()
+    shadows[0].becomes("open")
+    shadows[0].fail(20)
+    exchange(*shadows, live)
+    assert (live.breaker.state, live.shown()["calls"]["failure"]) == ("closed", 22)
+
+
+def test_a_new_worker_and_an_idle_one_know_what_is_usual(workers):
+    idle, a = workers(2)
+    for _ in range(10):
+        a.breaker.call(time.sleep, 0.01)
+    exchange(a)
+    for worker in (idle, *workers(1)):
+        wait_for(lambda worker=worker: 0.01 < gate_of(worker.breaker).limit.latency.late_after < 1)
+
+
+def test_a_blocking_call_on_an_event_loop_is_the_only_probe(workers):
+    fleet = workers(4, failure_threshold=1, open_timeout=0.3, call_timeout=10)
+    fleet[0].fail()
+    for state in ("open", "half_open"):
+        for worker in fleet:
+            worker.becomes(state)
+    reached, barrier = [], threading.Barrier(4)
+
+    async def serve(worker):
+        barrier.wait()
+        with suppress(CircuitOpenError), worker.breaker:
+            reached.append(time.sleep(0.3))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda worker: anyio.run(serve, worker), fleet))
+    assert len(reached) == 1
+
+
+def test_a_long_probe_keeps_its_slot_while_its_worker_lives(workers, monkeypatch):
+    monkeypatch.setattr(replica, "LEASE_TERM", 0.9)
+    a, b = workers(2, failure_threshold=1, open_timeout=0.2, call_timeout=120)
+    a.fail()
+    a.becomes("half_open")
+    with a.breaker:
+        for _ in range(15):
+            time.sleep(0.1)
+            assert is_rejected(b.breaker)
+        a.registry.close()
+        wait_for(lambda: not is_rejected(b.breaker), 2)
+
+
+def test_sharing_resumes_if_its_thread_once_fails_to_start(workers, store, hire, monkeypatch):
+    [a] = workers(1)
+    a.breaker.force_open()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError))
+        (b := hire(store.url, join=False)).succeed()
+    b.becomes("open")
 
 
 def test_a_slow_listener_holds_up_no_sharing(workers):
@@ -445,11 +434,12 @@ def test_a_slow_listener_holds_up_no_sharing(workers):
 
 
 @pytest.mark.parametrize(
-    "damage", [b"", b"\xff\xfe{", b"[]", b'{"version": 1}', b"[" * 50000], ids=len
+    "damage", [b"", b"\xff\xfe{", b"[]", b'{"version": 2}', b"[" * 50000], ids=len
 )
-def test_a_damaged_record_is_reported_and_replaced(workers, store, caplog, damage):
-    workers(1)
-    store.put(KEY, damage)
+@pytest.mark.parametrize("key", [KEY, HOST_KEY])
+def test_a_damaged_record_is_reported_and_replaced(workers, store, caplog, damage, key):
+    workers(1)[0].registry.close()
+    store.put(key, damage)
     a, b = workers(2, failure_threshold=1, open_timeout=30)
     a.fail()
     b.becomes("open")
@@ -457,8 +447,8 @@ def test_a_damaged_record_is_reported_and_replaced(workers, store, caplog, damag
 
 
 def test_a_newer_record_is_reported_and_never_overwritten(workers, store, caplog):
-    workers(1)
-    store.put(KEY, newer := b'{"version": 2, "anything": true}')
+    workers(1)[0].registry.close()
+    store.put(KEY, newer := b'{"version": 3, "anything": true}')
     [a] = workers(1, failure_threshold=2, open_timeout=0.2)
     a.fail(2)
     assert a.breaker.state == "open"
@@ -466,17 +456,7 @@ def test_a_newer_record_is_reported_and_never_overwritten(workers, store, caplog
     assert a.order("open")["shared"] is False
     assert a.shown()["calls"]["failure"] == 2
     assert store.records()[KEY] == newer
-    assert caplog.text.count("is from a newer Recloser (it has version 2") == 1
-
-
-def test_a_record_of_version_1_opens_whole(workers, store):
-    workers(1)
-    store.put(KEY, VERSION_1.read_bytes())
-    [a] = workers(1)
-    shown = a.shown()
-    assert (shown["state"], shown["reason"]) == ("open", "maintenance")
-    assert shown["calls"] == {"success": 120, "failure": 3, "ignored": 0, "rejected": 41}
-    assert (shown["since"], shown["last_error"]) == ("2026-01-01T00:00:09Z", "ConnectionError")
+    assert caplog.text.count("is from a newer Recloser (it has version 3") == 1
 
 
 # Families
@@ -512,7 +492,7 @@ def test_a_familys_records_are_bounded(workers, store):
         fail(hosts[key])
         time.sleep(0.001)
     exchange(a)
-    assert 10 < len(store.records()) <= 4 * 10 + 1
+    assert 10 < len(store.records()) <= 2 * (4 * 10 + 1)
     assert a.shown("hosts")["calls"]["failure"] == 400
 
 
@@ -534,4 +514,4 @@ def test_healthy_keys_have_no_record(workers, store):
     for key in range(50):
         hosts[key].call(int)
     exchange(a)
-    assert list(store.records()) == ["breaker:hosts"]
+    assert list(store.records()) == ["fleet:hosts"]

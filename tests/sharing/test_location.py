@@ -12,6 +12,7 @@ import redis.asyncio
 
 from harness.servers import wait_for
 from recloser import Registry
+from recloser._sharing.stores.location import sqlite_path
 from tests.sharing.fleet import Worker, exchange
 
 ALONE = {"scope": "process", "workers": 1, "store": {"kind": "memory", "healthy": True}}
@@ -59,7 +60,9 @@ def test_a_sqlite_url_as_people_write_it(hire, monkeypatch, tmp_path, url):
         ("redis://:hunter2@127.0.0.1:port", "not a valid Redis URL"),
         ("redis://:hunter2/x@127.0.0.1", "percent-encoded"),
         ("redis://:a@hunter2#x@127.0.0.1", "percent-encoded"),
-        ("redis://:hunter2@127.0.0.1?colour=red", "not a valid Redis URL"),
+        ("redis://:hunter2@127.0.0.1?colour=red", "a bad option, 'colour'"),
+        ("redis://:hunter2@127.0.0.1?db=1&socket_timeout=soon", "a bad option, 'socket_timeout'"),
+        ("redis://:1?hunter2=x@127.0.0.1", "percent-encoded"),
         ("sqlite://", "needs a file"),
         (redis.asyncio.Redis(host="127.0.0.1", password="hunter2"), "a blocking one"),
         (6379, "not builtins.int"),
@@ -107,3 +110,13 @@ def test_a_dropped_registry_ends_its_thread(store):
     [thread] = set(threading.enumerate()) - before
     del worker
     wait_for(lambda: gc.collect() is not None and not thread.is_alive())
+
+
+def test_a_sqlite_url_with_a_drive_letter():
+    assert sqlite_path("/C:/data/b.db") == "C:/data/b.db"
+
+
+@pytest.mark.parametrize("host", ["", " ", 7, "x" * 256])
+def test_a_bad_host_is_refused(host):
+    with pytest.raises(ValueError, match="host takes a name"):
+        Registry(host=host)

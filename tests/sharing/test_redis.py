@@ -11,7 +11,7 @@ import anyio
 import pytest
 import redis
 
-from harness.servers import HOST, free_port, serve_redis, wait_for
+from harness.servers import HOST, ROOT, free_port, serve_redis, wait_for
 from recloser import BreakerError
 from tests.sharing.fleet import exchange
 from tests.versions import is_before
@@ -178,3 +178,48 @@ def test_healthy_traffic_adds_nothing_to_the_load(redis_server, hire):
     assert commands_in(1.5, lambda: worker.succeed(100), 0.001) < quiet * 1.5
     storm = commands_in(1.5, lambda: (worker.fail(), worker.succeed(2)), 0.001)
     assert storm < quiet * 4
+
+
+def test_a_step_of_rediss_clock_ends_no_override(redis_server, hire):
+    a, b = (hire(redis_server.url) for _ in range(2))
+    a.breaker.force_open(duration=600)
+    b.becomes("open")
+    with redis.Redis(HOST, redis_server.port) as client, client.pipeline() as step:
+        # To the workers this is what a step is: the time jumps, and their presence has expired.
+        step.hset("recloser:{default}:clock", "skew", 3600).delete("recloser:{default}:workers")
+        step.execute()
+    time.sleep(1.5)
+    exchange(a, b)
+    for worker in (a, b, hire(redis_server.url)):
+        assert 590 < worker.shown()["override_ends_in"] < 600
+
+
+@pytest.mark.parametrize("has_time", [False, True])
+def test_an_acl_that_is_too_narrow_is_named(redis_server, hire, caplog, has_time):
+    rules = "~recloser:* +@read +@write +@scripting +@connection" + " +time" * has_time
+    with redis.Redis(HOST, redis_server.port) as client:
+        client.execute_command("ACL SETUSER app on >word", *rules.split())
+    url = f"redis://app:word@{HOST}:{redis_server.port}"
+    if has_time:
+        assert_shared(hire, url)
+        assert rules in (ROOT / "docs" / "deployment.md").read_text()
+    else:
+        hire(url).store_becomes(healthy=False)
+        assert f"needs the ACL `{rules} +time`" in caplog.text
+
+
+def test_a_plain_url_to_a_clusters_node_is_named(program, hire, caplog):
+    program("redis-server")
+    options = "--cluster-enabled yes --cluster-port {} --cluster-announce-ip " + HOST
+    bus = free_port()
+    with (
+        serve_redis(*options.format(free_port()).split()) as empty,
+        serve_redis(*options.format(bus).split()) as full,
+        redis.Redis(HOST, empty.port) as node,
+        redis.Redis(HOST, full.port) as other,
+    ):
+        other.execute_command("CLUSTER ADDSLOTS", *range(16384))
+        node.execute_command("CLUSTER MEET", HOST, full.port, bus)
+        wait_for(lambda: node.cluster("info")["cluster_state"] == "ok", 20)
+        hire(empty.url).store_becomes(healthy=False)
+    assert "pass a redis.RedisCluster" in caplog.text

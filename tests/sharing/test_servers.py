@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -37,6 +38,7 @@ class Scene:
     @contextmanager
     def serving(self, kind, *arguments, workers=WORKERS, present=WORKERS, **env):
         protocol = "wsgi" if kind.startswith("gunicorn") or "wsgi" in kind else "asgi"
+        protocol = "asgi" if "asgi" in arguments else protocol
         env["SCENE"] = str(self.directory)
         app = f"tests.sharing.app:{protocol}"
         with (
@@ -135,9 +137,12 @@ def test_an_outage_from_start_to_end(scene, kind, env, record_property):
         assert "Traceback" not in scene.server.log
 
 
-@pytest.mark.parametrize("kind", ["hypercorn", "granian-asgi", "granian-wsgi"])
+@pytest.mark.parametrize(
+    "kind",
+    ["hypercorn", "granian-asgi", "granian-wsgi", "gunicorn -k asgi", "uwsgi", "uwsgi --lazy-apps"],
+)
 def test_other_servers_workers_find_each_other(scene, kind):
-    with scene.serving(kind):
+    with scene.serving(*kind.split()):
         scene.order("open")
         assert scene.spread("open") < 0.25
 
@@ -180,22 +185,24 @@ def test_a_killed_probing_workers_lease_expires_and_no_total_goes_back(scene, en
         assert all(scene.shown()["calls"][outcome] >= calls for outcome, calls in before.items())
 
 
-def test_a_host_that_alone_fails_costs_another_little(tmp_path, redis_server, record_property):
+def test_a_host_that_alone_fails_costs_another_nothing(tmp_path, redis_server):
     well, sick = Scene(tmp_path / "well"), Scene(tmp_path / "sick")
     shared = {"RECLOSER_STORE": redis_server.url}
     with (
         well.serving("gunicorn", **shared),
-        sick.serving("gunicorn", present=2 * WORKERS, HEALTH="dead", **shared),
+        sick.serving(
+            "gunicorn", present=2 * WORKERS, HEALTH="dead", RECLOSER_HOST="sick", **shared
+        ),
         ThreadPoolExecutor(8) as pool,
     ):
-        served = [pool.submit(well.paced, 250, 0.01) for _ in range(4)]
+        served = [pool.submit(well.paced, 120, 0.01) for _ in range(4)]
         wait_for(lambda: len(well.diary("ended")) > 100)
-        failed = [pool.submit(sick.paced, 200, 0.01) for _ in range(4)]
+        failed = [pool.submit(sick.paced, 80, 0.01) for _ in range(4)]
         served, failed = (
             [s for each in calls for s in each.result()] for calls in (served, failed)
         )
-    record_property("cost", cost := served.count(503) / len(served))
-    assert cost < 0.05
+        assert well.shown()["hosts"]["closed"] == 1
+    assert set(served) == {200}
     assert failed.count(503) > len(failed) / 2
 
 
@@ -246,3 +253,26 @@ def test_memory_turns_sharing_off(scene):
     with scene.serving("gunicorn", present=1, RECLOSER_STORE="memory://"):
         assert scene.status()["store"]["kind"] == "memory"
         assert scene.order("open").json()["shared"] is False
+
+
+def test_uwsgis_workers_share_a_named_file_after_a_call_at_import(scene, tmp_path):
+    with scene.serving("uwsgi", RECLOSER_STORE=f"sqlite://{tmp_path}/a.db", CALL_AT_IMPORT="on"):
+        scene.order("open")
+        assert scene.spread("open") < 0.25
+
+
+def test_a_child_that_is_forked_during_an_override_follows_the_reset(scene):
+    with scene.serving("gunicorn", workers=1, present=1):
+        scene.order("open")
+        assert scene.client.get("/child").text == "open"
+        scene.order("reset")
+        wait_for(lambda: scene.client.get("/child").text == "closed")
+
+
+def test_containers_with_one_name_and_one_directory_keep_their_own_files(scene, tmp_path):
+    (directory := tmp_path / f"recloser-{os.geteuid()}").mkdir(0o700)
+    theirs = directory / f"{socket.gethostname().encode().hex()}_1-4000000-1.sqlite"
+    theirs.touch()
+    with scene.serving("gunicorn", workers=1, present=1, TMPDIR=str(tmp_path)):
+        assert len(set(directory.glob("*.sqlite")) - {theirs}) == 1
+    assert theirs.exists()

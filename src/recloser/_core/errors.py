@@ -23,11 +23,10 @@ class BreakerError(Exception):
     key: str | None
 
     def __init__(self, name: str, *, key: str | None = None) -> None:
-        self.name = name
-        self.key = key
+        self.name, self.key, self.args = name, key, (name,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name,), self.__dict__
+        return type(self), self.args, self.__dict__
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -38,17 +37,26 @@ class CircuitOpenError(BreakerError):
 
     Attributes:
         retry_after: Seconds until a call may be let through.
+        cause: Why the circuit opened.
+        last_error: The name of the class of the error that last opened it. Never its text.
     """
 
     retry_after: float
+    cause: str | None = None
+    last_error: str | None = None
 
     def __init__(self, name: str, retry_after: float = 0.0, *, key: str | None = None) -> None:
-        self.name = name
-        self.key = key
+        super().__init__(name, key=key)
         self.retry_after = retry_after
+        self.args = name, retry_after  # all that Celery's JSON keeps
 
     def __str__(self) -> str:
-        return f"circuit {self.name!r} is open; try again in {self.retry_after:.1f} s"
+        why = f" ({with_error(self.cause, self.last_error)})" if self.cause else ""
+        return f"circuit {self.name!r} is open{why}; try again in {self.retry_after:.1f} s"
+
+
+def with_error(cause: str, error_class: str | None) -> str:
+    return f"{cause}; last error {error_class}" if error_class else cause
 
 
 class CallTimeoutError(BreakerError, TimeoutError):
@@ -63,6 +71,7 @@ class CallTimeoutError(BreakerError, TimeoutError):
     def __init__(self, name: str, timeout: float | None = None, *, key: str | None = None) -> None:
         super().__init__(name, key=key)
         self.timeout = timeout
+        self.args = name, timeout
 
     def __str__(self) -> str:
         limit = "" if self.timeout is None else f" after {self.timeout:g} s"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeVar, get_args, overload
 
+from .errors import with_error
 from .lock import Lock
 from .log import label, log
 from .rules.causes import Cause, Reason
@@ -109,12 +110,13 @@ class Audience:
         if circuit.override and circuit.override.reason:
             cause += f", because {circuit.override.reason!r}"
         kind, level, verb = _CHANGES[state]
-        line = partial(log.log, level, "Breaker %s %s: %s", label(name, key), verb, cause)
+        why = with_error(cause, circuit.why[1]) if state is OPEN else cause
+        line = partial(log.log, level, "Breaker %s %s: %s", label(name, key), verb, why)
         self._lock.afterwards(line)
         self._lock.afterwards(partial(publish, Event(kind, name, key, cause), self.listeners(kind)))
 
     def announce_limit(
-        self, name: str, key: str | None, limit: tuple[int, str, float] | None
+        self, name: str, key: str | None, limit: tuple[int, str, float, float] | None
     ) -> None:
         """Log that a self-tuned limit has begun or ended, if that is news."""
         if self.limited is (limit is not None):

@@ -11,7 +11,7 @@ from .permit import Permit
 from .pool_table import dependency_number
 from .rules import silence
 from .rules.crowding import AFTER_REFUSAL, GO, REFUSE, Verdict
-from .rules.latency import Latency
+from .rules.latency import Latency, Lessons
 from .rules.queueing import Queueing
 
 GIVEN_UP_AFTER = 1.0
@@ -20,6 +20,7 @@ _EXITS = (GeneratorExit, KeyboardInterrupt, SystemExit)
 
 CROWDING = "late calls are filling the threads that serve requests"
 QUEUEING = "calls time out and answers are slow"
+BULKHEAD = "that is its max_concurrency"
 SILENCE = "nothing has answered for some time"
 
 
@@ -28,7 +29,12 @@ class Binding(NamedTuple):
 
     calls: int
     why: str
-    at: float
+    since: float
+    at: float  # of the latest refusal
+
+    def has_ended(self, now: float) -> bool:
+        """For one that ends with time alone."""
+        return self.why in (CROWDING, BULKHEAD) and now - self.at > AFTER_REFUSAL
 
 
 class Limit:
@@ -40,13 +46,13 @@ class Limit:
     """
 
     __slots__ = (
-        "_flows_since", "_given_up_at", "_in_flight", "_last_duration", "binding", "dependency",
-        "heard_at", "latency", "next_look", "queueing", "silence",
+        "_flows_since", "_given_up_at", "_in_flight", "_last_duration", "_lessons", "binding",
+        "dependency", "heard_at", "latency", "next_look", "queueing", "silence",
     )  # fmt: skip
 
     def __init__(self, name: str, key: str | None, in_flight: InFlight) -> None:
         self.dependency, self._in_flight = dependency_number(name, key), in_flight
-        self.latency, self._last_duration = Latency(), 0.0
+        self.latency, self._lessons, self._last_duration = Latency(), Lessons(), 0.0
         self.heard_at = self._given_up_at = self._flows_since = -math.inf
         self.forget_trouble()
 
@@ -71,7 +77,7 @@ class Limit:
         self.heard_at = max(self.heard_at, at)
         self._last_duration = durations[-1] if durations else 0.0
         self.queueing.answered_on_time(at, len(durations) + instant, self._last_duration)
-        self.latency.learn(at, durations, instant)
+        self._learn(at, Lessons.of(durations, instant))
 
     def ended(self, now: float, permit: Permit, outcome: Outcome) -> None:
         """Take the real end of a call, whatever it was counted as before."""
@@ -90,12 +96,19 @@ class Limit:
         elif outcome is SUCCESS:
             self._last_duration = duration
             self.queueing.answered_late(now, duration)
-            if permit.fills_pool or self.queueing:
-                self.latency.forget_recent()
-            else:
-                self.latency.learn(now, [duration])
+            is_filling = permit.fills_pool or bool(self.queueing)
+            self._learn(now, Lessons(are_filling=True) if is_filling else Lessons.of([duration]))
         elif outcome is FAILURE and is_late:
             self.queueing.timed_out(now, duration)
+
+    def _learn(self, now: float, lessons: Lessons) -> None:
+        self.latency.take(now, lessons)
+        self._lessons.add(lessons)
+
+    def take_lessons(self) -> Lessons:
+        """What it has learnt since it was last asked, for the host's other workers."""
+        lessons, self._lessons = self._lessons, Lessons()
+        return lessons
 
     def _note_if_hung(self, now: float, age: float) -> None:
         if age > silence.SOONEST and age > 2 * self.latency.late_after:
@@ -125,9 +138,12 @@ class Limit:
         self.silence.follow(now, self.heard_at)
         if now >= self.next_look and not self.silence:
             self.next_look = self._look_for_silence(now)
-        if (binding := self.binding) and not (self.silence or self.queueing):
-            has_ended = binding.why != CROWDING or now - binding.at > AFTER_REFUSAL
-            self.binding = None if has_ended else binding
+
+    def review_binding(self, now: float) -> Binding | None:
+        if binding := self.binding:
+            lasts = {QUEUEING: bool(self.queueing), SILENCE: bool(self.silence)}
+            self.binding = binding if lasts.get(binding.why, not binding.has_ended(now)) else None
+        return self.binding
 
     def _look_for_silence(self, now: float) -> float:
         if now - self.heard_at < silence.QUIET:
@@ -145,7 +161,7 @@ class Limit:
 
     def _unanswered(self) -> Iterable[Permit]:
         calls = self._in_flight.seated.copy()
-        return (each for each in calls if each.answered_at is None and not each.patient)
+        return (each for each in calls if each.is_waiting)
 
     # Deciding
 
@@ -155,18 +171,18 @@ class Limit:
             sent = sum(now - each.started < 2 * queueing.timeout for each in self._unanswered())
             if sent >= int(queueing.limit):
                 queueing.needed_at = now
-                return self._refuse(now, int(queueing.limit), QUEUEING)
+                return self.refuse(now, int(queueing.limit), QUEUEING)
         is_trial = is_routine and self.silence and serving_request(permit)
         if is_trial and not permit.is_trial:
             if not self.silence.lets_through(now):
-                return self._refuse(now, 0, SILENCE)
+                return self.refuse(now, 0, SILENCE)
             permit.is_trial = True
         if (pooled := permit.pooled) is None:
             return GO
         if (verdict := pooled.ask(now)) is REFUSE:
-            return self._refuse(now, pooled.limit, CROWDING)
+            return self.refuse(now, pooled.limit, CROWDING)
         return verdict
 
-    def _refuse(self, now: float, calls: int, why: str) -> Verdict:
-        self.binding = Binding(calls, why, now)
+    def refuse(self, now: float, calls: int, why: str) -> Verdict:
+        self.binding = Binding(calls, why, self.binding.since if self.binding else now, now)
         return REFUSE

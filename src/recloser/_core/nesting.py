@@ -112,3 +112,8 @@ def serving_request(call: Enclosure) -> Request | None:
     while outer is not None and not isinstance(outer, Request):
         outer = outer.outer
     return None if outer is None or outer.done or outer.answered else outer
+
+
+def mark_rejection() -> None:
+    for enclosure in enclosures():
+        enclosure.saw_rejection = True

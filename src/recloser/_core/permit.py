@@ -16,6 +16,8 @@ from .settings import Settings
 
 Clock = Callable[[], float]
 
+OVERRUN = 0.1  # seconds past its deadline within which a timeout is expected to be settled
+
 
 class Issuer(Protocol):
     """What a permit needs of its gate."""
@@ -36,19 +38,21 @@ class Terms:
         until: Before this time, neither a new call nor its success needs a decision.
         plain_until: The same, if no setting or listener needs anything more of such a call.
         refuses_until: Before this time, every call is refused.
+        refusal: The attributes of those calls' errors.
         late_after: A success that takes longer needs a decision all the same.
         listeners: Who hears of each success.
     """
 
     __slots__ = (
-        "gate", "generation", "late_after", "listeners", "plain_until", "refuses_until", "settings",
-        "until",
+        "gate", "generation", "late_after", "listeners", "plain_until", "probe_at", "refusal",
+        "refuses_until", "settings", "until",
     )  # fmt: skip
 
     def __init__(self, gate: Issuer, settings: Settings, generation: int) -> None:
         self.gate, self.settings, self.generation = gate, settings, generation
         self.expire()
-        self.late_after = math.inf
+        self.late_after = self.probe_at = math.inf
+        self.refusal: dict[str, object] = {}
         self.listeners: tuple[Listener, ...] = ()
 
     def expire(self) -> None:
@@ -103,6 +107,7 @@ class Permit(Enclosure):
         False
     )
     hint: float | None = None
+    error_class: str | None = None
 
     @property
     def settings(self) -> Settings:
@@ -116,6 +121,11 @@ class Permit(Enclosure):
         waits_since = self.started if self.answered_at is None else self._asked_at
         allowed = self.settings.slow_call or self.late_after or math.inf
         return min(self._was_due, waits_since + allowed)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the dependency owes it an answer."""
+        return self.answered_at is None and not (self.patient or self.done)
 
     def set_apart(self) -> None:
         """Have its end decided in full."""

@@ -9,11 +9,15 @@ from .rules.circuit import Override, Sample
 
 
 class Wait:
-    """An answer from another thread, which nobody waits for past `patience` seconds from now."""
+    """So many answers from another thread, which nobody waits for past `patience` seconds from now.
 
-    def __init__(self, patience: float) -> None:
-        self._until = time.monotonic() + patience
-        self._answered = threading.Event()
+    Args:
+        is_vital: Whether even a blocking call on an event loop has to wait for them.
+    """
+
+    def __init__(self, patience: float, answers: int = 1, *, is_vital: bool = False) -> None:
+        self._until, self._is_vital = time.monotonic() + patience, is_vital
+        self._to_come, self._answered = answers, threading.Event()
 
     @property
     def answered(self) -> bool:
@@ -24,11 +28,12 @@ class Wait:
         return not self.answered and time.monotonic() >= self._until
 
     def answer(self) -> None:
-        self._answered.set()
+        self._to_come -= 1
+        if self._to_come <= 0:
+            self._answered.set()
 
     def block(self) -> None:
-        """Wait, unless that would stall an event loop."""
-        if not event_loops.on_event_loop():
+        if self._is_vital or not event_loops.on_event_loop():
             self._answered.wait(self._until - time.monotonic())
 
     async def sleep(self) -> None:
@@ -45,8 +50,8 @@ class Replication(Protocol):
         """Whether the gate has stopped waiting for its first word from the store."""
 
     @property
-    def is_busy(self) -> bool:
-        """Until it is, it must be told of each success as it happens, and not in batches."""
+    def is_cut_off(self) -> bool:
+        """Whether the store is not answering, so that the gate has to decide alone."""
 
     def join(self) -> Wait | None: ...
 
@@ -54,5 +59,7 @@ class Replication(Protocol):
 
     def claim(self, at: float, lease: str, term: float) -> Wait | None:
         """Ask for a probe's slot. It is refused if, after the answer, the circuit lacks it."""
+
+    def lapsed(self, at: float) -> None: ...
 
     def forced(self, at: float, override: Override | None) -> None: ...

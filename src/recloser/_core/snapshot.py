@@ -2,12 +2,52 @@
 
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .gate import Gate
 from .rules.causes import Cause
 from .rules.circuit import Change, Override, State
 from .settings import Settings
 from .stats import Stats
+
+
+class Activity(NamedTuple):
+    """The calls that are running.
+
+    Attributes:
+        oldest: The age of the one that has waited longest for an answer, in milliseconds.
+        limit: The number of calls at a time that the breaker is holding them to.
+        limited_for: For how many milliseconds.
+    """
+
+    in_flight: int = 0
+    oldest: int | None = None
+    limit: int | None = None
+    limited_for: int | None = None
+
+    def plus(self, other: "Activity") -> "Activity":
+        """A limit is each worker's own, or the same one for all, so limits do not add up."""
+        pairs = zip(self[1:], other[1:], strict=True)
+        most = (max((each for each in pair if each is not None), default=None) for pair in pairs)
+        return Activity(self.in_flight + other.in_flight, *most)
+
+
+IDLE = Activity()
+
+
+def activity_of(gate: Gate) -> Activity:
+    """With its family's keys, if it has any. It needs no lock."""
+    activity, now = Activity(), gate.clock()
+    for each in (gate, *gate.members()):
+        if (binding := each.limit.binding) and binding.has_ended(now):
+            binding = None
+        if each.in_flight.seated or binding:
+            calls = each.in_flight.seated.copy()
+            ages = [now - call.started for call in calls if call.is_waiting]
+            oldest = round(max(ages) * 1000) if ages else None
+            limited = (binding.calls, round((now - binding.since) * 1000)) if binding else ()
+            activity = activity.plus(Activity(sum(not x.done for x in calls), oldest, *limited))
+    return activity.plus(Activity(len(gate.in_flight.abandoned)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +63,7 @@ class Snapshot:
         now: The time to give to the methods of `stats`.
         members: For a family, the snapshots of its keys that are not simply closed.
         keys: For a family, how many keys it holds.
+        hosts: With a fleet, how many hosts are in each state.
     """
 
     name: str
@@ -39,6 +80,8 @@ class Snapshot:
     now: float
     members: tuple["Snapshot", ...] = ()
     keys: int | None = None
+    activity: Activity = IDLE
+    hosts: dict[State, int] | None = None
 
     def calls(self, outcome: str) -> int:
         return self.stats.total.calls.get(outcome, 0)
@@ -87,4 +130,5 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
         threshold=settings.failure_threshold or tuned,
         stats=stats or gate.recorder.stats.copy(),
         now=now + gate.recorder.offset,
+        activity=activity_of(gate),
     )

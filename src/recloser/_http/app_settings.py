@@ -8,7 +8,7 @@ from .._registry.registry import Registry
 from .options import AdapterKeywords
 
 PREFIX = "RECLOSER_"
-_KEYS = ("breakers", "store", "namespace", "fallbacks", *AdapterKeywords.__annotations__)
+_KEYS = ("breakers", "store", "namespace", "host", "fallbacks", *AdapterKeywords.__annotations__)
 
 
 def load(registry: Registry, settings: Mapping[str, Any], *own_keys: str) -> dict[str, Any]:
@@ -18,6 +18,6 @@ def load(registry: Registry, settings: Mapping[str, Any], *own_keys: str) -> dic
         own_keys: The options that only this adapter has.
     """
     found = config.prefixed(settings, PREFIX, (*_KEYS, *own_keys))
-    registry._share(found.pop("store", None), found.pop("namespace", None))
+    registry._share(found.pop("store", None), found.pop("namespace", None), found.pop("host", None))
     registry._configure("RECLOSER_BREAKERS", found.pop("breakers", {}))
     return found

@@ -13,7 +13,9 @@ from .._core.log import log
 from .._core.settings import CHECKS, Retry, check_retry, no_such_setting
 
 PREFIX = "RECLOSER_BREAKERS__"
-_VARIABLES = [f"RECLOSER_{x}" for x in ("STORE", "NAMESPACE", "TOKEN", "PRIVATE", "STATUS_PATH")]
+_VARIABLES = [
+    f"RECLOSER_{x}" for x in ("STORE", "NAMESPACE", "HOST", "TOKEN", "PRIVATE", "STATUS_PATH")
+]
 
 _NUMBER = r"\+?(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)"
 _UNITS = {
@@ -214,7 +216,7 @@ def prefixed(values: Mapping[str, Any], prefix: str, keys: Sequence[str]) -> dic
             hint = checks.nearest(key, [prefix + each.upper() for each in keys])
             raise ValueError(f"there is no option {key}; {hint}")
         # `from_prefixed_env` makes a number of whatever looks like one.
-        if type(value) is int and option in ("token", "namespace"):
+        if type(value) is int and option in ("token", "namespace", "host"):
             value = str(value)
         if isinstance(value, str):
             value = bare(value)

@@ -24,13 +24,24 @@ IDLE, BUSY, TROUBLED, FORCED = RANKS = range(4)
 
 
 class _Member(CircuitBreaker):
-    __slots__ = ()
+    __slots__ = ("retirement",)
+
+    retirement: "_Retirement"
+
+
+class _Retirement:
+    """Dies with a member. In a `__del__` of its own, another thread could bring that back."""
+
+    __slots__ = ("_gate",)
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
 
     def __del__(self) -> None:
         gate = self._gate
         if gate.has_uncounted:
             gate.lock.afterwards(gate.refresh)  # so that its calls stay in the family's totals
-        gate.replica = None  # the two refer to each other, and would wait for the collector
+        gate.replica = None
 
 
 class Family(Controls):
@@ -114,6 +125,7 @@ class Family(Controls):
         head = self._gate
         gate = Gate(head.name, head.settings, head.clock, head, key)
         member = self._alive[key] = _Member._around(gate)
+        member.retirement = _Retirement(gate)
         self._membership.add_member(gate)
         return member
 

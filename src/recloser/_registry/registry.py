@@ -41,6 +41,7 @@ class Registry(Observable):
         store: Where the workers share: `memory://`, `sqlite:///path`, a Redis URL or a redis-py
             client. Left out, it is `RECLOSER_STORE`, or else a file private to the server.
         namespace: Keeps apps on one store apart. Left out, it is `RECLOSER_NAMESPACE`.
+        host: Who shares one circuit in Redis. Left out, `RECLOSER_HOST` or the machine's name.
         clock: Gives seconds that never go back.
     """
 
@@ -49,6 +50,7 @@ class Registry(Observable):
         store: "str | Redis | RedisCluster | None" = None,
         *,
         namespace: str | None = None,
+        host: str | None = None,
         clock: Clock = time.monotonic,
     ) -> None:
         self._clock = checks.clock(clock)
@@ -62,10 +64,11 @@ class Registry(Observable):
         self._skips_waits = False
         config.check_environment()  # a misspelling stops start-up even if nothing is registered
         config.report_unknown_variables()
-        self._given = store is not None, namespace is not None
+        self._given = store is not None, namespace is not None, host is not None
         location = _locate(config.variable("RECLOSER_STORE")) if store is None else locate(store)
         namespace = config.variable("RECLOSER_NAMESPACE") if namespace is None else namespace
-        self._membership = Membership(location, _check_namespace(namespace), clock)
+        host = config.variable("RECLOSER_HOST") if host is None else host
+        self._membership = Membership(location, *_checked(namespace, host), clock)
 
     def register(self, name: str, **settings: Unpack[Options]) -> CircuitBreaker:
         """Make the breaker for one dependency. The settings are `CircuitBreaker`'s."""
@@ -148,7 +151,7 @@ class Registry(Observable):
         return gate
 
     def _renew(self) -> None:
-        self._membership.move(MEMORY, None)
+        self._membership.move(MEMORY, None, None)
         for name, entry in list(self._entries.items()):
             entry._renew()
             self._reapply(name)
@@ -197,12 +200,12 @@ class Registry(Observable):
             if not known:
                 self._add(name.lower() if name.isupper() else name, {})  # the code may yet claim it
 
-    def _share(self, store: object, namespace: str | None) -> None:
+    def _share(self, store: object, namespace: str | None, host: str | None) -> None:
         """Take from an app's configuration whichever of these the code left out."""
         location = None if store is None or self._given[0] else _locate(store)
-        namespace = None if self._given[1] else _check_namespace(namespace)
-        if location or namespace:
-            self._membership.move(location, namespace)
+        names = _checked(None if self._given[1] else namespace, None if self._given[2] else host)
+        if location or any(names):
+            self._membership.move(location, *names)
 
     def _report_strays(self) -> None:
         """Log each override in the environment whose breaker nobody registered, once."""
@@ -222,7 +225,7 @@ class Registry(Observable):
 
     def _sync(self) -> Wait | None:
         """Send every breaker's news and read its record. Gives what to wait for, if anything."""
-        return self._membership.sync_all()
+        return self._membership.sync()
 
     def _is_delivered(self, name: str) -> bool:
         return self._membership.is_delivered(self._entry(name)._gate)
@@ -237,6 +240,7 @@ class Registry(Observable):
         """Every breaker, as this process last heard."""
         entries = list(self._entries.values())
         snapshots = [entry._read(self._membership.shared_stats(entry._gate)) for entry in entries]
+        snapshots = list(map(self._membership.with_others, snapshots))
         return RegistrySnapshot(self._membership.coverage(), snapshots)
 
 
@@ -248,7 +252,11 @@ def _locate(store: object) -> Location:
         raise type(error)(f"RECLOSER_STORE: {error}") from None
 
 
-def _check_namespace(namespace: object) -> str | None:
+def _checked(namespace: object, host: object) -> tuple[str | None, str | None]:
     if namespace is not None and not (isinstance(namespace, str) and namespace.strip()):
         raise ValueError(f"namespace takes a name for the app, such as 'shop', not {namespace!r}")
-    return namespace
+    if host is not None and not (isinstance(host, str) and 0 < len(host.strip()) <= 255):
+        raise ValueError(
+            f"host takes a name of up to 255 characters, such as 'web-1', not {host!r}"
+        )
+    return namespace, host and host.strip()

@@ -2,24 +2,27 @@
 
 import atexit
 import os
+import socket
 import sys
 import threading
 import weakref
-import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from types import FrameType
-from typing import NamedTuple
-from urllib.parse import quote
+from typing import Any, NamedTuple
 
 from .._core.gate import Gate
 from .._core.permit import Clock
 from .._core.replication import Wait
-from .._core.rules.circuit import CLOSED
+from .._core.rules.circuit import CLOSED, State
+from .._core.snapshot import Activity, Snapshot, activity_of
 from .._core.stats import Stats
-from . import servers
-from .record import DamagedRecordError, NewerRecordError, decode
+from . import encoding, servers
+from .channel import Channel
+from .encoding import DamagedRecordError, NewerRecordError
+from .keys import Keys
 from .replica import Replica
 from .stores.location import MEMORY, Location
 from .stores.protocol import Store
@@ -28,7 +31,6 @@ from .sync_loop import RECORDS_AT_ONCE, SyncLoop
 DEFAULT_NAMESPACE = "default"
 SYNC_PATIENCE = 0.3
 EXIT_PATIENCE = 1.0
-SLOTS_PER_KEY = 4
 
 # Gives a family's gate for a key. It makes one only if the second argument is true.
 FindMember = Callable[[str, bool], Gate | None]
@@ -47,29 +49,32 @@ class Coverage(NamedTuple):
 
 
 class Membership:
-    def __init__(self, location: Location, namespace: str | None, clock: Clock) -> None:
-        self._location, self._namespace, self._clock = location, namespace, clock
+    def __init__(
+        self, location: Location, namespace: str | None, host: str | None, clock: Clock
+    ) -> None:
+        self._location, self._namespace, self._host, self._clock = location, namespace, host, clock
         self._birthplace = _birthplace()
-        self._gates: dict[str, Gate] = {}
-        self._families: dict[str, tuple[int, FindMember]] = {}
+        self._gates: dict[Keys, Gate] = {}
+        self._families: dict[Keys, tuple[int, FindMember]] = {}
         self._members: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._started = False
+        self._started, self._process = False, os.getpid()
         self._sync_loop: SyncLoop | None = None
         _memberships.add(self)
+        servers.when_uwsgi_forks(self.start_in_server)
 
     # Gates
 
     def add(self, gate: Gate) -> None:
         with self._lock:
-            self._gates[f"breaker:{_quoted(gate.name)}"] = gate
+            self._gates[Keys.of(gate.name)] = gate
         self._replicate(gate)
         self.start_in_server()
-        if isinstance(gate.replica, Replica):
-            self.hurry(gate.replica)
+        for channel in gate.replica.channels if isinstance(gate.replica, Replica) else ():
+            self.hurry(channel)
 
     def add_family(self, head: Gate, max_keys: int, find: FindMember) -> None:
-        self._families[_quoted(head.name)] = max_keys * SLOTS_PER_KEY, find
+        self._families[Keys.of(head.name)] = max_keys, find
         self.add(head)
         if self._sync_loop:
             self._sync_loop.look_again()
@@ -82,7 +87,7 @@ class Membership:
 
     def remove(self, gate: Gate) -> None:
         with self._lock:
-            self._gates.pop(f"breaker:{_quoted(gate.name)}", None)
+            self._gates.pop(Keys.of(gate.name), None)
         gate.replica = None
 
     @property
@@ -94,18 +99,17 @@ class Membership:
             return [*self._gates.values(), *self._members]
 
     def _replicate(self, gate: Gate) -> None:
-        name = _quoted(gate.name)
-        key = f"breaker:{name}"
+        keys = Keys.of(gate.name)
         if gate.key is not None:
-            slot = zlib.crc32(gate.key.encode(errors="replace")) % self._families[name][0]
-            key = f"family:{name}:{slot}"
+            keys = Keys.of(gate.name, gate.key, self._families[keys][0])
 
         def link(_now: float) -> None:
-            gate.replica = Replica(gate, key, self) if self._may_share else None
-            if gate.replica and gate.circuit.override:  # as one made at import, under `--preload`
-                gate.replica.forced(gate.circuit.since, gate.circuit.override)
+            gate.replica = Replica(gate, keys, self) if self._may_share else None
+            gate.fleet = None
+            # These are a parent process's, or from before this store.
+            gate.limit.take_lessons()
             if gate.head is None:
-                gate.recorder.take_unsent()  # a parent process's, or from before this store
+                gate.recorder.take_unsent()
 
         gate.update(link)
 
@@ -115,45 +119,57 @@ class Membership:
         ]
 
     def named_by(self, news: Sequence[str], store: Store) -> list[Replica]:
-        gates = [self._gates.get(key) for key in news]
-        slots = [key for key in news if key.startswith("family:")]
-        slots = [key for key in slots if key.split(":")[1] in self._families]
+        gates = [self._gates.get(Keys.named_by(key)) for key in news]
+        slots = [key for key in news if Keys.named_by(key).family in self._families]
         for start in range(0, len(slots), RECORDS_AT_ONCE):
             keys = slots[start : start + RECORDS_AT_ONCE]
             for key, stored in zip(keys, store.read(keys), strict=True):
                 with suppress(DamagedRecordError, NewerRecordError):
-                    if stored and (record := decode(stored)).key is not None:
-                        find = self._families[key.split(":")[1]][1]
-                        gates.append(find(record.key, not record.circuit.is_running(CLOSED)))
+                    member, is_closed = encoding.key_in(stored) if stored else (None, True)
+                    if member is not None and (family := Keys.named_by(key).family):
+                        gates.append(self._families[family][1](member, not is_closed))
         return [gate.replica for gate in gates if gate and isinstance(gate.replica, Replica)]
+
+    def noted(self) -> dict[str, tuple[State, Activity]]:
+        noted = {}
+        for gate in list(self._gates.values()):
+            state = CLOSED if gate.settings.shadow else gate.ruling().shown_at(gate.clock())
+            is_idle = not (gate.in_flight or gate.limit.binding or gate.members is not tuple)
+            activity = Activity() if is_idle else activity_of(gate)
+            if state is not CLOSED or activity != Activity():
+                noted[gate.name] = state, activity
+        return noted
 
     # The process
 
-    def move(self, location: Location | None, namespace: str | None) -> None:
+    def move(self, location: Location | None, namespace: str | None, host: str | None) -> None:
         """Share somewhere else from now on."""
         self.stop()
         self._location, self._namespace = location or self._location, namespace or self._namespace
+        self._host = host or self._host
         self._begin_anew()
         self.start_in_server()
 
     def start_in_server(self) -> None:
         """A server's worker takes part from the start. Any other process waits for a call."""
-        if not self._started and servers.master_pid() is not None:
+        if (not self._started or self._process != os.getpid()) and servers.master_pid() is not None:
             self.start()
 
     def start(self) -> bool:
         """Start sharing if this process should, and say whether it does."""
+        if self._process != os.getpid():  # uWSGI runs no fork hooks
+            self.after_fork()
         with self._lock:
-            if self._started:
-                return self._sync_loop is not None
-            default = self._birthplace if self._location.private else DEFAULT_NAMESPACE
-            if (store := self._location.open(self._namespace or default)) is not None:
-                self._sync_loop = SyncLoop(store, self._location, self._clock)
-            self._started, sync_loop = True, self._sync_loop
-        if sync_loop is not None:
-            sync_loop.start(self)
-            return True
-        for gate in self._all_gates():
+            if is_first := not (self._started or servers.is_about_to_fork()):
+                default = self._birthplace if self._location.private else DEFAULT_NAMESPACE
+                host = (self._host or socket.gethostname()) if self.has_fleet else ""
+                if (store := self._location.open(self._namespace or default, host)) is not None:
+                    self._sync_loop = SyncLoop(store, self._location, host, self._clock)
+                self._started = True
+            if (sync_loop := self._sync_loop) is not None:
+                sync_loop.start(self)
+                return True
+        for gate in self._all_gates() if is_first else ():
             self._replicate(gate)
         return False
 
@@ -169,7 +185,7 @@ class Membership:
             self._replicate(gate)
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
         if self._location is not MEMORY:
             self._begin_anew()
             servers.when_gunicorn_worker_runs(self.start_in_server)
@@ -177,22 +193,32 @@ class Membership:
     # The sync loop
 
     @property
+    def has_fleet(self) -> bool:
+        return self._location.scope == "fleet"
+
+    @property
     def healthy(self) -> bool:
         return (sync_loop := self._sync_loop) is not None and sync_loop.healthy
 
     @property
-    def silence(self) -> float:
-        return sync_loop.silence if (sync_loop := self._sync_loop) else 0.0
+    def is_cut_off(self) -> bool:
+        return (sync_loop := self._sync_loop) is None or sync_loop.is_cut_off
 
-    def hurry(self, replica: Replica) -> None:
+    def patience(self, *, is_vital: bool) -> float:
+        """A claim may have to wait out a poll and an exchange, and then lose a race."""
+        return sync_loop.patience(7 * is_vital) if (sync_loop := self._sync_loop) else 0.0
+
+    def hurry(self, channel: Channel[Any]) -> None:
         if (sync_loop := self._sync_loop) is not None:
-            sync_loop.hurry(replica)
+            sync_loop.hurry(channel)
 
-    def sync_all(self) -> Wait | None:
-        """Ask for an exchange of everything. There is nothing to wait for without a good store."""
+    def sync(self, only: Gate | None = None) -> Wait | None:
+        """Ask for an exchange of one breaker or all. Without a good store there is no wait."""
         self.start()
+        gates = [only, *only.members()] if only else ()
+        replicas = [gate.replica for gate in gates if isinstance(gate.replica, Replica)]
         sync_loop = self._sync_loop
-        return sync_loop.sync_all(SYNC_PATIENCE) if sync_loop else None
+        return sync_loop.sync(SYNC_PATIENCE, replicas if only else None) if sync_loop else None
 
     def coverage(self) -> Coverage:
         if (sync_loop := self._sync_loop) is None:
@@ -203,21 +229,21 @@ class Membership:
 
     def shared_stats(self, gate: Gate) -> Stats | None:
         """The store's counts alone. With a worker's own on top, the next answer could be lower."""
-        replica = gate.replica
-        return (
-            replica.last.stats
-            if self.healthy and isinstance(replica, Replica) and replica.last
-            else None
-        )
+        last = gate.replica.fleet.last if isinstance(gate.replica, Replica) else None
+        return last.stats if last and self.healthy else None
+
+    def with_others(self, snapshot: Snapshot) -> Snapshot:
+        """With what the other workers said of themselves, when it last asked."""
+        if (sync_loop := self._sync_loop) is None or not sync_loop.healthy:
+            return snapshot
+        others, name = sync_loop.presence, snapshot.name
+        hosts = others.hosts(name, snapshot.state) if self.has_fleet else None
+        return replace(snapshot, activity=others.activity(name, snapshot.activity), hosts=hosts)
 
     def is_delivered(self, gate: Gate) -> bool:
         """Whether the gate's record is in use, and the store has every override given to it."""
         replica = gate.replica
         return isinstance(replica, Replica) and self.healthy and replica.is_delivered
-
-
-def _quoted(name: str) -> str:
-    return quote(name, safe="", errors="backslashreplace")
 
 
 def _birthplace() -> str:

@@ -1,7 +1,5 @@
 """How the workers of one server find each other."""
 
-import hashlib
-import importlib
 import os
 import signal
 import socket
@@ -16,6 +14,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 _MULTIPROCESSING_SERVERS = {"uvicorn", "hypercorn", "granian"}
+
+_master: int | None = None
 
 
 class Size(NamedTuple):
@@ -49,21 +49,34 @@ def _gunicorn_worker() -> Any:
     return next((worker for worker in workers if worker.pid == os.getpid()), None)
 
 
+def _uwsgi_module() -> Any:
+    module = sys.modules.get("uwsgi")
+    return module if hasattr(module, "worker_id") else None
+
+
 def _uwsgi() -> Any:
     """uWSGI's own module, in one of its workers."""
-    if "uwsgi" not in sys.modules and "uwsgi" not in sys.builtin_module_names:
-        return None
-    uwsgi = importlib.import_module("uwsgi")
-    return uwsgi if hasattr(uwsgi, "worker_id") and uwsgi.worker_id() else None
+    return uwsgi if (uwsgi := _uwsgi_module()) is not None and uwsgi.worker_id() else None
+
+
+def is_about_to_fork() -> bool:
+    """Whether this is uWSGI loading the app. It forks with no regard for threads or their locks."""
+    return (uwsgi := _uwsgi_module()) is not None and not (uwsgi.worker_id() or uwsgi.mule_id())
 
 
 def master_pid() -> int | None:
-    """The master of the server that this process is a worker of, if it is one.
+    """The master of the server that this process is a worker of, or was forked from a worker of."""
+    global _master
+    _master = _own_master() or _master
+    return _master
 
-    A bare parent pid or process group would also join the children of any script or pool.
-    """
+
+def _own_master() -> int | None:
+    """A bare parent pid or process group would also join the children of any script or pool."""
     if (worker := _gunicorn_worker()) is not None:
         return int(worker.ppid)
+    if (uwsgi := _uwsgi()) is not None:
+        return int(uwsgi.masterpid() or uwsgi.workers()[0]["pid"])
     if (multiprocessing := sys.modules.get("multiprocessing")) is not None:
         parent = multiprocessing.parent_process()
         target = getattr(multiprocessing.current_process(), "_target", None)
@@ -73,11 +86,17 @@ def master_pid() -> int | None:
     return None
 
 
-def identity() -> str | None:
-    """What the workers of this process's server, and no others anywhere, have in common."""
-    if (master := master_pid()) is None:
-        return None
-    return hashlib.blake2s(_name(master).encode(), digest_size=6).hexdigest()
+def when_uwsgi_forks(start: Callable[[], None]) -> None:
+    """If another hook takes this one's place, a worker finds out at its first call."""
+    if is_about_to_fork():
+        uwsgi = _uwsgi_module()
+        earlier = getattr(uwsgi, "post_fork_hook", bool)
+
+        def hook() -> None:
+            earlier()
+            start()
+
+        uwsgi.post_fork_hook = hook
 
 
 def when_gunicorn_worker_runs(start: Callable[[], None]) -> None:
@@ -102,22 +121,19 @@ def when_gunicorn_worker_runs(start: Callable[[], None]) -> None:
 
 def file_of(master: int, kind: str = "sqlite") -> Path:
     """The server's file, in this user's private directory, which is cleared of dead servers'."""
-    directory = _private_directory()
-    for path in directory.glob(f"{_host()}-*"):
+    directory, machine = _private_directory(), socket.gethostname().encode().hex()[:128]
+    # Containers may share a temporary directory and even a name, but not their pids.
+    container = machine
+    with suppress(OSError):
+        container += f"_{os.stat('/proc/self/ns/pid').st_ino}"
+    for path in directory.glob(f"{container}-*"):
         with suppress(OSError, ValueError):
             _, pid, born = path.name.partition(".")[0].split("-")
             if _birth(int(pid)) != born:
                 path.unlink()
-    return directory / f"{_name(master)}.{kind}"
-
-
-def _name(master: int) -> str:
-    return f"{_host()}-{master}-{_birth(master)}"
-
-
-def _host() -> str:
-    """Containers may share a temporary directory, but not their pids."""
-    return socket.gethostname().encode().hex()[:128]
+    name = f"{master}-{_birth(master)}.{kind}"
+    of_version_1 = directory / f"{machine}-{name}"  # if the server has been reloaded since
+    return of_version_1 if of_version_1.exists() else directory / f"{container}-{name}"
 
 
 def _private_directory() -> Path:

@@ -7,25 +7,29 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._core.events import delegate
 from .._core.log import log
 from .._core.permit import Clock
 from .._core.replication import Wait
-from . import servers
+from . import presence
+from .channel import Channel, NotOursError
 from .listener_thread import ListenerThread
-from .merge import NotOursError, merge
-from .replica import Replica, Sender
+from .merge import Sender
+from .replica import Replica
 from .stores.location import Location
-from .stores.protocol import Store
+from .stores.protocol import HEARTBEAT, Store
 
 POLL = 0.1  # seconds between looks for news
 REST = 0.002  # the least between two exchanges
 RETRY = 0.25  # between tries while the store is away
-STALL = 0.25  # an answer that takes longer means that the store is unwell
+# On top of its round trips, an answer that takes this much longer means that the store is unwell.
+STALL = 0.25
+PATIENCE = 0.08  # and a call waits this long for one
 RECORDS_AT_ONCE = 50
 RACES = 6
 
@@ -35,6 +39,8 @@ ROUND = 0.7
 WRITES = 1500
 WRITES_PER_RECORD = 60
 
+AnyChannel = Channel[Any]
+
 
 class Roster(Protocol):
     """The replicas that a sync loop serves."""
@@ -42,6 +48,8 @@ class Roster(Protocol):
     def replicas(self) -> list[Replica]: ...
 
     def named_by(self, news: Sequence[str], store: Store) -> list[Replica]: ...
+
+    def noted(self) -> dict[str, Any]: ...
 
 
 class SyncLoop:
@@ -51,57 +59,75 @@ class SyncLoop:
         workers: How many share the store, this one included.
     """
 
-    def __init__(self, store: Store, location: Location, clock: Clock) -> None:
+    def __init__(self, store: Store, location: Location, host: str, clock: Clock) -> None:
         self._store, self._location, self._clock = store, location, clock
-        self._id = os.urandom(6).hex()
-        self._server = servers.identity() or self._id
-        self.workers = 1
+        self._id, self._host = os.urandom(6).hex(), host
+        self.workers, self.presence = 1, presence.Presence((), self._id, host)
         self._batch_numbers = itertools.count(1)
         self._cursor = 0
         self._lead = math.inf
-        self._polled = self._round_ends = -math.inf
-        self._failing = self._stopping = self._crowded = self._rereads = False
+        self._round_trips: deque[float] = deque(maxlen=10)
+        self._polled = self._round_ends = self._noted_at = self._started_at = -math.inf
+        self._failing = self._stopping = self._rereads = False
+        self._noted: dict[str, Any] = {}
         self._asked_at: float | None = None
         self._wake = threading.Event()
-        self._due: dict[weakref.ref[Replica], float] = {}
-        self._routine: list[weakref.ref[Replica]] = []
-        self._sync_waits: list[Wait] = []
+        self._due: dict[weakref.ref[AnyChannel], float] = {}
+        self._routine: list[weakref.ref[AnyChannel]] = []
+        self._sync_waits: list[tuple[Wait, Collection[Replica] | None]] = []
         self._thread: threading.Thread | None = None
 
     @property
     def healthy(self) -> bool:
-        return not self._failing and self.silence < STALL
+        return not self._failing and self._lateness < STALL
 
     @property
-    def silence(self) -> float:
-        """How long the store has left a request unanswered."""
-        return 0.0 if (asked_at := self._asked_at) is None else time.monotonic() - asked_at
+    def is_cut_off(self) -> bool:
+        return self._failing or self._lateness > PATIENCE / 2
+
+    def patience(self, round_trips: int) -> float:
+        """How long a call may wait for an exchange, less what the store has already taken."""
+        if not self.healthy:
+            return 0.0
+        return PATIENCE + round_trips * min(self._round_trips, default=0.0) - self._lateness
+
+    @property
+    def _lateness(self) -> float:
+        """By how much the store is overdue with an answer."""
+        if (asked_at := self._asked_at) is None:
+            return 0.0
+        return max(0.0, time.monotonic() - asked_at - min(self._round_trips, default=0.0))
 
     def start(self, roster: Roster) -> None:
+        """Start the thread, unless it runs or has just failed to."""
+        if self._thread is not None or time.monotonic() < self._started_at + RETRY:
+            return
         # The thread must not keep alive a registry that its program has dropped.
-        self._thread = threading.Thread(
+        self._started_at = time.monotonic()
+        thread = threading.Thread(
             target=self._run, args=(weakref.ref(roster),), name="recloser-sharing", daemon=True
         )
         try:
-            self._thread.start()
+            thread.start()
+            self._thread = thread
         except RuntimeError as error:
-            self._thread = None
             self._fail(error, [])
 
-    def hurry(self, replica: Replica) -> None:
+    def hurry(self, channel: AnyChannel) -> None:
         if not self._failing:
-            self._due[weakref.ref(replica)] = 0.0
+            self._due[weakref.ref(channel)] = 0.0
             self._wake.set()
 
     def look_again(self) -> None:
         """Hear all announcements anew, for a family that was not there to hear them."""
         self._rereads = True
 
-    def sync_all(self, patience: float) -> Wait | None:
-        """Ask for every breaker's news to be sent, and its record to be read."""
+    def sync(self, patience: float, only: Collection[Replica] | None) -> Wait | None:
+        """Ask for these breakers' news to be sent, or all, and their records to be read."""
         if not self.healthy:
             return None
-        self._sync_waits.append(wait := Wait(patience))
+        wait = Wait(patience + 4 * min(self._round_trips, default=0.0))
+        self._sync_waits.append((wait, only))
         self._wake.set()
         return wait
 
@@ -149,47 +175,62 @@ class SyncLoop:
                 self._poll(roster)
             if now >= self._round_ends and not self._routine:
                 self._begin_round(roster)
-            insist = bool(waits) or is_last or self._failing
             # Few at a time in a crowd, so that there is little time for another to come between.
             size = min(RECORDS_AT_ONCE, max(4, 4 * RECORDS_AT_ONCE // self.workers))
-            due = self._take_due(now, None if insist else size)
-            if insist:
-                due += [
-                    each
-                    for each in roster.replicas()
-                    if each.is_shared or (self._failing and each.last)
-                ]
-                for replica in due:
-                    replica.sends_counts = True
+            due = self._take_due(now, size)
+            if insist := bool(waits) or is_last or self._failing:
+                wants_all = not waits or any(only is None for _, only in waits)
+                wanted = roster.replicas() if wants_all else [x for _, y in waits for x in y or ()]
+                due += self._all_of(wanted, with_records=self._failing)
             due = list(dict.fromkeys(due))
             for start in range(0, len(due), size):
                 self._exchange(due[start : start + size], insist=insist)
+            if waits:
+                with self._asking():
+                    notes = self._store.notes()
+                self.presence = presence.Presence(presence.decode(notes), self._id, self._host)
             if self._failing:
                 self._failing = False
                 log.warning("The %s store is back, and breakers share again", self._location.kind)
         except Exception as error:
             self._fail(error, roster.replicas())
         finally:
-            for sync_all in waits:
-                sync_all.answer()
+            for wait, _ in waits:
+                wait.answer()
 
-    def _take_due(self, now: float, most: int | None) -> list[Replica]:
-        """Up to `most` of the urgent replicas, and as many of the round's."""
-        urgent = [ref for ref, at in self._due.copy().items() if at <= now][:most]
+    def _all_of(self, replicas: Iterable[Replica], *, with_records: bool) -> list[AnyChannel]:
+        """Their channels, with all their counts. A family's quiet keys are left out."""
+        channels: list[AnyChannel] = []
+        for replica in replicas:
+            if replica.gate.has_uncounted:
+                replica.gate.refresh()
+            for channel in replica.channels:
+                is_known = with_records and (channel.last or replica.orders.number)
+                if replica.gate.head is None or replica.given or is_known or channel.has_news():
+                    channel.is_due = True
+                    channels.append(channel)
+        return channels
+
+    def _take_due(self, now: float, most: int) -> list[AnyChannel]:
+        """The urgent channels, and up to `most` of the round's."""
+        urgent = [ref for ref, at in self._due.copy().items() if at <= now]
         for ref in urgent:
             del self._due[ref]
         routine = self._routine[:most]
         del self._routine[:most]
-        return [replica for ref in urgent + routine if (replica := ref()) is not None]
+        return [channel for ref in urgent + routine if (channel := ref()) is not None]
 
     def _poll(self, roster: Roster) -> None:
+        note = self._new_note(roster)
         self._polled, asked = time.monotonic(), self._clock()
         if self._failing or self._rereads:
             self._cursor, self._rereads = 0, False
         with self._asking():
-            poll = self._store.poll(self._id, self._cursor)
+            poll = self._store.poll(self._id, self._cursor, note)
             answered = self._clock()
-            if not poll.remembered and self._cursor:
+        self._round_trips.append(time.monotonic() - self._polled)
+        if not poll.remembered and self._cursor:
+            with self._asking():
                 poll = self._store.poll(self._id, 0)._replace(now=poll.now, remembered=False)
         # The store's clock was read between `asked` and `answered`. Move only as far as that
         # proves necessary, so that the estimate closes in and deadlines do not wobble.
@@ -197,68 +238,83 @@ class SyncLoop:
         self._cursor, self.workers = poll.cursor, poll.workers
         with self._asking():
             named = roster.named_by(poll.news, self._store)
+        channels: list[AnyChannel] = [channel for replica in named for channel in replica.channels]
         replicas = roster.replicas()
         if not poll.remembered:
-            named += [each for each in replicas if each.is_shared or each.last]
-        for replica in named:
-            self._due[weakref.ref(replica)] = 0.0
+            channels += self._all_of(replicas, with_records=True)
+            self._noted_at = self._noted_at if note else -math.inf
+        for channel in channels:
+            self._due[weakref.ref(channel)] = 0.0
         for replica in replicas:
             replica.look_in()
 
+    def _new_note(self, roster: Roster) -> bytes | None:
+        """At once for a change of state. Calls in flight change all the time, and can wait."""
+        now, noted, before = time.monotonic(), roster.noted(), self._noted
+        is_first = self._noted_at == -math.inf or self._failing
+        is_due = noted != before and now - self._noted_at > HEARTBEAT
+        if not (is_first or is_due or presence.states(noted) != presence.states(before)):
+            return None
+        self._noted, self._noted_at = noted, now
+        return presence.encode(presence.Note(self._id, self._host, noted))
+
     def _begin_round(self, roster: Roster) -> None:
-        replicas = roster.replicas()
-        for replica in replicas:
-            replica.begin_round(crowded=self._crowded)
-        self._routine = [weakref.ref(replica) for replica in replicas if replica.sends_counts]
+        self._routine = []
+        for replica in roster.replicas():
+            replica.begin_round()
+            for channel in replica.channels:
+                if channel.has_news():
+                    channel.is_due = True
+                    self._routine.append(weakref.ref(channel))
         random.shuffle(self._routine)
         crowd = self.workers * max(len(self._routine) / WRITES, 1 / WRITES_PER_RECORD)
-        self._crowded = crowd > ROUND
         # Workers that start together must not stay in step.
         length = max(ROUND * random.uniform(0.9, 1.1), crowd * random.uniform(0.5, 1.5))
         self._round_ends = time.monotonic() + length
 
-    def _exchange(self, replicas: list[Replica], *, insist: bool) -> None:
+    def _exchange(self, channels: list[AnyChannel], *, insist: bool) -> None:
         for _ in range(RACES):
             began = time.monotonic()
-            lost = self._try(replicas)
+            lost = self._try(channels)
             took = time.monotonic() - began
-            replicas = [each for each in lost if insist or each.is_awaited]
+            channels = [each for each in lost if insist or each.is_awaited]
             # The longer a try takes and the more workers there are, the likelier the next is to
             # lose too. Trying again at once would feed the crowd that caused it.
             later = random.uniform(0, min(took * self.workers, ROUND * self.workers / 10))
-            for replica in lost:
-                self._revisit(replica, later)
-            if not replicas:
+            for channel in lost:
+                self._due.setdefault(weakref.ref(channel), time.monotonic() + later)
+            if not channels:
                 return
             time.sleep(random.uniform(0, REST))
 
-    def _try(self, replicas: list[Replica]) -> list[Replica]:
+    def _try(self, channels: list[AnyChannel]) -> list[AnyChannel]:
         """Read, merge and write back each record. Gives those where another worker came between."""
-        me = Sender(self._id, self._server, self._lead, self._crowded, self._location.private)
-        batches = [replica.pack(next(self._batch_numbers), me) for replica in replicas]
+        me = Sender(self._id, self._host, self._lead)
+        batches = [channel.pack(next(self._batch_numbers)) for channel in channels]
+        keys = list({key: None for channel in channels for key in channel.wanted_keys()})
         with self._asking():
-            stored = self._store.read([replica.key for replica in replicas])
+            stored = dict(zip(keys, self._store.read(keys), strict=True))
         writes = []
-        for replica, batch, old in zip(replicas, batches, stored, strict=True):
+        for channel, batch in zip(channels, batches, strict=True):
             try:
-                record, swap = merge(replica, batch, old, me)
+                record, swap = channel.merge(batch, stored, me)
             except NotOursError:
-                replica.go_without()
+                channel.go_without()
                 continue
             if swap is None:
-                self._revisit(replica, replica.adopt(record, me))
+                self._arrived(channel, record)
             else:
-                writes.append((replica, record, swap))
+                writes.append((channel, record, swap))
         with self._asking():
             done = self._store.swap([swap for _, _, swap in writes]) if writes else []
-        for (replica, record, _), won in zip(writes, done, strict=True):
+        for (channel, record, _), won in zip(writes, done, strict=True):
             if won:
-                self._revisit(replica, replica.adopt(record, me))
-        return [replica for (replica, _, _), won in zip(writes, done, strict=True) if not won]
+                self._arrived(channel, record)
+        return [channel for (channel, _, _), won in zip(writes, done, strict=True) if not won]
 
-    def _revisit(self, replica: Replica, after: float | None) -> None:
-        if after is not None:
-            self._due.setdefault(weakref.ref(replica), time.monotonic() + after)
+    def _arrived(self, channel: AnyChannel, record: object) -> None:
+        if channel.arrived(record, self._lead):
+            self._due[weakref.ref(channel)] = 0.0
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -277,6 +333,6 @@ class SyncLoop:
                 self._location.explain(error),
             )
         for replica in replicas:
-            replica.stop_waiting()
+            replica.go_alone()
         with suppress(Exception):
             self._store.close()

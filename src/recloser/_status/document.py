@@ -40,6 +40,8 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
         "latency": {name: _rounded(seconds, 6) for name, seconds in snapshot.latency.items()},
         "last_error": error and error[0],
     }
+    if snapshot.hosts is not None:
+        document["hosts"] = snapshot.hosts
     if trusted:
         document["last_error_text"] = error and error[1]
     if snapshot.settings.shadow:
@@ -55,7 +57,7 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
             "settings": {name: _shown(getattr(snapshot.settings, name)) for name in CHECKS},
             "changes": [
                 {"at": _moment(at), "state": state, "cause": str(cause)}
-                for at, state, cause in snapshot.changes
+                for at, state, cause, _ in snapshot.changes
             ],
             "timeline": {"step": STEP, **stats.timeline(now)},
         }

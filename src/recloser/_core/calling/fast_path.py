@@ -32,7 +32,7 @@ def guard_function(gate: Gate, fn: Function) -> Function:
             outer is not None and (outer.in_call or not outer.running_loop())
         ):
             if started < terms.refuses_until:
-                raise gate.still_open(started)
+                raise gate.still_open(terms, started)
             permit = gate.admit()
             try:
                 return call(permit, (gate, fn, args, kwargs))

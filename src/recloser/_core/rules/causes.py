@@ -15,11 +15,13 @@ class Reason(Enum):
     PROBES_PASSED = "{} probes succeeded"
     PROBES_IGNORED = "{} probes in a row said nothing either way"
     OUT_OF_DATE = "the trouble was long ago, and calls are waiting"
+    RAMP = "traffic is coming back gradually after a relapse"
     FORCED_OPEN = "forced open"
     FORCED_CLOSED = "forced closed"
     RESET = "reset"
     OVERRIDE_ENDED = "the override ended"
-    OVERTURNED = "another host's calls still succeed"
+    OTHER_HOSTS = "calls fail on several hosts, and none has succeeded since"
+    A_HOST_SUCCEEDED = "a host's call succeeded"
     OTHER_WORKERS = "so are the other workers"
     RECORDED = "{}"  # in a store that keeps only the words
 
@@ -27,10 +29,6 @@ class Reason(Enum):
 class Cause(NamedTuple):
     reason: Reason
     figures: tuple[float | str, ...] = ()
-
-    @property
-    def by_operator(self) -> bool:
-        return self.reason in (Reason.FORCED_OPEN, Reason.FORCED_CLOSED, Reason.RESET)
 
     def __str__(self) -> str:
         return str(self.reason.value.format(*self.figures))

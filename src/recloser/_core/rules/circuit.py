@@ -10,7 +10,7 @@ from .causes import Cause, Reason
 from .ramp import Ramp
 from .trip import LONGEST_WAIT, SHORTEST_WAIT, Evidence, open_wait
 
-CHANGES_KEPT = 10
+CHANGES_KEPT = 20
 SPARE_PROBES = 2  # that may go while earlier ones, whose slots have expired, are still running
 WRITTEN_OFF_AFTER = 60.0  # seconds past its slot, when a probe no longer counts as running
 MOST_IGNORED = 3
@@ -35,11 +35,17 @@ class Override(NamedTuple):
     until: float | None
     reason: str | None
 
+    def shifted(self, by: float) -> "Override":
+        return self if self.until is None else self._replace(until=self.until + by)
+
 
 class Change(NamedTuple):
+    """`probes` is how many have failed in a row, which this one change stands for."""
+
     at: float
     state: State
     cause: Cause
+    probes: int = 0
 
 
 class Sample(NamedTuple):
@@ -49,6 +55,7 @@ class Sample(NamedTuple):
         calls: How many. With 0, it is a probe from before the last change, and only ends its lease.
         hint: The dependency's own `Retry-After`.
         lease: The slot of the probe that this was.
+        error: The name of a failure's class.
     """
 
     at: float
@@ -56,6 +63,7 @@ class Sample(NamedTuple):
     calls: int = 1
     hint: float | None = None
     lease: str | None = None
+    error: str | None = None
 
 
 @dataclass(slots=True)
@@ -67,6 +75,7 @@ class Circuit:
     override: Override | None = None
     tripped_by: Cause | None = None
     tripped_at: float = 0.0
+    error: str | None = None  # the class of the failure that last opened it
     outage_began: float = 0.0  # or the last sign of life since
     probe_at: float = 0.0
     probes_passed: int = 0
@@ -80,12 +89,27 @@ class Circuit:
     def shown(self) -> State:
         return self.override.state if self.override else self.state
 
+    def shown_at(self, now: float) -> State:
+        """What `shown` would be, nearly, with no need to advance it."""
+        due = self.next_change
+        if due is None or now < due:
+            return self.shown
+        return HALF_OPEN if self.state is OPEN and now >= self.probe_at else self.state
+
     @property
     def next_change(self) -> float | None:
         """When time alone will change the state."""
         if self.override:
             return self.override.until
         return self.probe_at if self.state is OPEN else None
+
+    @property
+    def why(self) -> tuple[str | None, str | None]:
+        """Why it refuses calls, and the class of the error that last opened it."""
+        if self.override:
+            return str(Cause(Reason.FORCED_OPEN)), None
+        cause = Cause(Reason.RAMP) if self.state is CLOSED else self.tripped_by
+        return cause and str(cause), self.error
 
     def is_running(self, state: State) -> bool:
         """Whether the circuit is in this state of its own accord."""
@@ -141,7 +165,9 @@ class Circuit:
             self.leases.pop(sample.lease, None)
             if self.is_running(HALF_OPEN) and sample.calls:
                 self._probed(sample, settings)
-            return True
+                return True
+            if sample.outcome is IGNORED or not self.is_running(CLOSED):
+                return True
         if sample.outcome is IGNORED or not self.is_running(CLOSED):
             return False
         if sample.outcome is SUCCESS:
@@ -150,15 +176,16 @@ class Circuit:
             self.evidence.failed(sample.at, settings)
         if cause := self.evidence.verdict(settings):
             self.tripped_by, self.tripped_at, self.outage_began = cause, sample.at, sample.at
-            self._open(sample.at, cause, settings, sample.hint)
+            self._open(sample, cause, settings)
         return True
 
     def _probed(self, sample: Sample, settings: Settings) -> None:
         if sample.outcome is FAILURE:
-            self._open(sample.at, Cause(Reason.PROBE_FAILED), settings, sample.hint)
+            self._open(sample, Cause(Reason.PROBE_FAILED), settings)
         elif sample.outcome is SUCCESS:
             # A sign of life: if the next probe is unlucky, the wait starts short again.
             self.outage_began = sample.at
+            self.evidence.heard_of_success(sample.at)
             self.probes_passed, self.probes_ignored = self.probes_passed + 1, 0
             if (passed := self.probes_passed) >= settings.success_threshold:
                 reason = Reason.PROBES_PASSED if passed > 1 else Reason.PROBE_PASSED
@@ -193,7 +220,8 @@ class Circuit:
         waited = self.state is OPEN and now >= self.probe_at
         self._enter(HALF_OPEN if waited else self.state, now, Cause(Reason.OVERRIDE_ENDED))
 
-    def _open(self, now: float, cause: Cause, settings: Settings, hint: float | None) -> None:
+    def _open(self, sample: Sample, cause: Cause, settings: Settings) -> None:
+        now, hint, self.error = sample.at, sample.hint, sample.error or self.error
         first = self.evidence.first_wait(now)
         self.probe_at = now + open_wait(settings, now - self.outage_began, first, hint)
         self._enter(OPEN, now, cause)
@@ -205,4 +233,9 @@ class Circuit:
         # Probes that are still running lose their slots.
         running = {} if state is CLOSED else self._running_probes(now)
         self.leases = {lease: min(ends, now) for lease, ends in running.items()}
-        self.changes = (*self.changes, Change(now, self.shown, cause))[-CHANGES_KEPT:]
+        earlier, probes = self.changes, 0
+        if cause.reason is Reason.PROBE_FAILED:  # or one outage's probes would be all the history
+            earlier = earlier[:-1] if earlier and earlier[-1].state is HALF_OPEN else earlier
+            probes = 1 + (earlier[-1].probes if earlier else 0)
+            earlier = earlier[:-1] if probes > 1 else earlier
+        self.changes = (*earlier, Change(now, self.shown, cause, probes))[-CHANGES_KEPT:]

@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 # Durations go in buckets, each a fifth longer than the last. The first holds all up to SHORTEST.
 SHORTEST, GROWTH = 0.002, 1.2
+LAST_BUCKET = 130  # about a year
 FEWEST = 5  # with fewer answers nothing is usual, and so nothing is late
 TRUSTED = 30  # the first answers are usual at once
 LEAST_KEPT = 200
@@ -18,7 +20,7 @@ Buckets = dict[int, float]
 
 
 def bucket_of(seconds: float) -> int:
-    return math.ceil(math.log(seconds / SHORTEST, GROWTH)) if seconds > SHORTEST else 0
+    return min(math.ceil(math.log(max(1.0, seconds / SHORTEST), GROWTH)), LAST_BUCKET)
 
 
 def _end_of(bucket: int) -> float:
@@ -39,44 +41,88 @@ def _add(buckets: Buckets, more: Mapping[int, float]) -> None:
         buckets[bucket] = buckets.get(bucket, 0) + weight
 
 
+@dataclass(slots=True)
+class Lessons:
+    """What some calls have shown.
+
+    Attributes:
+        are_filling: Whether late answers among them were filling a pool, or a queue.
+    """
+
+    answers: Buckets = field(default_factory=dict)
+    are_filling: bool = False
+
+    @classmethod
+    def of(cls, durations: Iterable[float], instant: int = 0) -> "Lessons":
+        """`instant` is a number of further answers, which took next to no time."""
+        return cls(dict(Counter(map(bucket_of, durations)) + Counter({0: instant})))
+
+    def __bool__(self) -> bool:
+        return bool(self.answers) or self.are_filling
+
+    def add(self, more: "Lessons") -> None:
+        _add(self.answers, more.answers)
+        self.are_filling |= more.are_filling
+
+
+@dataclass(slots=True)
 class Latency:
     """One thread at a time may teach it, while any other reads it.
 
     Attributes:
         usual: The answers that count as usual, by bucket.
-        late_after: A call is late at half as long again as 19 in 20 of those took.
-        mean: Of those.
+        older: Those that will at the next turn, as `newer` will at the one after.
+        late_after: A call is late at half as long again as 19 in 20 usual ones took.
+        mean: Of the usual ones.
     """
 
-    __slots__ = ("_began", "_newer", "_older", "_turn_at", "late_after", "mean", "usual")
+    usual: Buckets = field(default_factory=dict)
+    older: Buckets = field(default_factory=dict)
+    newer: Buckets = field(default_factory=dict)
+    began: float = -math.inf
+    turn_at: float = -math.inf
+    late_after: float = field(default=math.inf, init=False)
+    mean: float = field(default=math.inf, init=False)
 
-    def __init__(self) -> None:
-        self.usual: Buckets = {}
-        self._older: Buckets = {}
-        self._newer: Buckets = {}
-        self.late_after = self.mean = self._began = math.inf
-        self._turn_at = -math.inf
+    def __post_init__(self) -> None:
+        if (weight := self.weight) >= FEWEST:
+            self.late_after = 1.5 * _quantile(0.95, self.usual)
+            self.mean = sum(_end_of(each) * calls for each, calls in self.usual.items()) / weight
 
     @property
     def weight(self) -> float:
         return sum(self.usual.values())
 
-    def learn(self, now: float, durations: Iterable[float], instant: int = 0) -> None:
-        """Take answers. `instant` is a number of further ones, which took next to no time."""
-        self._began = min(self._began, now)
-        if now >= self._turn_at:
-            self._turn_at = now + min(LONGEST_TURN, (now - self._began) / 2)
-            ready, self._older, self._newer = self._older, self._newer, {}
-            self._make_usual(ready)
-        answers = Counter(map(bucket_of, durations)) + Counter({0: instant})
-        if self.weight < TRUSTED:
-            self._make_usual(answers)
-        else:
-            _add(self._newer, answers)
+    @property
+    def outline(self) -> object:
+        """It changes only when much has been learnt."""
+        answers = self.weight + sum(self.older.values()) + sum(self.newer.values())
+        return self.late_after, int(min(answers, LEAST_KEPT)).bit_length()
 
-    def forget_recent(self) -> None:
+    def shifted(self, by: float) -> "Latency":
+        """A copy for a clock that is `by` seconds ahead."""
+        parts = self.usual.copy(), self.older.copy(), self.newer.copy()
+        return Latency(*parts, self.began + by, self.turn_at + by)
+
+    def take(self, now: float, lessons: Lessons) -> None:
+        if lessons.are_filling:
+            self._forget_recent()
+        if not lessons.answers:
+            return
+        if not -math.inf < self.began <= now:
+            self.began = now
+        if not now < self.turn_at <= now + LONGEST_TURN:
+            self.turn_at = now + min(LONGEST_TURN, (now - self.began) / 2)
+            ready, self.older, self.newer = self.older, self.newer, {}
+            self._make_usual(ready)
+        if self.weight < TRUSTED:
+            self._make_usual(lessons.answers)
+        else:
+            _add(self.newer, lessons.answers)
+
+    def _forget_recent(self) -> None:
         """Keep the late answers among the recent ones from becoming usual, unless they are rare."""
-        for recent in (self._older, self._newer):
+        for recent in (self.older, self.newer):
             late = [bucket for bucket in recent if _end_of(bucket) > self.late_after]
             most = 1 + RARE * sum(recent[each] for each in recent.keys() - late)
             kept = min(1.0, most / (sum(recent[each] for each in late) or 1))
@@ -89,18 +135,16 @@ class Latency:
         usual = {bucket: was * kept for bucket, was in self.usual.items() if was * kept > 0.1}
         _add(usual, answers)
         self.usual = usual
-        if (weight := self.weight) >= FEWEST:
-            self.late_after = 1.5 * _quantile(0.95, usual)
-            self.mean = sum(_end_of(bucket) * calls for bucket, calls in usual.items()) / weight
+        self.__post_init__()
 
     def longest_expected(self) -> float:
         """What 99 in 100 answers come within, the recent ones included."""
-        return _quantile(0.99, self.usual, self._older, self._newer)
+        return _quantile(0.99, self.usual, self.older, self.newer)
 
     def share_longer_than(self, seconds: float) -> float:
         """The chance that a healthy call lasts so long. It is never quite nothing."""
         bucket, usual = bucket_of(seconds), self.usual
-        recent = [*self._older.copy().items(), *self._newer.copy().items()]
+        recent = [*self.older.copy().items(), *self.newer.copy().items()]
         answers = sum(usual.values()) + sum(calls for _, calls in recent)
         longer = sum(calls for each, calls in usual.items() if each >= bucket)
         lately = sum(calls for each, calls in recent if each >= bucket)

@@ -46,9 +46,12 @@ class Evidence:
         if self.run and at >= self.run_began:
             self._end_run(at)
         self._average(0.0, calls)
+        self.heard_of_success(at, calls)
+        self._slide(at, calls, 0, settings)
+
+    def heard_of_success(self, at: float, calls: int = 1) -> None:
         self.successes = self._successes_at(at) + calls
         self.last_success = max(self.last_success, at)
-        self._slide(at, calls, 0, settings)
 
     def failed(self, at: float, settings: Settings) -> None:
         if at < self.last_success:

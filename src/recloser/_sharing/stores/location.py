@@ -1,7 +1,7 @@
 """From what the user wrote as `store` to the store itself."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,25 +19,28 @@ class Location:
     """Where to share.
 
     Attributes:
-        open: Gives this process's store for a namespace, or None if it should not share.
+        open: Gives this process's store for a namespace and a host, or None if it should not share.
+        hints: For a pattern in an error's text, what it means.
         private: Whether it belongs to one server, so that nothing else can be meant to use it.
     """
 
     kind: str
     scope: str
-    open: Callable[[str], Store | None] = field(repr=False)
+    open: Callable[[str, str], Store | None] = field(repr=False)
     private: bool = False
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    hints: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def explain(self, error: Exception) -> str:
         """An error of the store, fit for the log."""
         text = f"{type(error).__name__}: {error}"
         for secret in self.secrets:
             text = text.replace(secret, "***")
-        return text
+        meant = [hint for pattern, hint in self.hints.items() if re.search(pattern, text, re.I)]
+        return "; ".join([text, *meant])
 
 
-MEMORY = Location("memory", "process", lambda namespace: None)
+MEMORY = Location("memory", "process", lambda namespace, host: None)
 
 
 def locate(store: object) -> Location:
@@ -51,7 +54,7 @@ def locate(store: object) -> Location:
     if scheme == "memory" and not rest:
         return MEMORY
     if separator and scheme == "sqlite":
-        path = _sqlite_path(unquote(rest))
+        path = Path(sqlite_path(unquote(rest))).absolute()
         return Location("sqlite", "host", partial(_open_file, lambda: path))
     if separator and scheme in ("redis", "rediss", "unix"):
         return _redis_url(f"{scheme}://{rest}")
@@ -59,13 +62,14 @@ def locate(store: object) -> Location:
     raise ValueError(f"store takes {_FORMS}{named}")
 
 
-def _sqlite_path(rest: str) -> Path:
+def sqlite_path(rest: str) -> str:
     if not rest.strip("/") or ":memory:" in rest:
         raise ValueError("store needs a file after sqlite://, as in sqlite:///run/shop/breakers.db")
     # As SQLAlchemy's users write them, sqlite:///breakers.db and sqlite:///./x/y.db are relative.
-    if re.fullmatch(r"/([^/]+|\.\.?/.*)", rest):
+    # The slash before a drive's letter is no part of the path either.
+    if re.fullmatch(r"/([^/]+|\.\.?/.*|[A-Za-z]:/.*)", rest):
         rest = rest[1:]
-    return Path(re.sub("^/+", "/", rest)).absolute()
+    return re.sub("^/+", "/", rest)
 
 
 class _Unavailable:
@@ -78,7 +82,7 @@ class _Unavailable:
         raise self._error.with_traceback(None)
 
 
-def _open_file(find: Callable[[], Path], namespace: str) -> Store:
+def _open_file(find: Callable[[], Path], namespace: str, _host: str) -> Store:
     try:
         from .sqlite import SQLiteStore
     except ImportError as error:  # a Python built without SQLite
@@ -86,32 +90,42 @@ def _open_file(find: Callable[[], Path], namespace: str) -> Store:
     return SQLiteStore(find, namespace)
 
 
-def _open_servers_file(namespace: str) -> Store | None:
+def _open_servers_file(namespace: str, host: str) -> Store | None:
     master = servers.master_pid()
-    return None if master is None else _open_file(partial(servers.file_of, master), namespace)
+    return None if master is None else _open_file(partial(servers.file_of, master), namespace, host)
 
 
 def _redis_url(url: str) -> Location:
     from . import redis
 
-    try:
-        parts = urlsplit(url)
-        stray = parts.scheme != "unix" and "@" in parts.path + parts.fragment
-        if not stray:
+    def is_valid(url: str) -> bool:
+        try:
+            parts = urlsplit(url)
             redis.connect(url).connection_pool.make_connection()
-    except Exception:
-        stray = True
-    if stray:
+        except Exception:
+            return False
+        return parts.scheme == "unix" or "@" not in parts.path + parts.fragment
+
+    if not is_valid(url):
+        base, _, query = url.partition("?")
+        # An @ would show that the question mark is in the password, and so is what follows it.
+        for option in query.split("&") if "@" not in query and is_valid(base) else ():
+            if not is_valid(f"{base}?{option}"):
+                raise ValueError(
+                    f"store has a Redis URL with a bad option, {option.partition('=')[0]!r}"
+                )
         raise ValueError(
             "store is not a valid Redis URL; the form is redis://user:password@host:6379/0, "
             "with any @ / # ? or % in the password percent-encoded"
         )
+    parts = urlsplit(url)
     written = parts.password or ""
     secrets = (written, unquote(written), *parse_qs(parts.query).get("password", ()))
     return Location(
         "redis",
         "fleet",
-        lambda namespace: redis.RedisStore(redis.connect(url), namespace, owned=True),
+        lambda namespace, host: redis.RedisStore(redis.connect(url), namespace, host, owned=True),
+        hints=redis.HINTS,
         secrets=tuple(filter(None, secrets)),
     )
 
@@ -126,6 +140,7 @@ def _redis_client(client: object) -> Location:
                 "redis",
                 "fleet",
                 partial(redis.RedisStore, client, owned=False),
+                hints=redis.HINTS,
                 secrets=(password,) if password and isinstance(password, str) else (),
             )
     raise TypeError(

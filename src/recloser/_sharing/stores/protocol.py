@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 HEARTBEAT = 1.0  # seconds between a worker's signs of life
 PRESENCE = 3.0  # seconds after the last one that it still counts
 IDLE_LIFE = 24 * 3600.0
+HOST_LIFE = 900.0  # seconds for which the records of a host that has gone are kept
+OF_HOST = "host:"  # a key that begins so is one host's own, and so are its announcements
 
 
 class Poll(NamedTuple):
@@ -27,8 +29,11 @@ class Swap(NamedTuple):
 class Store(Protocol):
     """Small records in one namespace, by keys with no spaces. Any method may raise."""
 
-    def poll(self, worker: str, cursor: int) -> Poll:
-        """Count the worker as present, and say what is new."""
+    def poll(self, worker: str, cursor: int, note: bytes | None = None) -> Poll:
+        """Count the worker as present, keep its note if it has a new one, and say what is new."""
+
+    def notes(self) -> list[bytes]:
+        """Those of the workers that are present."""
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]: ...
 

@@ -1,12 +1,14 @@
 """A store in Redis, for the processes of many hosts."""
 
 import hashlib
+import time
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
+from ..._core.checks import LONGEST_DURATION
 from ..._extras import needs
-from .protocol import HEARTBEAT, IDLE_LIFE, PRESENCE, Poll, Swap
+from .protocol import HEARTBEAT, HOST_LIFE, IDLE_LIFE, OF_HOST, PRESENCE, Poll, Swap
 
 with needs("redis"):
     from redis import Redis, RedisCluster
@@ -15,46 +17,73 @@ with needs("redis"):
 
 SOCKET_TIMEOUT = 1.0
 
+STEP = 1.0  # seconds by which Redis's clock must jump for that to be noticed
+DOUBT = 1.0  # seconds for which a worker goes on by its own clock then
+
+# The namespace's clock is Redis's plus `skew`, which makes up for steps of that.
 _CLOCK = """
+local workers, notes, clock, news, host_news = unpack(KEYS, 1, 5)
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
-local workers, news = KEYS[1], KEYS[2]
 """
 
 _POLL = f"""{_CLOCK}
-local seen = redis.call('ZSCORE', workers, ARGV[1])
+local worker, cursor, note = unpack(ARGV)
+local seen = redis.call('ZSCORE', workers, worker)
+if note ~= '' then redis.call('HSET', notes, worker, note) end
 if not seen or math.abs(now - seen) >= {HEARTBEAT} then
-    redis.call('ZADD', workers, string.format('%.3f', now), ARGV[1])
-    redis.call('ZREMRANGEBYSCORE', workers, '-inf', now - {PRESENCE})
-    redis.call('ZREMRANGEBYSCORE', workers, now + {PRESENCE}, '+inf')
+    redis.call('ZADD', workers, string.format('%.3f', now), worker)
+    for _, range in ipairs({{{{'-inf', now - {PRESENCE}}}, {{now + {PRESENCE}, '+inf'}}}}) do
+        for _, gone in ipairs(redis.call('ZRANGEBYSCORE', workers, range[1], range[2])) do
+            redis.call('ZREM', workers, gone)
+            redis.call('HDEL', notes, gone)
+        end
+    end
     redis.call('EXPIRE', workers, {PRESENCE * 10:.0f})
+    redis.call('EXPIRE', notes, {PRESENCE * 10:.0f})
     redis.call('EXPIRE', news, {IDLE_LIFE:.0f})
+    redis.call('EXPIRE', clock, {LONGEST_DURATION})
 end
-return {{time, seen and 1 or 0, redis.call('ZCARD', workers),
-        redis.call('ZRANGEBYSCORE', news, '(' .. ARGV[2], '+inf', 'WITHSCORES')}}
+return {{time, redis.call('HGET', clock, 'skew') or '0', seen and 1 or 0,
+        redis.call('ZCARD', workers),
+        redis.call('ZRANGEBYSCORE', news, '(' .. cursor, '+inf', 'WITHSCORES'),
+        redis.call('ZRANGEBYSCORE', host_news, '(' .. cursor, '+inf', 'WITHSCORES')}}
 """
 
 # MGET, because GET would fail for ever on a key of the wrong type.
 _SWAP = f"""{_CLOCK}
 local done = {{}}
-for i = 3, #KEYS do
-    local digest, record, life, announced = unpack(ARGV, i * 4 - 11, i * 4 - 8)
-    local old = redis.call('MGET', KEYS[i])[1]
-    done[i - 2] = (old and redis.sha1hex(old) or '') == digest and 1 or 0
-    if done[i - 2] == 1 then
-        redis.call('SET', KEYS[i], record)
-        if life ~= '' then redis.call('PEXPIRE', KEYS[i], life) end
+for i = 1, #KEYS - 5 do
+    local key = KEYS[i + 5]
+    local digest, record, life, announced = unpack(ARGV, i * 4 - 3, i * 4)
+    local old = redis.call('MGET', key)[1]
+    done[i] = (old and redis.sha1hex(old) or '') == digest and 1 or 0
+    if done[i] == 1 then
+        redis.call('SET', key, record)
+        if life ~= '' then redis.call('PEXPIRE', key, life) end
         if announced ~= '' then
-            local latest = redis.call('ZRANGE', news, -1, -1, 'WITHSCORES')[2] or 0
+            local is_own = announced:sub(1, {len(OF_HOST)}) == '{OF_HOST}'
+            local heard = is_own and host_news or news
+            local latest = redis.call('HGET', clock, 'serial') or 0
             local serial = string.format('%.0f', math.max(latest + 1, now * 1e6))
-            redis.call('ZADD', news, serial, announced)
-            redis.call('ZREMRANGEBYRANK', news, 0, -20001)
-            redis.call('EXPIRE', news, {IDLE_LIFE:.0f})
+            redis.call('HSET', clock, 'serial', serial)
+            redis.call('EXPIRE', clock, {LONGEST_DURATION})
+            redis.call('ZADD', heard, serial, announced)
+            redis.call('ZREMRANGEBYRANK', heard, 0, -20001)
+            redis.call('EXPIRE', heard, is_own and {HOST_LIFE:.0f} or {IDLE_LIFE:.0f})
         end
     end
 end
 return done
 """
+
+# What Redis says, and what that means here.
+HINTS = {
+    "MOVED|CROSSSLOT": "this is a node of a cluster, so pass a redis.RedisCluster as the store",
+    "NOPERM|no permissions|can't run this command|ACL": (
+        "the user needs the ACL `~recloser:* +@read +@write +@scripting +@connection +time`"
+    ),
+}
 
 
 def is_client(client: object) -> bool:
@@ -73,26 +102,61 @@ def connect(url: str) -> Redis:
 
 
 class RedisStore:
-    def __init__(self, client: Any, namespace: str, *, owned: bool) -> None:
+    def __init__(self, client: Any, namespace: str, host: str, *, owned: bool) -> None:
         self._client, self._owned = client, owned
         # The braces keep a namespace in one slot of a cluster, as the scripts require.
         self._prefix = f"recloser:{{{quote(namespace, safe='')}}}:"
-        self._index = [self._prefix + "workers", self._prefix + "news"]
+        self._host = f"{OF_HOST}{quote(host, safe='', errors='backslashreplace')}:"
+        names = "workers", "notes", "clock", "news", f"{OF_HOST}news"
+        self._index = [self._name(each) for each in names]
         self._poll = client.register_script(_POLL)
         self._swap = client.register_script(_SWAP)
+        self._lead: float | None = None  # of the namespace's clock over this process's
+        self._agreed_at = 0.0
 
-    def poll(self, worker: str, cursor: int) -> Poll:
-        (seconds, micros), seen, workers, news = self._poll(self._index, [worker, cursor])
+    def _name(self, key: str) -> str:
+        return self._prefix + (
+            key.replace(OF_HOST, self._host, 1) if key.startswith(OF_HOST) else key
+        )
+
+    def poll(self, worker: str, cursor: int, note: bytes | None = None) -> Poll:
+        asked = time.monotonic()
+        answer = self._poll(self._index, [worker, cursor, note or ""])
+        (seconds, micros), skew, seen, workers, news, host_news = answer
+        now = int(seconds) + int(micros) / 1e6
+        news += host_news
         return Poll(
-            now=int(seconds) + int(micros) / 1e6,
-            cursor=int(float(news[-1])) if news else cursor,
+            now=self._steadied(now, float(skew), asked, is_alone=workers == 1),
+            cursor=max([cursor, *(int(float(serial)) for serial in news[1::2])]),
             news=[_as_bytes(key).decode() for key in news[::2]],
             workers=workers,
             remembered=bool(seen),
         )
 
+    def _steadied(self, redis_time: float, skew: float, asked: float, *, is_alone: bool) -> float:
+        """The namespace's time.
+
+        The first worker to poll after a step finds all the others absent, and makes up for it. One
+        that was itself suspended finds them present, and falls in with them.
+        """
+        now, answered = redis_time + skew, time.monotonic()
+        if self._lead is None or asked - STEP < now - self._lead < answered + STEP:
+            pass
+        elif is_alone:
+            now = answered + self._lead
+            self._client.hset(self._index[2], "skew", now - redis_time)
+        elif answered - self._agreed_at < DOUBT:
+            return answered + self._lead
+        if self._lead is None or answered - asked < STEP / 2:
+            self._lead = now - answered
+        self._agreed_at = answered
+        return now
+
+    def notes(self) -> list[bytes]:
+        return [_as_bytes(note) for note in self._client.hvals(self._index[1])]
+
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
-        records = self._client.mget([self._prefix + key for key in keys])
+        records = self._client.mget([self._name(key) for key in keys])
         return [None if record is None else _as_bytes(record) for record in records]
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
@@ -100,11 +164,12 @@ class RedisStore:
         for key, old, new, life, announce in swaps:
             digest = "" if old is None else hashlib.sha1(old, usedforsecurity=False).hexdigest()
             arguments += [digest, new, f"{life * 1000:.0f}" if life else "", key * announce]
-        keys = [*self._index, *(self._prefix + swap.key for swap in swaps)]
+        keys = [*self._index, *(self._name(swap.key) for swap in swaps)]
         return [bool(done) for done in self._swap(keys, arguments)]
 
     def leave(self, worker: str) -> None:
         self._client.zrem(self._index[0], worker)
+        self._client.hdel(self._index[1], worker)
 
     def close(self) -> None:
         if self._owned:

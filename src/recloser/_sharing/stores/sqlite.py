@@ -29,6 +29,7 @@ CREATE INDEX IF NOT EXISTS records_by_news ON records (namespace, news);
 CREATE TABLE IF NOT EXISTS workers (
     namespace TEXT, worker TEXT, seen REAL NOT NULL, lead REAL NOT NULL,
     PRIMARY KEY (namespace, worker));
+CREATE TABLE IF NOT EXISTS notes (worker TEXT PRIMARY KEY, note TEXT NOT NULL);
 """
 
 # The file's clock is the host's monotonic one plus a lead, which workers take from each other. It
@@ -41,6 +42,11 @@ SELECT
         WHERE namespace = :namespace AND worker != :worker AND abs(:tick - seen) < {PRESENCE}),
     max(news), group_concat(key, ' ')
 FROM records WHERE namespace = :namespace AND news > :cursor
+"""
+
+_NOTES = f"""
+SELECT group_concat(note, char(10)) FROM notes JOIN workers USING (worker)
+WHERE namespace = :namespace AND abs(:tick - seen) < {PRESENCE}
 """
 
 _RECORD = """(SELECT CAST(record AS BLOB) FROM records
@@ -80,7 +86,7 @@ class SQLiteStore:
         self._lead = time.time() - time.monotonic()
         self._sweep_at = 0.0
 
-    def poll(self, worker: str, cursor: int) -> Poll:
+    def poll(self, worker: str, cursor: int, note: bytes | None = None) -> Poll:
         tick = time.monotonic()
         me = {"worker": worker, "tick": tick}
         (lead, silence, others, latest, news), _ = self._run(_POLL, me | {"cursor": cursor})
@@ -88,12 +94,19 @@ class SQLiteStore:
         if silence is None or silence >= HEARTBEAT:
             beat = "REPLACE INTO workers VALUES (:namespace, :worker, :tick, :lead)"
             self._run(beat, me | {"lead": self._lead})
+        if note is not None:
+            self._run("REPLACE INTO notes VALUES (:worker, :note)", me | {"note": note.decode()})
         if tick >= self._sweep_at:
             self._run(f"DELETE FROM workers WHERE abs(:tick - seen) > {FORGOTTEN_AFTER}", me)
+            self._run("DELETE FROM notes WHERE worker NOT IN (SELECT worker FROM workers)", {})
             self._run("DELETE FROM records WHERE expires < :now", {})
             self._sweep_at = tick + FORGOTTEN_AFTER
         keys = news.split() if news else []
         return Poll(tick + self._lead, latest or cursor, keys, others + 1, silence is not None)
+
+    def notes(self) -> list[bytes]:
+        (lines,), _ = self._run(_NOTES, {"tick": time.monotonic()})
+        return list(str(lines or "").encode().splitlines())
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
         named = {f"key{number}": key for number, key in enumerate(keys)}

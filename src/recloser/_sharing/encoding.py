@@ -1,0 +1,290 @@
+"""Records as JSON. docs/record.md describes the format.
+
+Nothing that is read is trusted: its values end up on the path of every call.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._core.rules.causes import Cause, Reason
+from .._core.rules.circuit import Change, Circuit, Override, State
+from .._core.rules.fleet import Fleet
+from .._core.rules.latency import LAST_BUCKET, Latency
+from .._core.rules.ramp import MOST_RELAPSES, Ramp
+from .._core.rules.trip import MEMORIES, Evidence
+from .._core.stats import BOUNDS, PLOTTED, Counts, Stats
+from .orders import Orders
+from .record import FleetRecord, HostRecord
+
+T = TypeVar("T")
+
+VERSION = 2
+LARGEST = 256 * 1024
+
+
+class DamagedRecordError(ValueError):
+    pass
+
+
+class NewerRecordError(ValueError):
+    pass
+
+
+# Writing
+
+
+def encode(record: HostRecord | FleetRecord) -> bytes:
+    document = {"version": VERSION, "key": record.key, "written": record.written}
+    document |= _of_host(record) if isinstance(record, HostRecord) else _of_fleet(record)
+    document["receipts"] = record.receipts  # type: ignore[assignment]
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _of_host(record: HostRecord) -> dict[str, Any]:
+    latency = record.latency
+    return _of_circuit(record.circuit) | {
+        "obeyed": record.obeyed,
+        "usual": [latency.usual, latency.older, latency.newer],
+        "learning": [_time(latency.began), _time(latency.turn_at)],
+    }
+
+
+def _of_fleet(record: FleetRecord) -> dict[str, Any]:
+    orders, stats = record.orders, record.stats
+    return _of_circuit(record.fleet.circuit) | {
+        "failing": record.fleet.failing,
+        "orders": orders._asdict() | {"override": orders.override and orders.override._asdict()},
+        "permanent": record.permanent,
+        "born": record.born,
+        **_of_counts(stats.total),
+        "carried": _of_counts(record.carried),
+        "last_error": stats.total.last_error,
+        "steps": stats.steps,
+        "spans": stats.spans,
+    }
+
+
+def _of_circuit(circuit: Circuit) -> dict[str, Any]:
+    evidence, ramp = circuit.evidence, circuit.ramp
+    return {
+        "state": circuit.state,
+        "since": circuit.since,
+        "override": circuit.override and circuit.override._asdict(),
+        "tripped_by": circuit.tripped_by and str(circuit.tripped_by),
+        "tripped_at": circuit.tripped_at,
+        "error": circuit.error,
+        "outage_began": circuit.outage_began,
+        "probe_at": circuit.probe_at,
+        "probes_passed": circuit.probes_passed,
+        "probes_ignored": circuit.probes_ignored,
+        "leases": circuit.leases,
+        "changes": [(*each[:2], str(each.cause), each.probes) for each in circuit.changes],
+        "ramp": [ramp.relapses, _time(ramp.began), _time(ramp.closed_at), ramp.watch],
+        "run": evidence.run,
+        "run_began": evidence.run_began,
+        "last_failure": _time(evidence.last_failure),
+        "last_success": _time(evidence.last_success),
+        "successes": evidence.successes,
+        "error_rates": evidence.error_rates,
+        "window": evidence.window,
+    }
+
+
+def _of_counts(counts: Counts) -> dict[str, object]:
+    return {"calls": counts.calls, "latency": counts.latency, "seconds": counts.seconds}
+
+
+def _time(at: float) -> float:
+    """0 is never."""
+    return at if math.isfinite(at) else 0
+
+
+# Reading
+
+
+def decode_host(stored: bytes) -> HostRecord:
+    return _decode(stored, VERSION, _host)
+
+
+def decode_fleet(stored: bytes) -> FleetRecord:
+    return _decode(stored, VERSION, _fleet)
+
+
+def decode_version_1(stored: bytes) -> tuple[HostRecord, FleetRecord]:
+    """The two records that one of version 1 has become."""
+    return _decode(stored, 1, _split)
+
+
+def key_in(stored: bytes) -> tuple[str | None, bool]:
+    """Of any record, the family's key that it is for, and whether that is simply closed."""
+
+    def read(it: Any) -> tuple[str | None, bool]:
+        override = it["override"] or it.get("orders", {}).get("override")
+        return _optional(_text, it["key"]), it["state"] == State.CLOSED and not override
+
+    return _decode(stored, None, read)
+
+
+def _decode(stored: bytes, wanted: int | None, read: Callable[[Any], T]) -> T:
+    if len(stored) > LARGEST:
+        raise NewerRecordError(f"it is larger than the {LARGEST} bytes that this Recloser reads")
+    try:
+        document = json.loads(stored)
+        if (version := _count(document["version"])) == (wanted or min(version, VERSION)):
+            return read(document)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise DamagedRecordError(type(error).__name__) from None
+    if version <= VERSION:
+        raise DamagedRecordError(f"version {version} does not belong there")
+    raise NewerRecordError(f"it has version {version}, and this Recloser reads {VERSION}")
+
+
+def _split(it: Any) -> tuple[HostRecord, FleetRecord]:
+    override, changes = it["override"], it["changes"]
+    given = [at for at, _, why in changes if why in ("forced open", "forced closed", "reset")]
+    number = max(given, default=it["since"] if override else 0)
+    it = it | {
+        "changes": [[*each, 0] for each in changes],
+        "tripped_at": it["outage_began"],
+        "error": it["last_error"] and it["last_error"][0],
+        "probes_ignored": 0,
+        "ramp": [0, 0, 0, 0],
+        "successes": 0,
+        "obeyed": number,
+        "usual": [{}, {}, {}],
+        "learning": [0, 0],
+        "failing": {},
+        "orders": {"number": number, "override": override, "reset": 0 if override else number},
+        "permanent": bool(override) and override["until"] is None,
+        "receipts": {},
+    }
+    host, fleet = _host(it), _fleet(it)
+    fleet.fleet = Fleet(Circuit(since=fleet.born))
+    return host, fleet
+
+
+def _common(it: Any) -> dict[str, Any]:
+    receipts = {worker: _count(batch) for worker, batch in it["receipts"].items()}
+    return {
+        "key": _optional(_text, it["key"]),
+        "written": _number(it["written"]),
+        "receipts": receipts,
+    }
+
+
+def _host(it: Any) -> HostRecord:
+    usual, older, newer = (_buckets(each, LAST_BUCKET, _weight) for each in it["usual"])
+    began, turn_at = map(_moment, it["learning"])
+    latency = Latency(usual, older, newer, began, turn_at)
+    return HostRecord(
+        **_common(it), circuit=_circuit(it), latency=latency, obeyed=_number(it["obeyed"])
+    )
+
+
+def _fleet(it: Any) -> FleetRecord:
+    total, error, orders = _counts(it), it["last_error"], it["orders"]
+    total.last_error = None if error is None else (_text(error[0]), _text(error[1]))
+    steps = {
+        int(slot): [_count(step[column]) for column in range(len(PLOTTED))]
+        for slot, step in it["steps"].items()
+    }
+    spans = {int(slot): _buckets(span, len(BOUNDS), _count) for slot, span in it["spans"].items()}
+    override = _optional(_override, orders["override"])
+    return FleetRecord(
+        **_common(it),
+        born=_number(it["born"]),
+        fleet=Fleet(_circuit(it), {host: _number(at) for host, at in it["failing"].items()}),
+        orders=Orders(_number(orders["number"]), override, _number(orders["reset"])),
+        stats=Stats(total, steps, spans),
+        carried=_counts(it["carried"]),
+        permanent=it["permanent"] is True,
+    )
+
+
+def _circuit(it: Any) -> Circuit:
+    relapses, began, closed_at, watch = it["ramp"]
+    return Circuit(
+        state=State(it["state"]),
+        since=_number(it["since"]),
+        override=_optional(_override, it["override"]),
+        tripped_by=_optional(_cause, it["tripped_by"]),
+        tripped_at=_number(it["tripped_at"]),
+        error=_optional(_text, it["error"]),
+        outage_began=_number(it["outage_began"]),
+        probe_at=_number(it["probe_at"]),
+        probes_passed=_count(it["probes_passed"]),
+        probes_ignored=_count(it["probes_ignored"]),
+        leases={lease: _number(expiry) for lease, expiry in it["leases"].items()},
+        changes=tuple(
+            Change(_number(at), State(to), _cause(why), _count(probes))
+            for at, to, why, probes in it["changes"]
+        ),
+        ramp=Ramp(
+            min(_count(relapses), MOST_RELAPSES), _moment(began), _moment(closed_at), _weight(watch)
+        ),
+        evidence=Evidence(
+            run=_count(it["run"]),
+            run_began=_number(it["run_began"]),
+            last_failure=_moment(it["last_failure"]),
+            last_success=_moment(it["last_success"]),
+            successes=_weight(it["successes"]),
+            error_rates=tuple(_weight(it["error_rates"][each], 1) for each in range(len(MEMORIES))),
+            window=[[_number(at), _count(calls), _count(bad)] for at, calls, bad in it["window"]],
+        ),
+    )
+
+
+def _cause(words: object) -> Cause:
+    return Cause(Reason.RECORDED, (_text(words),))
+
+
+def _override(it: Any) -> Override:
+    if (state := State(it["state"])) is State.HALF_OPEN:
+        raise ValueError(state)
+    return Override(state, _optional(_number, it["until"]), _optional(_text, it["reason"]))
+
+
+def _counts(it: Any) -> Counts:
+    calls = {outcome: _count(calls) for outcome, calls in it["calls"].items()}
+    return Counts(calls, _buckets(it["latency"], len(BOUNDS), _count), _number(it["seconds"]))
+
+
+def _buckets(it: Any, last: int, read: Callable[[Any], T]) -> dict[int, T]:
+    buckets = {int(bucket): read(calls) for bucket, calls in it.items()}
+    if not all(0 <= bucket <= last and calls for bucket, calls in buckets.items()):
+        raise ValueError(buckets)
+    return buckets
+
+
+def _optional(read: Callable[[Any], T], value: object) -> T | None:
+    return None if value is None else read(value)
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(value)
+    return value
+
+
+def _number(value: Any) -> float:
+    if not abs(value) < 1e11:  # NaN fails this too
+        raise ValueError(value)
+    return float(value)
+
+
+def _moment(value: Any) -> float:
+    return _number(value) or -math.inf
+
+
+def _weight(value: Any, most: float = 1e15) -> float:
+    if not 0 <= value <= most:
+        raise ValueError(value)
+    return float(value)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value

@@ -1,0 +1,100 @@
+"""Sharing's pure functions, with no store, thread or clock."""
+
+import pytest
+
+from recloser._core.outcomes import FAILURE, SUCCESS
+from recloser._core.rules.circuit import CLOSED, OPEN, Circuit, Override, Sample
+from recloser._core.rules.fleet import Fleet
+from recloser._core.settings import Settings
+from recloser._core.stats import Counts
+from recloser._sharing.journal import Claim
+from recloser._sharing.merge import Batch, Sender, merge_fleet, merge_host
+from recloser._sharing.orders import Given, Orders, numbered, obey
+from recloser._sharing.record import FleetRecord, HostRecord
+
+SETTINGS = Settings(open_timeout=10.0)
+FORCED = Override(OPEN, None, "maintenance")
+
+
+class Store:
+    """One fleet's record."""
+
+    def __init__(self):
+        self.record = FleetRecord(key=None, written=0, born=0, fleet=Fleet(Circuit(since=0)))
+        self.circuit, self.batches = self.record.fleet.circuit, 0
+
+    def hear(self, host, *entries):
+        self.batches += 1
+        batch, me = Batch(self.batches, list(entries)), Sender(host, host, 0)
+        return merge_fleet(self.record, batch, None, Orders(), SETTINGS, me, entries[-1].at)
+
+
+@pytest.fixture
+def tripped():
+    store = Store()
+    for at, host in enumerate("abcde", 1):
+        store.hear(host, Sample(at, FAILURE))
+    assert store.circuit.state is OPEN
+    return store
+
+
+@pytest.mark.parametrize(
+    ("hosts", "state"), [("ab" * 50, CLOSED), ("abcd", CLOSED), ("aabbc", OPEN)]
+)
+def test_the_fleet_opens_when_three_hosts_failures_add_up_to_a_trip(hosts, state):
+    store = Store()
+    for at, host in enumerate(hosts, 1):
+        store.hear(host, Sample(at, FAILURE))
+    assert store.circuit.state is state
+
+
+@pytest.mark.parametrize(("at", "state"), [(0.5, OPEN), (3.5, CLOSED), (6, CLOSED)])
+def test_a_success_closes_it_unless_three_hosts_have_failed_since(tripped, at, state):
+    tripped.hear("well", Sample(at, SUCCESS))
+    assert tripped.circuit.state is state
+
+
+def test_further_failures_are_not_written_to_an_open_fleet(tripped):
+    assert not tripped.hear("f", Sample(6, FAILURE)).write
+
+
+def test_one_follower_gets_the_probe_and_its_failure_reopens_the_fleet(tripped):
+    for host in "fg":
+        tripped.hear(host, Claim(16, host, 3))
+    assert list(tripped.circuit.leases) == ["f"]
+    tripped.hear("f", Sample(17, FAILURE, lease="f"))
+    assert (tripped.circuit.state, tripped.circuit.probe_at) == (OPEN, 27)
+
+
+def test_a_batch_that_is_sent_twice_counts_once():
+    store, me = Store(), Sender("worker", "host", 0)
+    host = HostRecord(key=None, written=0, circuit=Circuit(since=0))
+    batch = Batch(1, [Sample(1, FAILURE)], counts=Counts({"failure": 1}))
+    for _ in range(2):
+        merge_fleet(store.record, batch, None, Orders(), SETTINGS, me, 1)
+        merge_host(host, batch, None, Orders(), SETTINGS, me, 1)
+    assert (store.record.stats.total.calls, host.circuit.evidence.run) == ({"failure": 1}, 1)
+
+
+def test_an_order_follows_the_one_that_its_giver_knew_whatever_the_clock_says():
+    first = numbered([Given(5000, FORCED, 0)], lead=0)
+    second = numbered([Given(10, None, first.number)], lead=0)
+    assert first.merged(second) == second.merged(first) == second
+
+
+def test_a_later_override_does_not_undo_a_reset():
+    circuit = Circuit(since=0)
+    for at in range(5):
+        circuit.take(Sample(at, FAILURE), SETTINGS)
+    orders = numbered([Given(6, None, 0), Given(7, FORCED, 0)], lead=0)
+    assert obey(circuit, 0, orders, now=8) == 7
+    assert (circuit.state, circuit.override) == (CLOSED, FORCED)
+
+
+def test_an_order_is_obeyed_once():
+    circuit, orders = Circuit(since=0), numbered([Given(1, None, 0)], lead=0)
+    obeyed = obey(circuit, 0, orders, now=1)
+    for at in range(2, 7):
+        circuit.take(Sample(at, FAILURE), SETTINGS)
+    obey(circuit, obeyed, orders, now=8)
+    assert circuit.state is OPEN
