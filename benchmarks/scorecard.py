@@ -12,6 +12,7 @@ import pybreaker
 
 from recloser.testing import ManualClock
 
+from . import slow_scorecard
 from .report import table
 from .traffic import FLAKY, OUTAGES, Maker, Score, Subject, play, recloser
 
@@ -83,4 +84,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    slow_scorecard.main()
     main()

@@ -27,6 +27,7 @@ PATIENCE = 3.0  # a visitor's
 HOME_RATE, PAGE_SECONDS = 5.0, 0.002
 AT_ONCE = 0.1
 SETTLING = 5.0
+NEVER = 1e5  # seconds
 
 Clock = Callable[[], float]
 Work = Callable[[], None]
@@ -74,6 +75,7 @@ class Score(NamedTuple):
     home: float  # the share of home pages that were served in time
     good: float  # calls a second that were answered, in time for their visitor
     refused: float
+    lost: float  # the share of calls that were refused, or cut short of an answer that would come
     prompt: float  # from `SETTLING` on, the share of visitors who got a fallback at once
 
 
@@ -135,6 +137,7 @@ class Site:
             home=counts["home in time"] / counts["home"],
             good=counts["good"] / scene.length,
             refused=counts["refused"] / max(counts["calls"], 1),
+            lost=(counts["refused"] + counts["cut"]) / max(counts["calls"], 1),
             prompt=counts["prompt"] / max(counts["settled"], 1),
         )
 
@@ -185,6 +188,7 @@ class Site:
             seconds = self.dependencies[page](self.schedule.now)
             self.schedule.sleep(min(seconds, self.scene.timeout))
             if seconds > self.scene.timeout:
+                ending = "cut" if seconds < NEVER else "failed"
                 raise TimeoutError
             ending = "answered"
 
@@ -204,7 +208,7 @@ class Site:
         if ending == "home":
             counts.update({"home": 1, "home in time": took <= PATIENCE})
             return
-        counts.update(calls=1, refused=ending == "refused")
+        counts.update(calls=1, refused=ending == "refused", cut=ending == "cut")
         counts["good"] += ending == "answered" and took <= PATIENCE
         if into >= SETTLING:
             counts.update(settled=1, prompt=ending == "refused" and took <= AT_ONCE)

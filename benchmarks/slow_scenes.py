@@ -6,13 +6,13 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
-from .simulated_site import WARM_UP, Dependency, Scene, Server
+from .simulated_site import NEVER, WARM_UP, Dependency, Scene, Server
 
 SYNC_4, THREADS_8 = Server("4 sync workers", 4, 1), Server("8 threads", 1, 8)
 THREADS_40, ASYNC = Server("40 threads", 1, 40), Server("async", 1, math.inf)
 POOLS = [SYNC_4, THREADS_8, THREADS_40]
 FEW_WORKERS = [Server("1 sync worker", 1, 1), Server("2 sync workers", 2, 1)]
-HANG = 1e6
+HANG = 10 * NEVER
 
 Draw = Callable[[random.Random], float]
 # Makes a scene for a server and a rate, or None if the two make no sense together.

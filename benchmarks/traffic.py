@@ -48,7 +48,7 @@ def steady(rate: float) -> Traffic:
 
 
 def blips(seconds: float, every: float) -> Traffic:
-    name = f"A {seconds:.0f} s blip every {every:.0f} s"
+    name = f"A {seconds:g} s blip every {every:.0f} s"
     return Traffic(name, lambda t: float(t >= WARM_UP and (t - WARM_UP) % every < seconds))
 
 
@@ -58,6 +58,7 @@ FLAKY = [
     steady(0.4),
     Traffic("Sudden 40% errors", lambda t: 0.4 * (t >= WARM_UP)),
     Traffic("Errors growing to 40%", lambda t: 0.4 * t / LENGTH),
+    blips(0.1, 10),
     blips(3, 60),
     blips(6, 120),
 ]

@@ -1,4 +1,4 @@
-"""One outage, in a shop with no breaker and a shop with one, side by side.
+"""One outage, in three shops side by side: with no breaker, with no settings, and with two.
 
 python -m examples.demo
 """
@@ -16,21 +16,22 @@ from .outage import Outage, is_served, is_whole, latency, recovery
 from .recommendations import BROKEN_SECONDS, HEALTHY_SECONDS
 from .stage import HOME, PRODUCT, THREADS, Stage, stage
 
-RATE = 4
+SHOPS = {"No breaker": "off", "No settings": "default", "With a timeout": "on"}
+RATE, COLUMN = 4, 14
 CALM_SECONDS, OUTAGE_SECONDS, LONGEST_RECOVERY = 3, 12, 18
 
 INTRODUCTION = f"""\
-Two copies of examples/shop.py, one with its breaker and one without. Each has {THREADS} threads,
-and gets {RATE} requests a second for its home page and {RATE} for a product page. Only the product
-page calls the recommendations service. The breaker opens after 3 failures, and allows a call 2 s.
+Three copies of examples/shop.py: with no breaker, with a breaker that has no settings, and with one
+that opens after 3 failures and allows a call 2 s. Each has {THREADS} threads. It gets
+{RATE} requests a second for its home page, and {RATE} for a product page, which calls a service.
 
 Starting the servers ..."""
 
 HEADING = f"""
 One mark for each page:  # served   + served without recommendations   x timed out
 
-{"":8}{"NO BREAKER":32}WITH RECLOSER
-{"":8}{f"{'home':16}{'product':16}" * 2}""".rstrip()
+{"":8}{"".join(f"{name.upper():{2 * COLUMN}}" for name in SHOPS).rstrip()}
+{"":8}{f"{'home':{COLUMN}}{'product':{COLUMN}}" * len(SHOPS)}""".rstrip()
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Commentary:
     guarded: Stage
     shops: list[list[Visit]]
     start: float = field(default_factory=time.monotonic)
-    shown: list[int] = field(default_factory=lambda: [0, 0])
+    shown: list[int] = field(default_factory=lambda: [0] * len(SHOPS))
 
     def say(self, text: str) -> None:
         print(f"{time.monotonic() - self.start:4.0f} s  {text}".rstrip(), flush=True)
@@ -51,24 +52,23 @@ class Commentary:
             time.sleep(1 - (time.monotonic() - self.start) % 1)
             self.say("".join(map(self._new_pages, range(len(self.shops)))))
             for change in self.guarded.news():
-                self.say(f"{'':32}{change}")
+                self.say(f"{'':{4 * COLUMN}}{change}")
 
     def _new_pages(self, shop: int) -> str:
         visits = self.shops[shop][self.shown[shop] :]
         self.shown[shop] += len(visits)
         pages = ([v for v in visits if v.stream.path == path] for path in (HOME, PRODUCT))
-        return "".join(f"{''.join(map(mark, page)) or 'waiting':15} " for page in pages)
+        return "".join(f"{''.join(map(mark, page)) or 'waiting':{COLUMN - 1}} " for page in pages)
 
 
 def mark(visit: Visit) -> str:
     return "#" if is_whole(visit) else "+" if is_served(visit) else "x"
 
 
-def play(plain: Stage, guarded: Stage) -> list[Outage]:
-    stages = plain, guarded
+def play(stages: list[Stage]) -> list[Outage]:
     with ExitStack() as stack:
         shops = [stack.enter_context(traffic(*s.visitors(home=RATE, product=RATE))) for s in stages]
-        commentary = Commentary(guarded, shops)
+        commentary = Commentary(stages[-1], shops)
 
         commentary.say(f"The service is healthy, and answers in {HEALTHY_SECONDS * 1000:g} ms.")
         commentary.follow(CALM_SECONDS)
@@ -102,15 +102,17 @@ def compare(outages: list[Outage]) -> str:
         "Calls to the broken service": lambda outage: outage.calls_while_broken,
         "Back to normal after": Outage.time_to_recover,
     }
-    header = ["During the outage", "Before: no breaker", "After: Recloser"]
+    header = ["During the outage", *SHOPS]
     return table(header, *([label, *map(figure, outages)] for label, figure in rows.items()))
 
 
 def main() -> None:
     print(INTRODUCTION, flush=True)
-    with stage(env={"BREAKER": "off"}) as plain, stage(env={"BREAKER": "on"}) as guarded:
-        print(f"No breaker: {plain.shop.url}   With Recloser: {guarded.shop.url}\n{HEADING}")
-        print(f"\n{compare(play(plain, guarded))}\n", flush=True)
+    with ExitStack() as stack:
+        stages = [stack.enter_context(stage(env={"BREAKER": each})) for each in SHOPS.values()]
+        urls = (f"{name}: {each.shop.url}" for name, each in zip(SHOPS, stages, strict=True))
+        print(f"{'   '.join(urls)}\n{HEADING}")
+        print(f"\n{compare(play(stages))}\n", flush=True)
     print("The servers have stopped. `make serve` keeps the shop up, with its dashboard.")
 
 

@@ -6,7 +6,8 @@
     gunicorn examples.shop:app --threads 12
 
 The threads are the shop's bounded pool. With BREAKER=off, product pages that wait for a slow
-service take all of them, and the home page has none left.
+service take all of them, and the home page has none left. With BREAKER=default the breaker has no
+settings.
 """
 
 import os
@@ -26,7 +27,9 @@ service = httpx.Client(base_url=SERVICE_URL, timeout=30)
 
 if os.environ.get("BREAKER") != "off":
     registry = Registry()
-    breaker = registry.register("recommendations", failure_threshold=3, call_timeout=2)
+    breaker = registry.register("recommendations")
+    if os.environ.get("BREAKER") != "default":
+        breaker.configure(failure_threshold=3, call_timeout=2)
     service = guard(service, breaker)
     Recloser(registry, app=app)  # serves the status and the dashboard at /_breakers
 

@@ -106,10 +106,10 @@ def command(directory, module, *arguments):
         process.wait(60)
 
 
-def listening(text):
+def listening(text, servers=2):
     """Of the servers whose URLs are in the text, the ports that still take connections."""
     ports = {int(port) for port in re.findall(r"http://127\.0\.0\.1:(\d+)", text)}
-    assert len(ports) == 2
+    assert len(ports) == servers
 
     def listens(port):
         with socket.socket() as probe:
@@ -125,24 +125,24 @@ def test_the_demo_shows_the_breaker_saving_the_shop(tmp_path):
     assert (states[0], *states[-2:]) == ("OPEN", "HALF_OPEN", "CLOSED"), printed()
 
     def figures(label):
-        return map(int, re.search(rf"\| {label} +\| (\d+)[^|]*\| (\d+)", printed()).groups())
+        return map(int, re.search(rf"\| {label} +\| (\d+)[^|]*\| (\d+)[^|]*\| (\d+)", printed()).groups())
 
     for label in ("Home pages served", "Product pages served"):
-        before, after = figures(label)
-        assert before < after, printed()
+        before, *after = figures(label)
+        assert before < min(after), printed()
     assert min(figures("Calls to the broken service")) >= 3
-    wait_for(lambda: not listening(printed()))
+    wait_for(lambda: not listening(printed(), 3))
 
 
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_ends_the_demo_and_its_servers(tmp_path):
     with command(tmp_path, "examples.demo") as (process, printed):
         wait_for(lambda: "The service is healthy" in printed(), 60)
-        assert len(listening(printed())) == 2
+        assert len(listening(printed(), 3)) == 3
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 128 + signal.SIGINT
     assert "Traceback" not in printed()
-    wait_for(lambda: not listening(printed()))
+    wait_for(lambda: not listening(printed(), 3))
 
 
 def test_serve_can_be_broken_mended_controlled_and_terminated(client, tmp_path):

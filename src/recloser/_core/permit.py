@@ -102,6 +102,7 @@ class Permit(Enclosure):
     late_after: float | None = None
     answered_at: float | None = None
     _asked_at = _was_due = math.inf
+    _excused = 0.0
     attempt = 1
     inside_retry = failed = expired = patient = fills_pool = is_trial = timeout_like = was_late = (
         False
@@ -118,7 +119,7 @@ class Permit(Enclosure):
         """When it becomes late, or became so."""
         if self.outcome or self.patient:
             return math.inf
-        waits_since = self.started if self.answered_at is None else self._asked_at
+        waits_since = self.started + self._excused if self.answered_at is None else self._asked_at
         allowed = self.settings.slow_call or self.late_after or math.inf
         return min(self._was_due, waits_since + allowed)
 
@@ -184,6 +185,10 @@ class Permit(Enclosure):
             self.answered_at = now
             self.free_thread(answered=True)
         gate.heard(now)
+
+    def excuse(self, seconds: float) -> None:
+        """Leave so much of its time out of `slow_call`, as a wait for its client's own pool."""
+        self._excused = seconds
 
     def asked_again(self) -> None:
         """Start its clock anew, for the next item of a stream."""

@@ -1,0 +1,144 @@
+"""The scorecard for calls that take time: a site with a pool, in virtual time."""
+
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from statistics import mean
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import interlock
+
+from .report import table
+from .simulated_site import Clock, Score, Server, Site, Work, recloser
+from .slow_scenes import (
+    ASYNC,
+    FEW_WORKERS,
+    HEALTHY,
+    POOLS,
+    TROUBLES,
+    cold_start,
+    lasting_slowdown,
+    lost_capacity,
+)
+
+# For each rate in calls a second, the number of seeds.
+SEEDS, HEALTHY_SEEDS = {5: 6, 20: 2, 100: 1}, {1: 8, 10: 2, 100: 1}
+SCENES = TROUBLES | HEALTHY | {"capacity": lost_capacity, "cold": cold_start}
+OURS, PEER = "Recloser", "interlock-cb"
+TWO_WORKERS = FEW_WORKERS[1]
+
+
+class ByHand(NamedTuple):
+    """A timeout, and a bulkhead for each process, on Recloser with its own limit off."""
+
+    timeout: float
+    places: float
+
+
+Subject = str | ByHand
+Runs = dict[int, list[Score]]
+
+
+def _interlock(name: str, clock: Clock) -> Callable[[Work], Work]:
+    return interlock.CircuitBreaker(name=name, clock=SimpleNamespace(monotonic=clock))
+
+
+def _runs(cell: tuple[str, Server, Subject]) -> Runs:
+    logging.disable()
+    name, server, subject = cell
+    make, runs = _interlock if subject == PEER else recloser, {}
+    for rate, seeds in (HEALTHY_SEEDS if name in HEALTHY else SEEDS).items():
+        if scene := SCENES[name](server, rate):
+            scene = replace(scene, length=min(scene.length, 60)) if rate == 100 else scene
+            if isinstance(subject, ByHand):
+                make = partial(recloser, max_concurrency=subject.places)
+                scene = replace(scene, timeout=min(scene.timeout, subject.timeout))
+            runs[rate] = [Site(scene, server, make, seed).play() for seed in range(seeds)]
+    return runs
+
+
+def _by_hand(name: str, server: Server) -> list[ByHand]:
+    """The settings to choose the best from. A bulkhead means nothing to a one-thread worker."""
+    places = server.threads - 1 or math.inf
+    if name == "capacity":
+        return [ByHand(2, each) for each in (2, 8, 32)]
+    return [ByHand(2, places)] if name in HEALTHY else [ByHand(0.5, places), ByHand(2, places)]
+
+
+def _by_rate(runs: Runs, figure: Callable[[Score, int], float]) -> list[float]:
+    return [mean(figure(score, rate) for score in scores) for rate, scores in runs.items()]
+
+
+def main() -> None:
+    rows = [(name, server) for name in TROUBLES for server in (TWO_WORKERS, *POOLS)]
+    rows += [(name, ASYNC) for name in ("All calls hang", "capacity", "cold")]
+    rows += [("capacity", POOLS[-1])]
+    for name, scene in HEALTHY.items():
+        few = FEW_WORKERS if scene is lasting_slowdown else [TWO_WORKERS]
+        rows += [(name, server) for server in (*few, *POOLS, ASYNC)]
+    cells = [(*row, subject) for row in rows for subject in (OURS, PEER, *_by_hand(*row))]
+    with ProcessPoolExecutor() as pool:
+        runs = dict(zip(cells, pool.map(_runs, cells), strict=True))
+
+    def worst(name: str, server: Server, figure: Callable[[Score, int], float]) -> list[str]:
+        """At each one's worst rate. Those set by hand are chosen anew for each rate."""
+        tried = [_by_rate(runs[name, server, each], figure) for each in _by_hand(name, server)]
+        figures = [_by_rate(runs[name, server, each], figure) for each in (OURS, PEER)]
+        return [f"{min(each):.0%}" for each in (*figures, map(max, *tried))]
+
+    def good(name: str, server: Server) -> list[str]:
+        scores = [runs[name, server, each][20] for each in (OURS, PEER, *_by_hand(name, server))]
+        ours, peer, *tried = (mean(score.good for score in each) for each in scores)
+        bulkhead = _runs((name, server, ByHand(math.inf, server.threads - 1)))[20]
+        return [f"{x:.1f}" for x in (ours, peer, max(tried), mean(s.good for s in bulkhead))]
+
+    def lost(name: str, subject: Callable[[Server], Subject]) -> str:
+        servers = [server for row, server in rows if row == name]
+        shares = [_by_rate(runs[name, s, subject(s)], lambda score, _: score.lost) for s in servers]
+        return f"{max(share for each in shares for share in each):.1%}"
+
+    head = [OURS, PEER, "By hand"]
+    table(
+        "Home pages served within 3 s",
+        ["Traffic", "Server", *head],
+        (
+            [name, server.name, *worst(name, server, lambda score, _: score.home)]
+            for name in TROUBLES
+            for server in (TWO_WORKERS, *POOLS)
+        ),
+    )
+    table(
+        "Good calls a second, of 20 calls",
+        ["Traffic", "Server", *head, "A bulkhead alone"],
+        ([n, s.name, *good(n, s)] for n in ("20% hang", "50% hang") for s in POOLS[1:]),
+    )
+    others = [
+        ("Capacity falls to a third: good calls, of that", "capacity", POOLS[-1], "capacity"),
+        ("Capacity falls to a third: good calls, of that", "capacity", ASYNC, "capacity"),
+        ("All calls hang: fallbacks at once, from 5 s on", "All calls hang", ASYNC, "prompt"),
+        ("It comes back cold: good calls", "cold", ASYNC, "good"),
+    ]
+    figures: dict[str, Callable[[Score, int], float]] = {
+        "capacity": lambda score, rate: score.good / (rate / 3),
+        "prompt": lambda score, _: score.prompt,
+        "good": lambda score, rate: score.good / rate,
+    }
+    table(
+        "Other troubles",
+        ["Traffic", "Server", *head],
+        ([title, s.name, *worst(name, s, figures[what])] for title, name, s, what in others),
+    )
+    subjects = [lambda _: OURS, lambda _: PEER, lambda s: _by_hand("A long tail", s)[0]]
+    table(
+        "Healthy calls refused or cut short, on the worst server at the worst rate",
+        ["Traffic", *head],
+        ([name, *(lost(name, subject) for subject in subjects)] for name in HEALTHY),
+    )
+
+
+if __name__ == "__main__":
+    main()
