@@ -155,7 +155,7 @@ def rows(runner: asyncio.Runner) -> Iterator[Row]:
     yield from blocking()
 
     for framework, build in BUILDERS.items():
-        for use in Use:
+        for use in (each for each in Use if each is not Use.POOLED or framework == "Flask"):
             apps = {OURS: build(runner, use), "no Recloser": build(runner, None)}
             target = REQUEST_TARGETS[framework].get(use)
             yield Row(f"A minimal {framework} request{use}", nanoseconds(apps, rounds=61), target)

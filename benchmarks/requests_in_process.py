@@ -1,6 +1,7 @@
 """The smallest request, sent straight to the app with no server or test client in between."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from enum import StrEnum
 from typing import Any
@@ -12,6 +13,8 @@ from starlette.routing import Route
 from werkzeug.test import create_environ
 
 from recloser import Registry
+from recloser._core.pool import Pool
+from recloser._http.wsgi import request
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 
@@ -23,6 +26,7 @@ class Use(StrEnum):
 
     MIDDLEWARE = ""
     CALL = " that makes a guarded call"
+    POOLED = " that makes one on a thread of a server's pool"
     ROUTE = " on a guarded route"
 
 
@@ -30,13 +34,13 @@ def _parts(use: Use | None) -> tuple[Callable[[], str], dict[str, Any]]:
     registry = Registry()
     breaker = registry.register("bench")
     options = {"registry": registry, "routes": {"/": "bench"} if use is Use.ROUTE else None}
-    return breaker(lambda: "ok") if use is Use.CALL else lambda: "ok", options
+    return breaker(lambda: "ok") if use in (Use.CALL, Use.POOLED) else lambda: "ok", options
 
 
 def _starlette(runner: asyncio.Runner, use: Use | None) -> Batch:
     fetch, options = _parts(use)
 
-    async def view(request: object) -> PlainTextResponse:
+    async def view(_request: object) -> PlainTextResponse:
         return PlainTextResponse(fetch())
 
     async def receive() -> dict[str, Any]:
@@ -55,12 +59,14 @@ def _starlette(runner: asyncio.Runner, use: Use | None) -> Batch:
 
 def _flask(runner: asyncio.Runner, use: Use | None) -> Batch:
     fetch, options = _parts(use)
+    pool = Pool(8) if use is Use.POOLED else None
     app, environ = Flask(__name__), create_environ()
     app.add_url_rule("/", "view", lambda: fetch())
     if use is not None:
         Recloser(app=app, **options)
 
     def batch(calls: int) -> None:
+        request._pools[os.getpid()] = pool
         for _ in range(calls):
             body = app(dict(environ), lambda status, headers: None)
             if list(body) != [b"ok"]:

@@ -125,7 +125,9 @@ def test_the_demo_shows_the_breaker_saving_the_shop(tmp_path):
     assert (states[0], *states[-2:]) == ("OPEN", "HALF_OPEN", "CLOSED"), printed()
 
     def figures(label):
-        return map(int, re.search(rf"\| {label} +\| (\d+)[^|]*\| (\d+)[^|]*\| (\d+)", printed()).groups())
+        return map(
+            int, re.search(rf"\| {label} +\| (\d+)[^|]*\| (\d+)[^|]*\| (\d+)", printed()).groups()
+        )
 
     for label in ("Home pages served", "Product pages served"):
         before, *after = figures(label)

@@ -66,22 +66,20 @@ class Gate(GateState):
             raise self.still_open(terms, now)
         if outer is not None and outer.done:
             outer = outer.outer
-        permit, is_routine = Permit(), now < terms.until
+        permit = Permit()
         permit.terms, permit.started, permit.outer = terms, now, outer
         permit.done = permit.retries = False
         settings = terms.settings
         if not interruptible and settings.call_timeout:
             permit.late_after = settings.call_timeout
-        if not refusable:
-            permit.refusable = False
         try:
-            if outer is not None:
-                is_routine = self._place(permit, waits, is_routine)
-            if is_routine and settings.places is None:
-                self.in_flight.seated.add(permit)
-                return permit
-            if is_routine and self.in_flight.seat(permit, settings.places):
-                return permit
+            if (outer is None or self._place(permit, waits)) and now < terms.until:
+                if settings.places is None:
+                    self.in_flight.seated.add(permit)
+                    return permit
+                if self.in_flight.seat(permit, settings.places):
+                    return permit
+            permit.refusable = refusable
             self._ask(permit)
             while waits and permit.wait:
                 permit.wait.block()
@@ -92,8 +90,8 @@ class Gate(GateState):
             self._give_up(permit)
             raise
 
-    def _place(self, permit: Permit, blocks: bool, is_routine: bool) -> bool:
-        """Find a call's parent, or else its thread in a pool. Says whether it is still routine."""
+    def _place(self, permit: Permit, blocks: bool) -> bool:
+        """Find a call's parent, or else its thread in a pool. Says whether it may be routine."""
         if permit.outer is not None and permit.outer.in_call:
             around = enclosures()
             permit.outer = around[0] if around else None
@@ -103,10 +101,10 @@ class Gate(GateState):
                     return False
         request = self.settings.max_concurrency is None and serving_request(permit)
         if not (request and (thread := request.pool_thread(blocks))):
-            return is_routine
+            return True
         limit = self.limit
         pooled = permit.pooled = PooledCall(thread, limit.dependency, limit.latency, permit.started)
-        return is_routine and pooled.sit(permit.started)
+        return pooled.sit(permit.started)
 
     async def admit_async(self, interruptible: bool = True) -> Permit:
         """`admit`, but a wait leaves the event loop free."""

@@ -1,6 +1,5 @@
 """How a call finds the calls and the request that it runs inside."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -76,12 +75,12 @@ class Request(Enclosure):
 
     Attributes:
         answered: Whether its response has begun, so that the work that is left keeps no visitor.
-        running_loop: Gives something only where a call surely holds no thread of a pool.
+        unpooled_thread: The identity of a thread that surely belongs to no pool.
     """
 
     __slots__ = ("__dict__", "_token", "done", "in_call", "outer")
 
-    running_loop: Callable[[], object] = type(None)
+    unpooled_thread: int | None = None
 
     @property
     def answered(self) -> bool:

@@ -134,9 +134,9 @@ class Permit(Enclosure):
 
     def tie_to(self, holder: object) -> None:
         """Settle it as ignored if `holder` is collected first."""
-        self.holder = weakref.ref(holder, self._dropped)
+        self.holder = weakref.ref(holder, self.dropped)
 
-    def _dropped(self, _holder: object) -> None:
+    def dropped(self, _holder: object) -> None:
         self.settle(IGNORED)
 
     def returned(self, result: object) -> None:

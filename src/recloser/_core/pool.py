@@ -12,6 +12,10 @@ from .rules.latency import Latency
 PAUSE = 0.01  # seconds between a waiting call's looks for room
 
 
+# A `Seat`, as a plain tuple, which is quicker to make.
+SeatFields = tuple[float, float, float, float]
+
+
 class Pool:
     """A fixed number of threads. A server whose pool is otherwise has a subclass.
 
@@ -23,19 +27,23 @@ class Pool:
         self,
         threads: int,
         table: PoolTable | None = None,
-        places: Iterable[int] = range(MOST_SEATS),
+        places: Iterable[int] = range(MOST_SEATS - 1, -1, -1),
         sleep: Callable[[float], object] = time.sleep,
     ) -> None:
-        self._threads, self.table, self.sleep = threads, table or PoolTable(), sleep
-        self.free = list(places)
+        self.table, self.sleep, self.free = table or PoolTable(), sleep, list(places)
+        self.resize(threads)
 
-    @property
-    def threads(self) -> int:
-        return self._threads
+    def resize(self, threads: int) -> None:
+        self.threads, self._roomy = threads, crowding.seats_for(threads, keeps_two=True)
+        self._places_used = min(4 * threads, MOST_SEATS)  # the lowest are taken first
 
     def held(self) -> int:
         """How many of its threads are in guarded calls. It may say too many."""
-        return self.table.taken()
+        return self.table.taken(self._places_used)
+
+    def has_room(self) -> bool:
+        """Whether so few are that no rule need be asked."""
+        return self.table.taken(self._places_used) <= self._roomy
 
     def seats(self) -> dict[int, Seat]:
         return self.table.seats()
@@ -49,30 +57,27 @@ class PoolThread:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.place: int | None = None
-        self._seats: list[Seat] = []
+        self._seats: list[SeatFields] = []
 
-    def sit(self, seat: Seat) -> None:
-        if self.place is None:
+    def sit(self, seat: SeatFields) -> None:
+        if (place := self.place) is None:
             try:
-                self.place = self.pool.free.pop()
+                place = self.place = self.pool.free.pop()
             except IndexError:
                 return
         self._seats.append(seat)
-        self.pool.table.sit(self.place, seat)
+        self.pool.table.sit(place, seat)
 
-    def stand(self, seat: Seat) -> None:
-        if seat in self._seats:
-            self._seats.remove(seat)
-        if not self._seats:
-            self.clear()
-        elif self.place is not None:
-            self.pool.table.sit(self.place, self._seats[-1])
-
-    def clear(self) -> None:
-        if (place := self.place) is not None:
-            self.pool.table.vacate(place)
-            self.place, self._seats = None, []
-            self.pool.free.append(place)
+    def stand(self, seat: SeatFields | None = None) -> None:
+        """End one call, or all."""
+        if (place := self.place) is None:
+            return
+        if len(seats := self._seats) > 1 and seat in seats:
+            seats.remove(seat)
+            return self.pool.table.sit(place, seats[-1])
+        self.pool.table.vacate(place)
+        self.place, self._seats = None, []
+        self.pool.free.append(place)
 
 
 class PooledCall:
@@ -82,18 +87,19 @@ class PooledCall:
 
     answered = False  # as a `Wait`, it is a pause and no more
 
-    def __init__(self, thread: PoolThread, dependency: float, latency: Latency, now: float) -> None:
+    def __init__(self, thread: PoolThread, dependency: int, latency: Latency, now: float) -> None:
         self._thread, self._dependency, self._latency = thread, dependency, latency
         self._arrived, self._pauses = now, 0
-        self._seat: Seat | None = None
+        self._seat: SeatFields | None = None
         table = thread.pool.table
-        row = self._row = table.row_of(dependency, now)
-        traffic = table.traffic(row)
-        if traffic.has_paused(now) and not self._is_held_up():
-            traffic = Traffic(now, now)
-        traffic.arrived(now)
-        table.put_traffic(row, traffic)
-        table.called(dependency, now)
+        self._row = table.arrive(dependency, now)
+        if not self._row:
+            self._row = table.row_of(dependency, now)
+            traffic = table.traffic(self._row)
+            if traffic.has_paused(now) and not self._is_held_up():
+                traffic = Traffic(now, now)
+            traffic.arrived(now)
+            table.put(self._row, traffic)
 
     def _is_held_up(self) -> bool:
         pool = self._thread.pool
@@ -109,15 +115,16 @@ class PooledCall:
 
     def sit(self, now: float) -> bool:
         """Take a seat, and say whether there was plainly room. It is counted once it is taken."""
-        thread, pool = self._thread, self._thread.pool
+        thread = self._thread
         if self._seat is None:
-            number = pool.table.sent(self._row, 1)
-            self._seat = Seat(self._dependency, number, now, now + self._latency.late_after)
-            thread.sit(self._seat)
-        return pool.held() <= min(pool.threads * crowding.SHARE, max(1, pool.threads - 2))
+            number = thread.pool.table.sent(self._row, 1)
+            self._seat = seat = self._dependency, number, now, now + self._latency.late_after
+            thread.sit(seat)
+        return thread.pool.has_room()
 
     def ask(self, now: float) -> Verdict:
         """Take a seat if the rule gives one."""
+        self.withdraw()  # from the seat that it took as it came
         verdict = GO if self.sit(now) else self._judge(now)
         if verdict is not GO:
             self.withdraw()
@@ -125,7 +132,9 @@ class PooledCall:
 
     def withdraw(self) -> None:
         """Give up the seat of a call that is not sent."""
-        if self._stand():
+        if (seat := self._seat) is not None:
+            self._seat = None
+            self._thread.stand(seat)
             self._thread.pool.table.sent(self._row, -1)
 
     def block(self) -> None:
@@ -140,30 +149,27 @@ class PooledCall:
         """Let the thread go. Says whether this was one of the late calls that fill the pool."""
         if (seat := self._seat) is None:
             return False
-        pool, table, latency = self._thread.pool, self._thread.pool.table, self._latency
-        is_late = now - seat.started > latency.late_after
+        pool, is_late = self._thread.pool, now > seat[3]
         try:
-            if not (table.is_troubled(self._row) or (is_late and pool.held() >= self.limit)):
-                return False
-            own = self._own_calls(now, seats := pool.seats().values())
-            if trouble := crowding.review(table.trouble(self._row), now, own, latency):
-                trouble.ended(now, now - seat.started, answered, latency)
-            table.put_trouble(self._row, trouble)
-            # One straggler is part of what is usual, even if it was alone enough to fill the pool.
-            is_alone = trouble.late_endings == 1 and len(seats) == 1
-            return is_late and trouble.is_refusing(now) and not is_alone
+            if pool.table.is_troubled(self._row) or (is_late and pool.held() >= self.limit):
+                return self._end_in_trouble(now, now - seat[2], answered) and is_late
+            return False
         finally:
-            self._stand()
-
-    def _stand(self) -> bool:
-        seat, self._seat = self._seat, None
-        if seat is not None:
+            self._seat = None
             self._thread.stand(seat)
-        return seat is not None
+
+    def _end_in_trouble(self, now: float, duration: float, answered: bool) -> bool:
+        table, seats = self._thread.pool.table, self._thread.pool.seats().values()
+        own = self._own_calls(now, seats)
+        if trouble := crowding.review(table.trouble(self._row), now, own, self._latency):
+            trouble.ended(now, duration, answered, self._latency)
+        table.put(self._row, trouble)
+        # One straggler is part of what is usual, even if it was alone enough to fill the pool.
+        return trouble.is_refusing(now) and not (trouble.late_endings == 1 and len(seats) == 1)
 
     def _own_calls(self, now: float, seats: Iterable[Seat], unsent: int = 0) -> Calls:
         own = [seat for seat in seats if seat.dependency == self._dependency]
-        last = self._thread.pool.table.sent(self._row) - unsent
+        last = self._thread.pool.table.sent(self._row, 0) - unsent
         sent = last - min((seat.number for seat in own), default=last + 1) + 1
         return Calls(
             sorted((now - seat.started for seat in own), reverse=True), max(sent, len(own))
@@ -185,7 +191,7 @@ class PooledCall:
             at_brim = len(seats) >= pool.threads - 1 - (is_shared and len(own.ages) == len(seats))
             waits = at_brim and crowding.pauses_at_the_brim(len(seats), waited, own, rate, latency)
             verdict = WAIT if waits else GO
-        table.put_trouble(self._row, trouble)
+        table.put(self._row, trouble)
         return verdict
 
     def _crowd(self, now: float, seats: list[Seat], own: Calls, is_shared: bool) -> Crowd | None:

@@ -13,95 +13,96 @@ from .rules.crowding import Seat, Traffic, Trouble
 
 MOST_SEATS = 1024
 ROWS, ROWS_TRIED = 1024, 8
+TICK = 0.05  # seconds within which calls are counted as if they came together
 
-_SEAT = struct.Struct("4d")
-_NUMBER = struct.Struct("d")
-_TRAFFIC = struct.Struct("3d")
-_TROUBLE = struct.Struct(f"{len(Trouble.__match_args__)}d")
-_LAST = struct.Struct("2d")
-# A byte for each seat that is taken, the dependency that was called last and since when, the
-# seats, and a row for each dependency.
-_LAST_AT = MOST_SEATS
-_SEATS_AT = _LAST_AT + _LAST.size
-_ROWS_AT = _SEATS_AT + MOST_SEATS * _SEAT.size
-# A row: the dependency, the number of its last call, its traffic and its trouble.
-_SENT_AT, _TRAFFIC_AT = _NUMBER.size, 2 * _NUMBER.size
-_TROUBLE_AT = _TRAFFIC_AT + _TRAFFIC.size
-_ROW_SIZE = _TROUBLE_AT + _TROUBLE.size
-SIZE = _ROWS_AT + ROWS * _ROW_SIZE
+# A byte for each seat that is taken, and after those only floats. These are their indices.
+_LAST_CALLED = MOST_SEATS // 8
+_CHANGED_AT = _LAST_CALLED + 1
+_SEATS, _SEAT_LENGTH = _CHANGED_AT + 1, len(Seat._fields)
+_ROWS = _SEATS + MOST_SEATS * _SEAT_LENGTH
+# Within a dependency's row: its `Traffic` and its `Trouble` come after the number of its last call.
+_SENT, _TRAFFIC, _LATEST, _CALLS, _TROUBLE = 1, 2, 3, 4, 5
+_ROW_LENGTH = _TROUBLE + len(Trouble.__match_args__)
+SIZE = 8 * (_ROWS + ROWS * _ROW_LENGTH)
+
+_pack_seat = struct.Struct(f"{_SEAT_LENGTH}d").pack_into
 
 
-def dependency_number(name: str, key: str | None) -> float:
+def dependency_number(name: str, key: str | None) -> int:
     """The same in every worker, and never 0."""
-    return float(1 + zlib.crc32(repr((name, key)).encode(errors="replace")))
+    return 1 + zlib.crc32(repr((name, key)).encode(errors="replace"))
 
 
 class PoolTable:
+    """Every call on a request's thread uses the first five methods, so they make no objects."""
+
+    __slots__ = ("_bytes", "_floats")
+
     def __init__(self, buffer: bytearray | mmap.mmap | None = None) -> None:
-        self._buffer = bytearray(SIZE) if buffer is None else buffer
+        self._bytes = bytearray(SIZE) if buffer is None else buffer
+        self._floats = memoryview(self._bytes).cast("d")
 
-    # Seats
+    def arrive(self, dependency: int, now: float) -> int:
+        """Give its row, or 0 if this call has to be put in its `traffic` by hand."""
+        floats, row = self._floats, _ROWS + dependency % ROWS * _ROW_LENGTH
+        if (last := floats[_LAST_CALLED]) != dependency:
+            floats[_LAST_CALLED], floats[_CHANGED_AT] = dependency, now if last else -math.inf
+        if floats[row] != dependency or now - floats[row + _LATEST] > TICK:
+            return 0
+        floats[row + _CALLS] += 1
+        return row
 
-    def sit(self, place: int, seat: Seat) -> None:
-        _SEAT.pack_into(self._buffer, _SEATS_AT + place * _SEAT.size, *seat)
-        self._buffer[place] = 1
+    def sent(self, row: int, more: int) -> float:
+        """The number of its last call, once `more` have been added."""
+        number = self._floats[row + _SENT] = self._floats[row + _SENT] + more
+        return number
+
+    def sit(self, place: int, seat: tuple[float, ...]) -> None:
+        _pack_seat(self._bytes, 8 * (_SEATS + place * _SEAT_LENGTH), *seat)
+        self._bytes[place] = 1
 
     def vacate(self, place: int) -> None:
-        self._buffer[place] = 0
+        self._bytes[place] = 0
 
-    def taken(self) -> int:
-        return self._buffer[:MOST_SEATS].count(1)
+    def is_troubled(self, row: int) -> bool:
+        return self._floats[row + _TROUBLE] < math.inf
+
+    def taken(self, places: int = MOST_SEATS) -> int:
+        """How many of the first so many seats."""
+        return self._bytes[:places].count(1)
 
     def seats(self) -> dict[int, Seat]:
         found, place = {}, -1
-        while (place := self._buffer.find(b"\1", place + 1, MOST_SEATS)) >= 0:
-            found[place] = Seat(*_SEAT.unpack_from(self._buffer, _SEATS_AT + place * _SEAT.size))
+        while (place := self._bytes.find(b"\1", place + 1, MOST_SEATS)) >= 0:
+            start = _SEATS + place * _SEAT_LENGTH
+            found[place] = Seat(*self._floats[start : start + _SEAT_LENGTH])
         return found
-
-    # Dependencies
-
-    def called(self, dependency: float, now: float) -> None:
-        if (last := _LAST.unpack_from(self._buffer, _LAST_AT)[0]) != dependency:
-            _LAST.pack_into(self._buffer, _LAST_AT, dependency, now if last else -math.inf)
 
     def last_change(self) -> float:
         """When a call last went to another dependency than the call before it."""
-        return float(_LAST.unpack_from(self._buffer, _LAST_AT)[1])
+        return self._floats[_CHANGED_AT]
 
     def row_of(self, dependency: float, now: float) -> int:
         """Its row. A new one takes that of a dependency that has not been called for longest."""
-        rows = []
+        floats, rows = self._floats, []
         for step in range(ROWS_TRIED):
-            row = _ROWS_AT + (int(dependency) + step) % ROWS * _ROW_SIZE
-            (owner,) = _NUMBER.unpack_from(self._buffer, row)
-            if owner == dependency:
+            row = _ROWS + (int(dependency) + step) % ROWS * _ROW_LENGTH
+            if floats[row] == dependency:
                 return row
-            rows.append((owner > 0, self.traffic(row).latest, step, row))
+            rows.append((floats[row] > 0, floats[row + _LATEST], step, row))
         row = min(rows)[-1]
-        self.put_traffic(row, Traffic(now, now))
-        self.put_trouble(row, Trouble())
-        _NUMBER.pack_into(self._buffer, row, dependency)
+        self.put(row, Traffic(now, now))
+        self.put(row, Trouble())
+        floats[row] = dependency
         return row
 
-    def sent(self, row: int, more: int = 0) -> float:
-        """The number of its last call, once `more` have been added."""
-        number: float = _NUMBER.unpack_from(self._buffer, row + _SENT_AT)[0] + more
-        if more:
-            _NUMBER.pack_into(self._buffer, row + _SENT_AT, number)
-        return number
-
     def traffic(self, row: int) -> Traffic:
-        return Traffic(*_TRAFFIC.unpack_from(self._buffer, row + _TRAFFIC_AT))
-
-    def put_traffic(self, row: int, it: Traffic) -> None:
-        _TRAFFIC.pack_into(self._buffer, row + _TRAFFIC_AT, it.since, it.latest, it.calls)
-
-    def is_troubled(self, row: int) -> bool:
-        return bool(_NUMBER.unpack_from(self._buffer, row + _TROUBLE_AT)[0] < math.inf)
+        return Traffic(*self._floats[row + _TRAFFIC : row + _TROUBLE])
 
     def trouble(self, row: int) -> Trouble:
-        return Trouble(*_TROUBLE.unpack_from(self._buffer, row + _TROUBLE_AT))
+        return Trouble(*self._floats[row + _TROUBLE : row + _ROW_LENGTH])
 
-    def put_trouble(self, row: int, it: Trouble) -> None:
-        fields = (getattr(it, name) for name in Trouble.__match_args__)
-        _TROUBLE.pack_into(self._buffer, row + _TROUBLE_AT, *fields)
+    def put(self, row: int, part: Traffic | Trouble) -> None:
+        start = row + (_TRAFFIC if isinstance(part, Traffic) else _TROUBLE)
+        for index, name in enumerate(part.__match_args__, start):
+            self._floats[index] = getattr(part, name)

@@ -1,11 +1,11 @@
 """Putting a worker's batch into a record. It is pure: the store only swaps the result in."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 from .._core.rules import fleet
-from .._core.rules.circuit import CLOSED, Circuit
+from .._core.rules.circuit import Circuit, Sample
 from .._core.rules.latency import Lessons
 from .._core.settings import Settings
 from .._core.stats import Counts, Stats
@@ -56,18 +56,18 @@ def merge_host(
         record.circuit, mended = shifted(record.circuit, now - record.written), True
     circuit, latency = record.circuit, record.latency
     before, knew = _outline(circuit), latency.outline
-    run, began, last_failure = (getattr(circuit.evidence, each) for each in _RUN)
+    was = replace(circuit.evidence)
     record.obeyed = obey(circuit, record.obeyed, orders, now)
-    is_new = bool(batch.entries or batch.lessons) and _is_unseen(record, batch, me)
-    if is_new:
+    if is_new := _is_unseen(record, batch, me):
         replay(batch.entries, circuit, settings, me.lead)
         latency.take(now, batch.lessons)
     # The others are told when a run begins or ends too, but not at each one of a brownout.
-    run_began = circuit.evidence.run > 0 and not run and now - last_failure > QUIET
-    run_ended = run > circuit.evidence.run and now - began > QUIET / 2
+    run_began = circuit.evidence.run > 0 and not was.run and now - was.last_failure > QUIET
+    run_ended = was.run > circuit.evidence.run and now - was.run_began > QUIET / 2
     is_news = mended or before != _outline(circuit)
     announce = is_news or run_began or run_ended or knew != latency.outline
-    return Merged(is_news or is_new, announce)
+    counts = batch.lessons or any(isinstance(x, Sample) and x.calls for x in batch.entries)
+    return Merged(is_news or (is_new and bool(counts)), announce)
 
 
 def merge_fleet(
@@ -98,12 +98,9 @@ def merge_fleet(
     return Merged(is_news or counts, is_news)
 
 
-_RUN = ("run", "run_began", "last_failure")
-
-
 def _outline(circuit: Circuit) -> object:
     """What every worker has to know of."""
-    return circuit.changes, circuit.leases.copy(), circuit.state is CLOSED
+    return circuit.changes, circuit.leases.copy()
 
 
 def _is_unseen(record: Record, batch: Batch, me: Sender) -> bool:
@@ -117,7 +114,7 @@ def _restore_host(record: HostRecord, last: HostRecord | None, now: float) -> bo
     """Put back what this worker saw and the store has lost, in a restart or a failover."""
     if last is None or last.written > now + STEP_BACK:  # that was before its clock stepped
         return False
-    if last.latency.began > record.latency.began == -float("inf"):
+    if not record.latency.usual:
         record.latency = last.latency.shifted(0.0)
     seen, stored = last.circuit.changes[-1:], record.circuit.changes
     if not seen or (stored and (stored[-1].at >= seen[0].at or stored[-1][:2] == seen[0][:2])):

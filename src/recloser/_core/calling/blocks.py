@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FrameType, MethodType, TracebackType
 from typing import Any
+from weakref import ref
 
 from ..nesting import innermost
 from ..outcomes import SUCCESS
@@ -110,7 +111,7 @@ async def enter_async(breaker: Any) -> Any:
 def _begin(block: Block | None, breaker: object, permit: Permit, frame: FrameType) -> Block:
     if block is not None and block.frame is frame and block.breaker is breaker:
         block.frame = None
-        permit.tie_to(block)
+        permit.holder = ref(block, permit.dropped)  # `tie_to`, which would add a twentieth
     else:
         _by_hand[block := _new(breaker, frame)] = None
         _by_hand_in_context.set((*filter(_by_hand.__contains__, _by_hand_in_context.get()), block))

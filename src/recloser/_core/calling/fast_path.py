@@ -5,6 +5,7 @@ tests/core/test_model.py demands the same verdicts with and without this.
 """
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from ..gate import Gate
@@ -29,7 +30,7 @@ def guard_function(gate: Gate, fn: Function) -> Function:
         if outer is not None and outer.done:
             outer = outer.outer
         if started >= terms.plain_until or (
-            outer is not None and (outer.in_call or not outer.running_loop())
+            outer is not None and (outer.in_call or outer.unpooled_thread != get_ident())
         ):
             if started < terms.refuses_until:
                 raise gate.still_open(terms, started)

@@ -19,6 +19,7 @@ WAIT_CALLS, LONGEST_WAIT = 6, 4.0
 AFTER_REFUSAL = 10.0
 FORGOTTEN_AFTER = 60.0
 RATE_MEMORY = 30.0  # seconds
+SHORTEST_PAUSE = 0.25
 DURATION_MEMORY = 50  # calls
 NOTICEABLE = 0.05  # seconds: calls that take less are never refused, whatever is usual
 # A call has to get the processor back this many times, so that much delay may be our own.
@@ -54,7 +55,8 @@ class Traffic:
 
     def has_paused(self, now: float) -> bool:
         """Whether it has been quiet for longer than happens at the rate that there was."""
-        return (now - self.latest) * self.calls > 10 * self._span(self.latest)
+        gap = now - self.latest
+        return gap > SHORTEST_PAUSE and gap * self.calls > 10 * self._span(self.latest)
 
     def arrived(self, now: float) -> None:
         kept = math.exp((self.latest - now) / RATE_MEMORY) if now > self.latest else 1.0

@@ -16,13 +16,11 @@ class AnyioPool(Pool):
         super().__init__(0)
         self._limiter = limiter
 
-    @property
-    def threads(self) -> int:
-        return int(min(self._limiter.total_tokens, 2 * MOST_SEATS))
-
-    def held(self) -> int:
+    def has_room(self) -> bool:
         """Threads under a limiter of the app's own are anyio's too, but no part of this pool."""
-        return min(super().held(), int(self._limiter.borrowed_tokens))
+        if (threads := min(self._limiter.total_tokens, 2 * MOST_SEATS)) != self.threads:
+            self.resize(int(threads))
+        return super().has_room() or self._limiter.borrowed_tokens < self._roomy
 
 
 class AsyncRequest(Request):
@@ -37,8 +35,7 @@ class AsyncRequest(Request):
     @staticmethod
     def follow_loop() -> None:
         """Take the pool of the running loop. Only the loop's own thread can ask for it."""
-        if (asyncio := sys.modules.get("asyncio")) is not None:
-            AsyncRequest.running_loop = staticmethod(asyncio._get_running_loop)
+        AsyncRequest.unpooled_thread = threading.get_ident()
         if "anyio" in sys.modules and event_loops.on_event_loop():
             limiter = import_module("anyio.to_thread").current_default_thread_limiter()
             AsyncRequest._pool = AnyioPool(limiter)
@@ -51,7 +48,7 @@ class AsyncRequest(Request):
         if not blocks:
             expected, self._expected = self._expected, None
             return expected
-        if self._pool is None or self.running_loop() or not _is_anyios_thread():
+        if self._pool is None or not _is_anyios_thread():
             return None
         if self._threads is None:
             self._threads = {}

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from functools import lru_cache
 
 from ..._core.log import log
 from ..._core.nesting import Request
@@ -11,37 +10,42 @@ from ..._sharing import servers
 from ..._sharing.worker_pool import WorkerPool
 
 _finding = threading.Lock()
+_pools: dict[int, Pool | None] = {}  # by process
 
 
 class BlockingRequest(Request):
     """It holds the thread that began it, until `end`."""
 
-    _thread: PoolThread | None = None
+    __slots__ = ("_ident", "_pool", "_thread", "unpooled_thread")
 
     def __init__(self, pool: Pool | None = None) -> None:
-        self._pool, self._ident = pool, threading.get_ident()
+        self._pool, self._ident = pool or servers_pool(), threading.get_ident()
+        self.unpooled_thread = None if self._pool else self._ident
+        self._thread: PoolThread | None = None
         Request.__init__(self)
 
     def pool_thread(self, blocks: bool) -> PoolThread | None:
         if not blocks or threading.get_ident() != self._ident:
             return None
-        if self._thread is None and (pool := self._pool or servers_pool()):
-            self._thread = PoolThread(pool)
+        if self._thread is None and self._pool:
+            self._thread = PoolThread(self._pool)
         return self._thread
 
     def end(self) -> None:
         if self._thread is not None:
-            self._thread.clear()
+            self._thread.stand()
         Request.end(self)
 
 
 def servers_pool() -> Pool | None:
-    with _finding:
-        return _pool_of(os.getpid())
+    if (process := os.getpid()) not in _pools:
+        with _finding:
+            if process not in _pools:
+                _pools[process] = _find_pool()
+    return _pools[process]
 
 
-@lru_cache(1)
-def _pool_of(_process: int) -> Pool | None:
+def _find_pool() -> Pool | None:
     if (size := servers.size()) is None:
         return None
     if size.threads > 1:
