@@ -118,6 +118,10 @@ def lasting_slowdown(server: Server, rate: float) -> Scene:
     return Scene(rate, changing(about(0.1), about(2.0, 0.1)), length=600 if rate < 5 else 120)
 
 
+def slight_slowdown(server: Server, rate: float) -> Scene:
+    return Scene(min(rate, 7 * server.size), changing(about(0.02), about(0.1)))
+
+
 def async_partial_hang(server: Server, rate: float) -> Scene | None:
     return replace(trouble(0.3, HANG)(server, rate), length=300) if server == ASYNC else None
 
@@ -126,17 +130,20 @@ TROUBLES: dict[str, Family] = {
     "All calls slow to 9 s": trouble(1, 9),
     "All calls hang": trouble(1, HANG),
     "20% hang": trouble(0.2, HANG),
+    "30% slow to 9 s": trouble(0.3, 9),
     "50% hang": trouble(0.5, HANG),
     "Two dependencies hang": trouble(1, HANG, dependencies=2),
 }
 HEALTHY: dict[str, Family] = {
     "A long tail": healthy(about(0.1, 1.5), 0.1),
     "5 ms, with 3 s in 2%": healthy(mix(about(0.005), 0.02, about(3)), 0.065),
+    "5 ms, with 3 s in 4%": healthy(mix(about(0.005), 0.04, about(3)), 0.125),
     "5 ms, with 3 s in 30%": healthy(mix(about(0.005), 0.3, about(3)), 0.9),
     "Calls of up to a minute": healthy(lambda dice: 60 * dice.random() ** 3, 15),
     "Half-second stalls": stalls,
     "Ten times the traffic": surge,
     "A pool three quarters busy": busy_pool,
     "A lasting slowdown to 2 s": lasting_slowdown,
+    "A slowdown from 20 to 100 ms": slight_slowdown,
     "30% hang in an async app": async_partial_hang,
 }

@@ -287,3 +287,12 @@ def test_the_limit_goes_if_fewer_calls_time_out_just_as_often(breaker, clock):
         for _ in range(5):
             end_after(breaker, clock, 2, 1, TimeoutError())
     assert sent == 100
+
+
+def test_the_limit_goes_when_answers_are_on_time_again_however_short_the_timeout(breaker, clock):
+    breaker.configure(failure_threshold=1000)
+    warm(breaker, clock)
+    end_after(breaker, clock, 0.2, 4)
+    end_after(breaker, clock, 0.21, 5, TimeoutError())
+    assert end_after(breaker, clock, 0.15, 20) < 5
+    assert [end_after(breaker, clock, 0.15, 20) for _ in range(8)][-1] == 20

@@ -6,7 +6,7 @@ from statistics import mean
 
 import pytest
 
-from benchmarks.simulated_site import Site, recloser
+from benchmarks.simulated_site import Scene, Site, recloser
 from benchmarks.slow_scenes import (
     ASYNC,
     FEW_WORKERS,
@@ -16,6 +16,8 @@ from benchmarks.slow_scenes import (
     THREADS_8,
     THREADS_40,
     TROUBLES,
+    about,
+    changing,
     cold_start,
     lasting_slowdown,
     lost_capacity,
@@ -79,3 +81,16 @@ def test_a_cold_dependency_gets_to_warm_up():
 
 def test_shadow_refuses_nothing():
     assert play(TROUBLES["All calls hang"](THREADS_8, 5), THREADS_8, shadow=True).refused == 0
+
+
+@pytest.mark.parametrize(
+    ("server", "scene"),
+    [
+        (SYNC_4, Scene(0.8, changing(about(0.2), about(0.4)), surge=10)),
+        (FEW_WORKERS[1], Scene(14, changing(about(0.02), about(0.1)))),
+    ],
+    ids=["a surge", "a slight slowdown"],
+)
+def test_a_busy_pool_that_keeps_up_is_not_held_back(server, scene):
+    score = play(scene, server)
+    assert (score.home >= 0.98, score.refused <= 0.005) == (True, True)

@@ -515,3 +515,10 @@ def test_healthy_keys_have_no_record(workers, store):
         hosts[key].call(int)
     exchange(a)
     assert list(store.records()) == ["fleet:hosts"]
+
+
+def test_a_process_whose_first_call_is_on_a_key_joins(workers, store, hire):
+    [a] = workers(1)
+    a.registry.family("hosts")["x"].force_open()
+    exchange(a)
+    assert is_rejected(hire(store.url, join=False).registry.family("hosts")["x"])

@@ -76,13 +76,14 @@ class Limit:
         """Take answers that were not late."""
         self.heard_at = max(self.heard_at, at)
         self._last_duration = durations[-1] if durations else 0.0
-        self.queueing.answered_on_time(at, len(durations) + instant, self._last_duration)
+        self.queueing.answered_on_time(at, len(durations) + instant)
         self._learn(at, Lessons.of(durations, instant))
 
     def ended(self, now: float, permit: Permit, outcome: Outcome) -> None:
         """Take the real end of a call, whatever it was counted as before."""
         duration = permit.duration(now)
         is_late = duration > self.latency.late_after
+        is_far = duration > 2 * self.latency.late_after  # not every timeout is a `TimeoutError`
         if outcome is SUCCESS or (outcome is FAILURE and not (is_late or permit.timeout_like)):
             heard_before, self.heard_at = self.heard_at, now
         else:
@@ -98,7 +99,7 @@ class Limit:
             self.queueing.answered_late(now, duration)
             is_filling = permit.fills_pool or bool(self.queueing)
             self._learn(now, Lessons(are_filling=True) if is_filling else Lessons.of([duration]))
-        elif outcome is FAILURE and is_late:
+        elif outcome is FAILURE and is_late and (permit.timeout_like or is_far):
             self.queueing.timed_out(now, duration)
 
     def _learn(self, now: float, lessons: Lessons) -> None:

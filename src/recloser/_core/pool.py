@@ -1,12 +1,13 @@
 """The threads that serve requests, and the calls that hold them."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 
 from . import event_loops
 from .pool_table import MOST_SEATS, PoolTable
 from .rules import crowding
-from .rules.crowding import GO, REFUSE, WAIT, Calls, Crowd, Seat, Traffic, Verdict, Waiter
+from .rules.crowding import GO, HICCUP, REFUSE, WAIT, Calls, Crowd, Seat, Traffic, Verdict, Waiter
 from .rules.latency import Latency
 
 PAUSE = 0.01  # seconds between a waiting call's looks for room
@@ -31,10 +32,12 @@ class Pool:
         sleep: Callable[[float], object] = time.sleep,
     ) -> None:
         self.table, self.sleep, self.free = table or PoolTable(), sleep, list(places)
+        self._paid_until, self._places = -math.inf, len(self.free)
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
         self.threads, self._roomy = threads, crowding.seats_for(threads, keeps_two=True)
+        self._pausing_share = crowding.PAUSING_SHARE * max(1, min(threads, self._places))
         self._places_used = min(4 * threads, MOST_SEATS)  # the lowest are taken first
 
     def held(self) -> int:
@@ -44,6 +47,14 @@ class Pool:
     def has_room(self) -> bool:
         """Whether so few are that no rule need be asked."""
         return self.table.taken(self._places_used) <= self._roomy
+
+    def may_pause(self, now: float) -> bool:
+        """Take one pause from a budget, so that a busy pool loses little to them."""
+        self._paid_until = max(self._paid_until, now - HICCUP / self._pausing_share)
+        if self._paid_until > now:
+            return False
+        self._paid_until += PAUSE / self._pausing_share
+        return True
 
     def seats(self) -> dict[int, Seat]:
         return self.table.seats()
@@ -161,11 +172,13 @@ class PooledCall:
     def _end_in_trouble(self, now: float, duration: float, answered: bool) -> bool:
         table, seats = self._thread.pool.table, self._thread.pool.seats().values()
         own = self._own_calls(now, seats)
-        if trouble := crowding.review(table.trouble(self._row), now, own, self._latency):
+        trouble = crowding.review(table.trouble(self._row), now, own, self._latency)
+        # Stragglers are part of what is usual, even if they were enough to fill the pool.
+        is_one_of_many = own.late_in(trouble, self._latency) > 1
+        if trouble:
             trouble.ended(now, duration, answered, self._latency)
         table.put(self._row, trouble)
-        # One straggler is part of what is usual, even if it was alone enough to fill the pool.
-        return trouble.is_refusing(now) and not (trouble.late_endings == 1 and len(seats) == 1)
+        return trouble.is_refusing(now) and is_one_of_many
 
     def _own_calls(self, now: float, seats: Iterable[Seat], unsent: int = 0) -> Calls:
         own = [seat for seat in seats if seat.dependency == self._dependency]
@@ -180,17 +193,18 @@ class PooledCall:
         seats = [seat for place, seat in pool.seats().items() if place != self._thread.place]
         own = self._own_calls(now, seats, unsent=1)
         trouble = crowding.review(table.trouble(self._row), now, own, latency)
-        waited, rate = self._pauses * PAUSE, table.traffic(self._row).least_rate(now)
+        waited, traffic = self._pauses * PAUSE, table.traffic(self._row)
         is_shared = now - table.last_change() < crowding.RATE_MEMORY
         if trouble and (crowd := self._crowd(now, seats, own, is_shared)):
             waiter = Waiter(waited, (now - self._arrived - waited) / (self._pauses or 1))
-            verdict = crowding.judge(now, waiter, crowd, own, trouble, rate, latency)
+            verdict = crowding.judge(now, waiter, crowd, own, trouble, traffic, latency)
             if verdict is REFUSE and own.ages:
                 trouble.refused_at = now
         else:
             at_brim = len(seats) >= pool.threads - 1 - (is_shared and len(own.ages) == len(seats))
+            rate = traffic.least_rate(now)
             waits = at_brim and crowding.pauses_at_the_brim(len(seats), waited, own, rate, latency)
-            verdict = WAIT if waits else GO
+            verdict = WAIT if waits and pool.may_pause(now) else GO
         table.put(self._row, trouble)
         return verdict
 

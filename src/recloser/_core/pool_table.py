@@ -25,7 +25,7 @@ _SENT, _TRAFFIC, _LATEST, _CALLS, _TROUBLE = 1, 2, 3, 4, 5
 _ROW_LENGTH = _TROUBLE + len(Trouble.__match_args__)
 SIZE = 8 * (_ROWS + ROWS * _ROW_LENGTH)
 
-_pack_seat = struct.Struct(f"{_SEAT_LENGTH}d").pack_into
+_pack_seat = struct.Struct(f"{_SEAT_LENGTH}d").pack
 
 
 def dependency_number(name: str, key: str | None) -> int:
@@ -58,7 +58,10 @@ class PoolTable:
         return number
 
     def sit(self, place: int, seat: tuple[float, ...]) -> None:
-        _pack_seat(self._bytes, 8 * (_SEATS + place * _SEAT_LENGTH), *seat)
+        start = 8 * (_SEATS + place * _SEAT_LENGTH)
+        self._bytes[start : start + 8 * _SEAT_LENGTH] = _pack_seat(
+            *seat
+        )  # `pack_into` clears first
         self._bytes[place] = 1
 
     def vacate(self, place: int) -> None:

@@ -70,8 +70,9 @@ class Replica:
 
     @property
     def joined(self) -> bool:
-        joining = self._joining
-        return bool(self.gate.head or (joining and (joining.answered or joining.overdue)))
+        if (head := self.gate.head) is not None:
+            return head.replica is None or head.replica.joined
+        return (joining := self._joining) is not None and (joining.answered or joining.overdue)
 
     @property
     def is_cut_off(self) -> bool:

@@ -9,8 +9,11 @@ from .latency import Latency
 
 SHARE = 0.75  # of the threads, for all late dependencies together
 # Trouble begins when chance would make so many calls so late less often than this. A refusal
-# takes longer odds, unless another dependency is in trouble or the last call to end was late too.
-ODDS, ODDS_TO_REFUSE = 1e-3, 3e-5
+# takes longer odds, unless another dependency is in trouble or many calls have been late.
+ODDS, ODDS_TO_REFUSE, MANY_LATE = 1e-3, 3e-5, 6
+SPARSE = 0.125  # late calls that are fewer than this share may be of a kind that is always slow
+QUICK_SHARE = 0.85  # if calls take less than a hiccup, the other pages wait little for a thread
+PAUSING_SHARE = 0.025  # of the threads' time, which pauses at the brim may take
 HICCUP = 1.0  # seconds of trouble in which nothing is refused
 # A call waits for as long as it takes so many more to arrive, from a hiccup up to the longest.
 WAIT_CALLS, LONGEST_WAIT = 6, 4.0
@@ -25,6 +28,7 @@ NOTICEABLE = 0.05  # seconds: calls that take less are never refused, whatever i
 # A call has to get the processor back this many times, so that much delay may be our own.
 WAKINGS = 20
 LOST_AFTER = 30.0
+FIRST_SECONDS = 5.0
 
 
 class Verdict(Enum):
@@ -62,9 +66,10 @@ class Traffic:
         kept = math.exp((self.latest - now) / RATE_MEMORY) if now > self.latest else 1.0
         self.calls, self.latest = self.calls * kept + 1, now
 
-    def least_rate(self, now: float) -> float:
-        """Calls a second, less what luck may have added."""
-        return max(0.0, self.calls - 1.5 * math.sqrt(self.calls)) / self._span(now)
+    def least_rate(self, now: float, over: float = 0.0) -> float:
+        """Calls a second over at least so many seconds, less what luck may have added."""
+        span = max(self._span(now), min(over, RATE_MEMORY))
+        return max(0.0, self.calls - 1.5 * math.sqrt(self.calls)) / span
 
     def _span(self, now: float) -> float:
         return max(1.0, -RATE_MEMORY * math.expm1(min(0.0, self.since - now) / RATE_MEMORY))
@@ -78,9 +83,9 @@ class Trouble:
         began: When, or infinity if there is none.
         seen_at: The last time that its calls were too late for chance.
         long_call_at: When a late call last ended that was more than a hiccup.
-        calls: Those that have ended in it. Older ones weigh less, as in `seconds`.
-        late_answer: Whether the last late call to end was answered, and did not fail.
-        on_time: How many of the latest in a row were not late.
+        calls: Those that have ended in it. Older ones weigh less, as in the next two.
+        late_answer: How long the last late call to end took, if it was answered.
+        on_time: Whether the last call to end was not late.
         demand: The threads that the dependency would hold, when that was last worked out.
     """
 
@@ -105,11 +110,12 @@ class Trouble:
         kept = 1 - 1 / DURATION_MEMORY
         self.calls, self.seconds = self.calls * kept + 1, self.seconds * kept + duration
         is_late = duration > latency.late_after
+        self.late_endings = self.late_endings * kept + is_late
         if is_late:
-            self.late_endings, self.late_answer = self.late_endings + 1, answered
+            self.late_answer = duration * answered
         if is_late and duration > HICCUP and self.seen_at == now:
             self.long_call_at = now
-        self.on_time = 0 if is_late else self.on_time + 1
+        self.on_time = not is_late
 
 
 class Calls(NamedTuple):
@@ -123,6 +129,19 @@ class Calls(NamedTuple):
     ages: list[float]
     sent: float
 
+    def late_in(self, trouble: Trouble, latency: Latency) -> float:
+        """How many of the spell's calls have been late, or 0 if they are too sparse to matter."""
+        late = trouble.late_endings + sum(age > latency.late_after for age in self.ages)
+        return late if late >= SPARSE * max(self.sent, trouble.calls + len(self.ages)) else 0.0
+
+    def take(self, trouble: Trouble, latency: Latency) -> float:
+        """How long a call now takes on average, by these and by those that have ended."""
+        if not (trouble.late_endings and trouble.calls):
+            return sum(self.ages) / max(self.sent, 1)
+        like_last = min(trouble.late_answer, trouble.seconds / trouble.late_endings)
+        seconds = sum(max(age, like_last * (age > latency.late_after)) for age in self.ages)
+        return max(seconds / max(self.sent, 1), trouble.seconds / trouble.calls)
+
     def are_too_late(self, latency: Latency, ahead: float = 0.0, odds: float = ODDS) -> bool:
         """Whether chance would seldom make them so late, or as late as they will be `ahead`."""
         ways = 1.0
@@ -130,7 +149,8 @@ class Calls(NamedTuple):
             if age <= latency.late_after / 1.5:
                 break
             ways *= (self.sent - late + 1) / late
-            if ways * latency.share_longer_than(age) ** late < odds:
+            is_sparse = late < SPARSE * self.sent
+            if ways * latency.share_longer_than(age, may_be_unseen=is_sparse) ** late < odds:
                 return True
         return False
 
@@ -202,33 +222,36 @@ def judge(
     crowd: Crowd,
     own: Calls,
     trouble: Trouble,
-    rate: float,
+    traffic: Traffic,
     latency: Latency,
 ) -> Verdict:
     """What becomes of a call to a late dependency. It updates `trouble`."""
-    so_far = sum(own.ages) / max(own.sent, 1)
-    lately = trouble.seconds / trouble.calls if trouble.late_endings else 0.0
-    takes = max(so_far, lately)
-    trouble.demand = rate * takes
+    takes, oldest = own.take(trouble, latency), max(own.ages, default=0.0)
+    trouble.demand = takes * traffic.least_rate(now, over=2 * takes)  # one burst is no rate
+    is_refusing, is_quick = trouble.is_refusing(now), trouble.late_answer < HICCUP
+    is_answering = trouble.late_answer > 0 and oldest <= 2 * trouble.late_answer
+    room = crowd.threads * (QUICK_SHARE if is_answering and is_quick else SHARE)
+    keeps_up = trouble.demand + crowd.others_demand <= room
+    if keeps_up and is_answering and (is_quick or not is_refusing or waiter.waited >= HICCUP):
+        return GO
     if now - trouble.began < HICCUP:
         return WAIT
-    is_confirmed = trouble.late_endings and not trouble.on_time
+    history = now - oldest - latency.began
+    if history < min(oldest, FIRST_SECONDS) and own.sent > 3 * len(own.ages) and not is_refusing:
+        return GO  # most are answered, and no call as long as the rest could have been seen yet
     odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
+    is_confirmed = own.late_in(trouble, latency) >= (1.5 if is_refusing else MANY_LATE)
     if own.ages and not (is_confirmed or own.are_too_late(latency, 0.0, odds)):
         ahead = max(0.0, HICCUP - waiter.waited)  # these may be the long calls of every day
         return WAIT if own.are_too_late(latency, ahead, odds) else GO
-    is_refusing, oldest = trouble.is_refusing(now), max(own.ages, default=0.0)
     well_past = max(2 * latency.mean, NOTICEABLE, WAKINGS * waiter.overslept)
     if own.ages and max(takes, oldest) < well_past and not is_refusing:
         return GO
-    if takes >= well_past and trouble.demand + crowd.others_demand > crowd.threads * SHARE:
+    if takes >= well_past and not keeps_up:
         any_late = crowd.others_late or oldest > latency.late_after
         is_plain = any_late and (is_refusing or waiter.waited)
         return REFUSE if is_plain or waiter.waited >= HICCUP else WAIT
-    # The pool can keep up, unless the calls in flight are worse than those that were answered.
-    if trouble.late_answer and so_far <= lately and (waiter.waited >= HICCUP or not is_refusing):
-        return GO
-    patience = max(HICCUP, WAIT_CALLS / max(rate, WAIT_CALLS / LONGEST_WAIT))
+    patience = max(HICCUP, WAIT_CALLS / max(traffic.least_rate(now), WAIT_CALLS / LONGEST_WAIT))
     is_stuck = min(own.ages, default=math.inf) >= patience
     if is_stuck and (is_refusing or waiter.waited >= patience):
         return REFUSE

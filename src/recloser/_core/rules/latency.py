@@ -14,7 +14,7 @@ LEAST_KEPT = 200
 # Later answers wait for two turns, so that a dependency that is going bad cannot move the bar.
 LONGEST_TURN = 300.0
 # Until then they show only that such a duration does happen, in up to this share of calls.
-RARE = 0.02
+RARE = 0.045
 
 Buckets = dict[int, float]
 
@@ -141,12 +141,16 @@ class Latency:
         """What 99 in 100 answers come within, the recent ones included."""
         return _quantile(0.99, self.usual, self.older, self.newer)
 
-    def share_longer_than(self, seconds: float) -> float:
-        """The chance that a healthy call lasts so long. It is never quite nothing."""
+    def share_longer_than(self, seconds: float, *, may_be_unseen: bool) -> float:
+        """The chance that a healthy call lasts so long. It is never quite nothing.
+
+        Args:
+            may_be_unseen: Whether to allow for a slow kind of call of which none has ended yet.
+        """
         bucket, usual = bucket_of(seconds), self.usual
         recent = [*self.older.copy().items(), *self.newer.copy().items()]
         answers = sum(usual.values()) + sum(calls for _, calls in recent)
         longer = sum(calls for each, calls in usual.items() if each >= bucket)
         lately = sum(calls for each, calls in recent if each >= bucket)
-        unseen = min(1.0, _end_of(max([0, *usual, *dict(recent)])) / seconds) ** 3
+        unseen = may_be_unseen or min(1.0, _end_of(max([0, *usual, *dict(recent)])) / seconds) ** 3
         return (longer + min(lately, 1 + RARE * answers) + unseen) / (answers + 1)

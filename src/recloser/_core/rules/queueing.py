@@ -9,6 +9,7 @@ MEMORY = 0.75  # what each answer leaves of the share of slow ones before it
 LONGEST_MEMORY = 0.95
 ANSWERS_KEPT = 128
 HEADROOM = 0.75  # of the timeout, which answers must stay within for the limit to rise
+TRY_MORE_AFTER = 100  # answers with no timeout, after which it rises all the same
 UNUSED_FOR = 10.0  # seconds without binding, after which the limit goes
 # If so many cuts bring no calm, the slowness is not of our making, and the rule stands down.
 MOST_CUTS, CALM, REST = 3, 20, 300.0
@@ -37,29 +38,27 @@ class Queueing:
     def __bool__(self) -> bool:
         return self.limit < math.inf
 
-    def answered_on_time(self, now: float, calls: int, duration: float) -> None:
+    def answered_on_time(self, now: float, calls: int) -> None:
         self._slow_share *= MEMORY**calls
-        self._answered(now, calls, duration, rise=calls)
+        self._longest *= LONGEST_MEMORY**calls
+        self._answered(now, calls, rise=calls)
 
     def answered_late(self, now: float, duration: float) -> None:
         self._slow_share += (1 - self._slow_share) * (1 - MEMORY)
         if self._slow_answers is None:
             self._slow_answers = deque(maxlen=ANSWERS_KEPT)
         self._slow_answers.append(now)
-        self._answered(now, 1, duration, rise=1 / self.limit)
+        self._longest = max(duration, self._longest * LONGEST_MEMORY)
+        # In a queue, one more place makes each answer that much slower.
+        has_headroom = self._longest * (1 + 1 / (self.limit // 1)) < HEADROOM * self.timeout
+        is_worth_a_try = self._answers % TRY_MORE_AFTER == TRY_MORE_AFTER - 1
+        self._answered(now, 1, rise=1 / self.limit if has_headroom else is_worth_a_try)
 
-    def _answered(self, now: float, calls: int, duration: float, rise: float) -> None:
+    def _answered(self, now: float, calls: int, rise: float) -> None:
         self._timeouts, self._answers = 0, self._answers + calls
         if self._answers >= CALM:
             self._cuts = 0
-        if not self:
-            return
-        # In a queue, one more place makes each answer that much slower.
-        self._longest = max(duration, self._longest * LONGEST_MEMORY)
-        if self._longest * (1 + 1 / int(self.limit)) < HEADROOM * self.timeout:
-            self.limit += rise
-            if now - self.needed_at > UNUSED_FOR:
-                self.limit = math.inf
+        self.limit = math.inf if now - self.needed_at > UNUSED_FOR else self.limit + rise
 
     def timed_out(self, now: float, duration: float) -> None:
         self._answers = 0
