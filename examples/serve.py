@@ -11,11 +11,13 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
+
 from harness.servers import HOST
 from harness.signals import exit_on_signal
 from harness.traffic import traffic
 
-from .stage import stage
+from .stage import Stage, stage
 
 WELCOME = """
   Shop       {shop}
@@ -59,6 +61,14 @@ def welcome(shop: str, service: str, token: str, minutes: float) -> str:
     return WELCOME.format(shop=shop, service=service, token=token, minutes=minutes, command=command)
 
 
+def news(running: Stage) -> list[str]:
+    """A shop that is being broken on purpose may miss a poll, and the next one catches up."""
+    try:
+        return running.news()
+    except httpx.HTTPError:
+        return []
+
+
 def main() -> None:
     options = parse_arguments()
     token = os.environ.get("RECLOSER_TOKEN") or secrets.token_hex(12)
@@ -72,7 +82,7 @@ def main() -> None:
         while time.monotonic() < end:
             time.sleep(0.5)
             visits.clear()  # nobody reads them, and the run may be long
-            for change in running.news():
+            for change in news(running):
                 print(time.strftime("%X"), change, flush=True)
     print("The time is up, and the servers have stopped.")
 

@@ -1,6 +1,7 @@
 """What the tests of the dashboard, the command and the metrics all set up or look at."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from contextvars import Context
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -26,3 +27,35 @@ def samples(text, parse=text_string_to_metric_families):
         for family in parse(text)
         for sample in family.samples
     }
+
+
+def hang(breaker, calls=1):
+    """Begins calls that go on until what it returns is closed."""
+    with ExitStack() as stack:
+        for _ in range(calls):
+            context, call = Context(), _running(breaker)  # apart, or they would be nested
+            context.run(next, call)
+            stack.callback(context.run, call.close)
+        return stack.pop_all()
+
+
+def _running(breaker):
+    with breaker:
+        yield
+
+
+def brown_out(breaker, rounds=5):
+    """Two calls in three fail."""
+    for _ in range(rounds):
+        succeed(breaker)
+        fail(breaker, 2)
+
+
+def relapse(breaker, clock):
+    """Leaves a self-tuned breaker on its ramp."""
+    for _ in range(2):
+        while breaker.state == "closed":
+            fail(breaker)
+        clock.advance(breaker.status()["retry_after"] + 0.01)
+        while breaker.state != "closed":
+            succeed(breaker)

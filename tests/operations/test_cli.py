@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -36,17 +37,26 @@ def test_status_is_a_table_with_trouble_first(registry, site):
     fail(registry.family("hooks", failure_threshold=1)["customer.example"])
     registry.register("mail").force_closed("deploy", 600)
     lines = [" ".join(line.split()) for line in run("status", site.url).output.splitlines()]
-    assert lines[0] == "degraded scope process, 1 worker, memory store"
-    assert [line.rsplit(" ", 2)[0] for line in lines[3:6]] == [
-        "hooks 1 of 1 tripped 0 1 0 100.0%",
+    assert lines[0] == "degraded, 3 of 5 in trouble scope process, 1 worker, memory store"
+    assert [line.rsplit(" ", 3)[0] for line in lines[3:6]] == [
         "search open 0 2 3 100.0%",
+        "hooks 1 tripped 0 1 0 100.0%",
         "trial open 0 2 0 100.0%",
     ]
     assert lines[7].startswith("archive closed 1,200 0 0 0.0%")
-    assert "hooks: 1 of 1 keys tripped" in lines
-    assert "search: 2 failures in a row; last error OSError; next probe in 30 s" in lines
+    lines = [re.sub(r"; since \d\d \w+ [\d:]{8}$", "; since then", line) for line in lines]
+    assert "hooks: 1 key tripped; since then" in lines
+    assert (
+        "search: 2 failures in a row; last error OSError; next probe in 30 s; since then" in lines
+    )
     assert "mail: forced closed for another 10 min (deploy)" in lines
-    assert any(line.endswith("shadow mode, would have rejected 1") for line in lines)
+    assert any(line.endswith("shadow mode, would have rejected 1; since then") for line in lines)
+
+
+def test_one_breaker_is_asked_for_alone(registry, site):
+    registry.register("search")
+    assert run("status", site.url, "search").exit_code == 0
+    assert [path for _, path, _ in site.requests] == ["/_breakers/search"]
 
 
 def test_status_says_when_there_are_no_breakers(site):

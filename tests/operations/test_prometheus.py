@@ -9,7 +9,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families 
 from harness.servers import ROOT
 from recloser import Registry
 from recloser.metrics.prometheus import BreakerCollector
-from tests.operations.scenes import TOKEN, fail, samples, succeed
+from tests.operations.scenes import TOKEN, fail, hang, samples, succeed
 from tests.versions import is_before
 
 PROMETHEUS_3 = (
@@ -128,7 +128,10 @@ def test_registering_the_collector_claims_its_names_and_leaves_the_store_alone(t
 
 def test_the_docs_name_every_metric_and_no_other(registry, site):
     registry.family("hooks", shadow=True)
-    exposed = {re.sub("_(bucket|count|sum)$", "", name) for name, *_ in scrape(site)}
+    with hang(search := registry.register("search", max_concurrency=1)):
+        fail(search)
+        exposed = {re.sub("_(bucket|count|sum)$", "", name) for name, *_ in scrape(site)}
+    exposed.add("recloser_hosts")  # which takes Redis, and has a test of its own
     page = (ROOT / "docs/operations.md").read_text()
     assert set(re.findall(r"(?<!:)\b(recloser_\w+?)(?:_bucket)?\b", page)) == exposed
 

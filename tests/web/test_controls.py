@@ -56,6 +56,7 @@ def test_an_order_says_when_the_store_has_it(site, tmp_path):
         site.start(token="s3cret")
         # The answer does not wait long for the store, and a busy machine can be slower.
         assert any(site.call(order()).json["shared"] for _ in range(50))
+        assert "restart" not in site.call(order()).json["detail"]
     finally:
         site.registry.close()
 
@@ -94,11 +95,27 @@ def test_a_token_need_not_be_ascii(site):
     assert site.call(order(authorization="Bearer voilà")).status == 200
 
 
-@pytest.mark.parametrize("given", ["", "s3cret", "Basic s3cret", "Bearer s3cre", "Bearer é"])
+@pytest.mark.parametrize("given", ["", "s3cret", "Digest s3cret", "Bearer s3cre", "Bearer é"])
 def test_a_wrong_token_is_401_before_anything_is_read(site, db, given):
     for call in (order(authorization=given), order(name="nope", authorization=given)):
         result = site.call(call)
         assert (result.status, call.was_read, db.state) == (401, site.reads_body_first, "closed")
+
+
+def test_beside_a_proxys_login_the_token_has_a_header_of_its_own(site, db):
+    for headers in ({}, {"x-recloser-token": "wrong"}):
+        result = site.call(call := order(authorization="Basic s3cret", headers=headers))
+        assert (result.status, call.was_read, db.state) == (403, site.reads_body_first, "closed")
+    site.call(order(authorization="Basic s3cret", headers={"x-recloser-token": "s3cret"}))
+    assert db.state == "open"
+
+
+def test_the_answer_warns_of_the_health_check_and_of_a_restart(site, db):
+    assert "health check" not in site.call(order()).json["detail"]
+    db.configure(critical=True)
+    detail = site.call(order()).json["detail"]
+    assert ("health check" in detail, "A restart of the server ends it" in detail) == (True, True)
+    assert "restart" not in site.call(order({"action": "reset"})).json["detail"]
 
 
 def test_an_unknown_name_is_404_and_creates_nothing(site, registry):

@@ -33,6 +33,11 @@ def test_an_unused_breaker_is_listed_with_unknown_figures(site, db):
                 "failure_rate": None,
                 "latency": {"p50": None, "p99": None},
                 "last_error": None,
+                "trouble": None,
+                "trouble_since": None,
+                "in_flight": 0,
+                "oldest_call": None,
+                "limit": None,
             }
         },
     }
@@ -205,6 +210,8 @@ def test_a_guarded_route_does_not_cover_it(site, db):
         ("", "application/json, text/plain, */*", "application/json"),
         ("", "text/html;q=0.1, application/json", "application/json"),
         ("", "text/html;q=x;;=,", "application/json"),
+        ("", "text/html;q=0.1, */*", "application/json"),
+        ("", "*/*, text/html", "text/html"),
         ("", BROWSER, "text/html"),
         ("", PROMETHEUS, "application/openmetrics-text"),
         ("?format=JSON", BROWSER, "application/json"),

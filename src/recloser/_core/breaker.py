@@ -4,7 +4,7 @@ import functools
 import operator
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from . import checks
 from .calling import blocks
@@ -13,10 +13,12 @@ from .checks import Duration
 from .events import Kind, Listener, Observable
 from .gate import Gate
 from .permit import Clock
+from .replication import Wait
 from .rules.circuit import State
 from .settings import Options, Settings
 from .snapshot import Snapshot, read
 from .stats import Stats
+from .status import describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -30,12 +32,25 @@ def settings_of(name: str, base: Settings, *layers: Mapping[str, Any]) -> Settin
         raise type(error)(f"breaker {name!r}: {error}") from None
 
 
+class Others(Protocol):
+    """The other workers, as a breaker in a registry knows them."""
+
+    def sync(self, only: Gate | None = None) -> Wait | None: ...
+
+    def shared_stats(self, gate: Gate) -> Stats | None: ...
+
+    def with_others(self, snapshot: Snapshot) -> Snapshot: ...
+
+    def note_order(self) -> None: ...
+
+
 class Controls(Observable):
     """What a breaker and a family have in common: a name, a state, overrides and settings."""
 
-    __slots__ = ("_gate",)
+    __slots__ = ("_gate", "_others")
 
     _gate: Gate
+    _others: Others | None
 
     @property
     def name(self) -> str:
@@ -47,6 +62,16 @@ class Controls(Observable):
         self._gate.join()
         return self._gate.update(lambda _now: self._gate.ruling().shown)
 
+    def status(self) -> dict[str, Any]:
+        """Its entry in `/_breakers`, with the fields that take the token there.
+
+        It waits for one exchange with the store, 0.3 s at most, but never on an event loop.
+        A key of a family has its own state and calls in flight, and the family's totals.
+        """
+        if self._others and (wait := self._others.sync(self._gate.head or self._gate)):
+            wait.block()
+        return describe(self._snapshot(with_keys=True), trusted=True)
+
     def force_open(self, reason: str | None = None, duration: Duration | None = None) -> None:
         """Reject every call, for `duration` seconds or until `reset`."""
         self._force(State.OPEN, reason, duration)
@@ -57,16 +82,18 @@ class Controls(Observable):
 
     def reset(self) -> None:
         """Lift any override, close, and forget past failures. The running totals stay."""
-        self._gate.force(None, None, None)
+        self._force(None, None, None)
 
     def configure(self, **settings: Unpack[Options]) -> None:
         """Change these settings, in this process, and keep the state. None restores a default."""
         gate = self._gate
         gate.lock.run(lambda: self._use(settings_of(self.name, gate.settings, settings)))
 
-    def _force(self, state: State, reason: str | None, duration: Duration | None) -> None:
+    def _force(self, state: State | None, reason: str | None, duration: Duration | None) -> None:
         seconds = None if duration is None else checks.duration("duration", duration)
         self._gate.force(state, checks.reason(reason), seconds)
+        if self._others:
+            self._others.note_order()
 
     def _gates(self) -> list[Gate]:
         """Its own gate, and those that take their settings from it."""
@@ -80,7 +107,14 @@ class Controls(Observable):
         for gate in self._gates():
             gate.renew()
 
-    def _read(self, shared: Stats | None) -> Snapshot:
+    def _snapshot(self, *, with_keys: bool) -> Snapshot:
+        """Across the workers, as this process last heard."""
+        gate, others = self._gate, self._others
+        shared = others.shared_stats(gate.head or gate) if others else None
+        snapshot = self._read(shared, with_keys=with_keys)
+        return others.with_others(snapshot) if others and gate.head is None else snapshot
+
+    def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         return read(self._gate, shared)
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
@@ -121,12 +155,12 @@ class CircuitBreaker(Controls):
     ) -> None:
         name = checks.name(name)
         self._gate = Gate(name, settings_of(name, Settings(), settings), checks.clock(clock))
-        self._apply = None
+        self._apply = self._others = None
 
     @classmethod
-    def _around(cls, gate: Gate) -> Self:
+    def _around(cls, gate: Gate, others: Others) -> Self:
         breaker = cls.__new__(cls)
-        breaker._gate, breaker._apply = gate, None
+        breaker._gate, breaker._others, breaker._apply = gate, others, None
         return breaker
 
     @property

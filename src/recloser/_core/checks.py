@@ -94,6 +94,9 @@ def name(value: Any) -> str:
     if not (is_text and value.strip() and value != "*" and len(value) <= LONGEST_NAME):
         takes = f"1 to {LONGEST_NAME} characters of text, other than '*'"
         raise _refuse("a breaker's name", takes, value, right_type=is_text)
+    if {".", ".."} & set(value.split("/")):  # in its URL, that would lead to another of the app's
+        takes = "text that can be part of a URL's path, with no '.' or '..' for a segment"
+        raise _refuse("a breaker's name", takes, value, right_type=True)
     return str.__str__(value)  # the text of a str enum's member, not its label
 
 

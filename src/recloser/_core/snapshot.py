@@ -1,33 +1,43 @@
 """A breaker at one moment, for the status route and the metrics."""
 
+import math
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .gate import Gate
 from .rules.causes import Cause
-from .rules.circuit import Change, Override, State
+from .rules.circuit import Change, Circuit, Override, State
 from .settings import Settings
 from .stats import Stats
 
+HUNG_AFTER = 5.0  # seconds, or longer for a dependency that is known or allowed to take longer
+
 
 class Activity(NamedTuple):
-    """The calls that are running.
+    """What each worker has of its own: the calls that are running, and its limit on them.
 
     Attributes:
         oldest: The age of the one that has waited longest for an answer, in milliseconds.
         limit: The number of calls at a time that the breaker is holding them to.
         limited_for: For how many milliseconds.
+        why: What makes the limit bind.
+        keys: For a family, how many keys it holds.
     """
 
     in_flight: int = 0
     oldest: int | None = None
     limit: int | None = None
     limited_for: int | None = None
+    why: str | None = None
+    keys: int | None = None
 
     def plus(self, other: "Activity") -> "Activity":
-        """A limit is each worker's own, or the same one for all, so limits do not add up."""
-        pairs = zip(self[1:], other[1:], strict=True)
+        """A limit is each worker's own, or the same one for all, so limits do not add up.
+
+        Nor do keys, since one key may be in many workers.
+        """
+        pairs: list[tuple[Any, Any]] = list(zip(self[1:], other[1:], strict=True))
         most = (max((each for each in pair if each is not None), default=None) for pair in pairs)
         return Activity(self.in_flight + other.in_flight, *most)
 
@@ -37,17 +47,19 @@ IDLE = Activity()
 
 def activity_of(gate: Gate) -> Activity:
     """With its family's keys, if it has any. It needs no lock."""
-    activity, now = Activity(), gate.clock()
-    for each in (gate, *gate.members()):
-        if (binding := each.limit.binding) and binding.has_ended(now):
-            binding = None
-        if each.in_flight.seated or binding:
+    members, now = list(gate.members()), gate.clock()
+    activity = IDLE if gate.members is tuple else Activity(keys=len(members))
+    for each in (gate, *members):
+        if (binding := each.limit.binding) and not binding.has_ended(now):
+            lasted = round((now - binding.since) * 1000)
+            activity = activity.plus(Activity(0, None, binding.calls, lasted, binding.why))
+        if each.in_flight.seated:
             calls = each.in_flight.seated.copy()
             ages = [now - call.started for call in calls if call.is_waiting]
             oldest = round(max(ages) * 1000) if ages else None
-            limited = (binding.calls, round((now - binding.since) * 1000)) if binding else ()
-            activity = activity.plus(Activity(sum(not x.done for x in calls), oldest, *limited))
-    return activity.plus(Activity(len(gate.in_flight.abandoned)))
+            activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
+    abandoned = len(gate.in_flight.abandoned)
+    return activity.plus(Activity(abandoned)) if abandoned else activity
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +69,18 @@ class Snapshot:
     Attributes:
         retry_after: Seconds until time alone changes an open state, if it will.
         override: With `until` as seconds from now.
-        since: When the state last changed, in Unix time, as are the times of `changes`.
+        since: When the state last changed, in Unix time, as are all the times but `now`.
         threshold: The run of failures that would open it now, if that rule applies.
         stats: Its own counts, or its family's.
         now: The time to give to the methods of `stats`.
-        members: For a family, the snapshots of its keys that are not simply closed.
-        keys: For a family, how many keys it holds.
+        at: When it was taken.
+        tripped_at: When the outage began that it is in, or is coming back from.
+        share: Of the calls, how many its ramp lets through.
+        failing_since: When a good share of its calls began to fail, if they still do.
+        hung_after: The age at which a call with no answer is trouble.
+        members: For a family, and if asked for, the snapshots of its keys that are not closed.
+        tripped: For a family, how many of its keys are open or half-open.
+        keys_tripped_at: When the first of those tripped.
         hosts: With a fleet, how many hosts are in each state.
     """
 
@@ -78,8 +96,15 @@ class Snapshot:
     threshold: int | None
     stats: Stats
     now: float
+    at: float
+    tripped_at: float | None
+    share: float
+    ramp_ends_in: float
+    failing_since: float | None
+    hung_after: float
     members: tuple["Snapshot", ...] = ()
-    keys: int | None = None
+    tripped: int | None = None
+    keys_tripped_at: float | None = None
     activity: Activity = IDLE
     hosts: dict[State, int] | None = None
 
@@ -92,10 +117,9 @@ class Snapshot:
         return {name: self.stats.percentile(self.now, share) for name, share in shares.items()}
 
     @property
-    def tripped(self) -> int | None:
-        """For a family, how many of its keys are open or half-open."""
-        states = [member.state for member in self.members]
-        return None if self.keys is None else len(states) - states.count(State.CLOSED)
+    def keys(self) -> int | None:
+        """For a family, the most keys that any of this host's workers holds."""
+        return self.activity.keys
 
     @property
     def cause(self) -> str | None:
@@ -117,6 +141,18 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
     due, override = circuit.next_change, circuit.override
     left = None if due is None else due - now
     tuned = circuit.evidence.tuned_threshold() if settings.failure_rate is None else None
+    share, stats, offset = (
+        circuit.share(now),
+        stats or gate.recorder.stats.copy(),
+        gate.recorder.offset,
+    )
+    failing = (
+        None
+        if gate.head
+        else gate.recorder.failing_since(stats, now + offset, _mended_at(circuit) + offset)
+    )
+    usual = gate.limit.far if gate.limit.far < math.inf else 0.0
+    is_tripped = circuit.state is not State.CLOSED or share < 1
     return Snapshot(
         name=gate.name,
         key=gate.key,
@@ -128,7 +164,18 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
         tripped_by=circuit.tripped_by,
         settings=settings,
         threshold=settings.failure_threshold or tuned,
-        stats=stats or gate.recorder.stats.copy(),
-        now=now + gate.recorder.offset,
+        stats=stats,
+        now=now + offset,
+        at=now + to_unix,
+        tripped_at=circuit.tripped_at + to_unix if is_tripped else None,
+        share=share,
+        ramp_ends_in=circuit.ramp.ends - now,
+        failing_since=None if failing is None else failing - offset + to_unix,
+        hung_after=max(HUNG_AFTER, usual, settings.slow_call or settings.call_timeout or 0),
         activity=activity_of(gate),
     )
+
+
+def _mended_at(circuit: Circuit) -> float:
+    """Failures from before a circuit closed are those of an outage that is over."""
+    return circuit.since if circuit.changes and not circuit.override else -math.inf

@@ -1,5 +1,6 @@
 """The counts and latencies that a breaker reports. None of them trips it."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ OUTCOMES = ("success", "failure", "ignored", "rejected")
 STEP, STEPS = 5, 36  # the timeline: three minutes
 PLOTTED = ("success", "failure", "rejected")
 SPAN, SPANS = 30, 3  # "recent": the last 60 to 90 seconds
+# A dependency is failing when this share of its recent calls fail, and they are this many.
+FAILING_SHARE, FAILING_CALLS = 0.1, 3
 
 
 def _add(counts: dict[K, int], more: Mapping[K, int]) -> None:
@@ -114,6 +117,21 @@ class Stats:
         calls = failures + sum(step[0] for step in recent)
         return failures / calls if calls else None
 
+    def failing_since(self, now: float, after: float = -math.inf) -> float | None:
+        """If a good share of the recent calls after this time failed, when the first did."""
+        recent = {
+            slot * STEP: step
+            for slot, step in self.steps.items()
+            if slot * STEP > after and _is_recent(slot * STEP, now)
+        }
+        successes, failures = (sum(step[column] for step in recent.values()) for column in (0, 1))
+        if failures < max(FAILING_CALLS, FAILING_SHARE * (successes + failures)):
+            return None
+        return min(at for at, step in recent.items() if step[1])
+
+    def has_just_rejected(self, now: float) -> bool:
+        return any(step[2] for slot, step in self.steps.items() if now - slot * STEP < SPAN)
+
     def percentile(self, now: float, share: float) -> float | None:
         """The recent latency at this share of calls, interpolated within its bucket."""
         recent: dict[int, int] = {}
@@ -137,7 +155,7 @@ def _is_recent(at: float, now: float) -> bool:
 class Recorder:
     """Gathers a breaker's or a family's counts, and files them once a step. Not thread-safe."""
 
-    __slots__ = ("_at", "_fresh", "offset", "stats", "unsent")
+    __slots__ = ("_at", "_failing", "_fresh", "offset", "stats", "unsent")
 
     def __init__(self) -> None:
         self.renew()
@@ -149,6 +167,8 @@ class Recorder:
         self.offset = 0.0
         self._fresh = Counts()
         self._at = 0.0
+        # When a spell of failures began, which the timeline soon forgets, and was last seen.
+        self._failing: tuple[float, float] | None = None
 
     def counts(self, at: float) -> Counts:
         """Where to count what happened at this time."""
@@ -171,3 +191,13 @@ class Recorder:
             fresh, self._fresh = self._fresh, Counts()
             self.stats.add(self._at + self.offset, fresh)
             self.unsent.add(fresh)
+            if self._failing or "failure" in fresh.calls:
+                began = self.failing_since(self.stats, at := self._at + self.offset)
+                self._failing = None if began is None else (began, at)
+
+    def failing_since(self, stats: Stats, now: float, after: float = -math.inf) -> float | None:
+        """As `Stats.failing_since`, but as far back as this worker has seen it go on."""
+        began = stats.failing_since(now, after)
+        if began is not None and self._failing and _is_recent(self._failing[1], now):
+            return min(began, self._failing[0])
+        return began

@@ -55,6 +55,7 @@ class Family(Controls):
 
     def __init__(self, head: Gate, max_keys: int, membership: Membership) -> None:
         self._gate, self._coded_max_keys, self._membership = head, max_keys, membership
+        self._others = membership
         self._max_keys = 0  # until `_resize`
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
@@ -105,6 +106,7 @@ class Family(Controls):
             gate.refresh()
             if not gate.circuit.is_running(CLOSED) or not gate.circuit.evidence.is_clean:
                 gate.force(None, None, None)
+        self._membership.note_order()  # again, now that the keys have obeyed
 
     def _renew(self) -> None:
         super()._renew()
@@ -124,7 +126,7 @@ class Family(Controls):
     def _make(self, key: str) -> CircuitBreaker:
         head = self._gate
         gate = Gate(head.name, head.settings, head.clock, head, key)
-        member = self._alive[key] = _Member._around(gate)
+        member = self._alive[key] = _Member._around(gate, self._membership)
         member.retirement = _Retirement(gate)
         self._membership.add_member(gate)
         return member
@@ -150,15 +152,23 @@ class Family(Controls):
                 self._ranks[deserved][key] = breaker
         raise LookupError("a full family has no key")
 
-    def _read(self, shared: Stats | None) -> Snapshot:
+    def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         gates = self._gate.members()
         for gate in gates:
-            if gate.has_uncounted or gate.has_late_call:
+            if gate.has_uncounted or gate.has_late_call or gate.limit.binding:
                 gate.refresh()
         head = read(self._gate, shared)
+        now = self._gate.clock()
         troubled = [gate for gate in gates if not gate.circuit.is_running(CLOSED)]
-        members = [read(gate, head.stats) for gate in troubled]
-        return replace(head, keys=len(self), members=tuple(members))
+        # Counting takes no key's lock. Only a reader who may see the keys pays for reading them.
+        tripped = [gate.circuit for gate in troubled if gate.ruling().shown_at(now) is not CLOSED]
+        began = [each.since if each.state is CLOSED else each.tripped_at for each in tripped]
+        return replace(
+            head,
+            members=tuple(read(gate, head.stats) for gate in troubled if with_keys),
+            tripped=len(tripped),
+            keys_tripped_at=min(began) - now + head.at if began else None,
+        )
 
 
 def _gates_of(alive: "weakref.WeakValueDictionary[str, _Member]") -> list[Gate]:

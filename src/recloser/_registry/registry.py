@@ -128,7 +128,8 @@ class Registry(Observable):
         return entry
 
     def _add(self, name: str, options: Mapping[str, Any]) -> CircuitBreaker:
-        breaker = self._entries[name] = CircuitBreaker._around(self._new_gate(name, options))
+        gate = self._new_gate(name, options)
+        breaker = self._entries[name] = CircuitBreaker._around(gate, self._membership)
         self._membership.add(breaker._gate)
         return breaker
 
@@ -223,9 +224,19 @@ class Registry(Observable):
     def _start_sharing(self) -> None:
         self._membership.start()
 
-    def _sync(self) -> Wait | None:
-        """Send every breaker's news and read its record. Gives what to wait for, if anything."""
-        return self._membership.sync()
+    def _sync(self, name: str = "") -> Wait | None:
+        """Exchange this breaker with the store, or all. Gives what to wait for, if anything."""
+        return self._membership.sync(self._entry(name)._gate if name else None)
+
+    def _size(self) -> int:
+        return len(self._entries)
+
+    def _orders(self) -> object:
+        """A value that changes with every order, whichever worker it was given to."""
+        return self._membership.orders
+
+    def _coverage(self) -> Coverage:
+        return self._membership.coverage()
 
     def _is_delivered(self, name: str) -> bool:
         return self._membership.is_delivered(self._entry(name)._gate)
@@ -236,12 +247,11 @@ class Registry(Observable):
             wait.block()
         return self._last_snapshot()
 
-    def _last_snapshot(self) -> RegistrySnapshot:
-        """Every breaker, as this process last heard."""
-        entries = list(self._entries.values())
-        snapshots = [entry._read(self._membership.shared_stats(entry._gate)) for entry in entries]
-        snapshots = list(map(self._membership.with_others, snapshots))
-        return RegistrySnapshot(self._membership.coverage(), snapshots)
+    def _last_snapshot(self, name: str = "", *, with_keys: bool = False) -> RegistrySnapshot:
+        """This breaker or all, as this process last heard."""
+        entries = [self._entry(name)] if name else list(self._entries.values())
+        snapshots = [entry._snapshot(with_keys=with_keys) for entry in entries]
+        return RegistrySnapshot(self._coverage(), snapshots)
 
 
 def _locate(store: object) -> Location:

@@ -46,6 +46,7 @@ class Coverage(NamedTuple):
     workers: int
     store: str
     healthy: bool
+    outlives_restart: bool = False
 
 
 class Membership:
@@ -60,6 +61,7 @@ class Membership:
         self._lock = threading.RLock()
         self._started, self._process = False, os.getpid()
         self._sync_loop: SyncLoop | None = None
+        self._order_given, self._orders_heard = object(), 0.0
         _memberships.add(self)
         servers.when_uwsgi_forks(self.start_in_server)
 
@@ -131,14 +133,23 @@ class Membership:
         return [gate.replica for gate in gates if gate and isinstance(gate.replica, Replica)]
 
     def noted(self) -> dict[str, tuple[State, Activity]]:
-        noted = {}
+        noted, heard = {}, 0.0
         for gate in list(self._gates.values()):
+            heard += replica.orders.number if isinstance(replica := gate.replica, Replica) else 0
             state = CLOSED if gate.settings.shadow else gate.ruling().shown_at(gate.clock())
             is_idle = not (gate.in_flight or gate.limit.binding or gate.members is not tuple)
             activity = Activity() if is_idle else activity_of(gate)
             if state is not CLOSED or activity != Activity():
                 noted[gate.name] = state, activity
+        self._orders_heard = heard  # here, since a reader cannot afford to look at every gate
         return noted
+
+    def note_order(self) -> None:
+        self._order_given = object()
+
+    @property
+    def orders(self) -> object:
+        return self._order_given, self._orders_heard
 
     # The process
 
@@ -223,9 +234,9 @@ class Membership:
     def coverage(self) -> Coverage:
         if (sync_loop := self._sync_loop) is None:
             return Coverage(MEMORY.scope, 1, MEMORY.kind, healthy=True)
-        if not sync_loop.healthy:
-            return Coverage(MEMORY.scope, 1, self._location.kind, healthy=False)
-        return Coverage(self._location.scope, sync_loop.workers, self._location.kind, healthy=True)
+        location, healthy = self._location, sync_loop.healthy
+        scope, workers = (location.scope, sync_loop.workers) if healthy else (MEMORY.scope, 1)
+        return Coverage(scope, workers, location.kind, healthy, not location.private)
 
     def shared_stats(self, gate: Gate) -> Stats | None:
         """The store's counts alone. With a worker's own on top, the next answer could be lower."""
@@ -237,7 +248,8 @@ class Membership:
         if (sync_loop := self._sync_loop) is None or not sync_loop.healthy:
             return snapshot
         others, name = sync_loop.presence, snapshot.name
-        hosts = others.hosts(name, snapshot.state) if self.has_fleet else None
+        state = CLOSED if snapshot.settings.shadow else snapshot.state  # as in its note
+        hosts = others.hosts(name, state) if self.has_fleet else None
         return replace(snapshot, activity=others.activity(name, snapshot.activity), hosts=hosts)
 
     def is_delivered(self, gate: Gate) -> bool:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, State
 from .._core.snapshot import Activity
@@ -43,8 +43,10 @@ def decode(stored: Iterable[bytes]) -> list[Note]:
     return notes
 
 
-def _activity(in_flight: int, *others: int | None) -> Activity:
-    return Activity(int(in_flight), *(None if each is None else int(each) for each in others))
+def _activity(in_flight: int, *others: Any) -> Activity:
+    kinds = (int, int, int, str, int)
+    known: list[Any] = [x if x is None else kind(x) for kind, x in zip(kinds, others, strict=False)]
+    return Activity(int(in_flight), *known)
 
 
 class Presence:

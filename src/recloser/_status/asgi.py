@@ -18,6 +18,7 @@ async def serve_status(
         query=scope.get("query_string", b"").decode("latin-1"),
         accept=headers.get(b"accept", ""),
         authorization=headers.get(b"authorization", ""),
+        token=headers.get(b"x-recloser-token", ""),
         content_length=headers.get(b"content-length", ""),
     )
     conversation = route.answer(request)

@@ -6,7 +6,10 @@ from typing import NamedTuple
 from .._core import checks
 from .._core.breaker import Controls
 from .._core.log import log
+from .._core.snapshot import Snapshot
 from .._registry import config
+from .._sharing.membership import Coverage
+from .document import is_down
 
 LARGEST_BODY = 16 * 1024
 ACTIONS = ("open", "close", "reset")
@@ -56,3 +59,23 @@ def carry_out(order: Order, breaker: Controls) -> None:
     else:
         force = breaker.force_open if order.action == "open" else breaker.force_closed
         force(order.reason, order.duration)
+
+
+def consequences(snapshot: Snapshot, coverage: Coverage, *, is_shared: bool) -> str:
+    """What an operator should know of an order that has been carried out."""
+    said = []
+    if snapshot.state == "open" and snapshot.settings.shadow:
+        said.append("Nothing is rejected: the breaker is in shadow mode.")
+    if is_down(snapshot):
+        said.append(
+            "It is critical, so the status route answers 503 and a health check on it fails."
+        )
+    if is_shared:
+        said.append("The store has it, and so every worker will in a moment.")
+    elif coverage.store == "memory":
+        said.append("It holds in this process, which shares with no other.")
+    else:
+        said.append("It did not reach the other workers: the store cannot be used. It holds here.")
+    if snapshot.override and not coverage.outlives_restart:
+        said.append("A restart of the server ends it.")
+    return " ".join(said)

@@ -20,7 +20,6 @@ with needs("prometheus"):
 BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, math.inf)
 _LAST_OF = {floatToGoString(le): (*BOUNDS, math.inf).index(le) for le in BUCKETS}  # type: ignore[no-untyped-call]
 _SUFFIXES = {"counter": "_total", "info": "_info"}
-_OPENMETRICS = "application/openmetrics-text"
 
 
 class Exposition:
@@ -35,11 +34,13 @@ class Exposition:
 
 
 def expose(snapshot: RegistrySnapshot, accept: str) -> tuple[str, bytes]:
-    """The content type and the body for a scraper with this Accept header."""
+    """The content type and the body in this media type.
+
+    It is never a client's own Accept header, which the library would copy into the content type.
+    """
     registry = CollectorRegistry()
     registry.register(Exposition(snapshot))
-    # Given the header itself, the library would copy the client's text into the content type.
-    encode, content_type = choose_encoder(_OPENMETRICS if _OPENMETRICS in accept.lower() else "")
+    encode, content_type = choose_encoder(accept)
     return content_type, encode(registry)
 
 

@@ -2,20 +2,25 @@
 
 import hmac
 from collections.abc import Generator
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import parse_qs
 
 from .._core import checks
 from .._core.replication import Wait
-from .._core.snapshot import Snapshot
+from .._core.status import describe
 from .._http.options import AdapterOptions
 from .._http.replies import Reply, json_reply, problem, reply, retry_after
 from .._registry.registry import Registry, RegistrySnapshot
 from . import controls, dashboard, document
+from .allowance import Allowance, Kept
 
 FORMATS = ("json", "html", "prometheus")
+TOKEN_HEADER = "X-Recloser-Token"  # for where a proxy's own login takes up Authorization
+EXCHANGE_COST = 0.0003  # about the seconds that the sharing thread works to exchange a breaker
+_OPENMETRICS = "application/openmetrics-text"
 _CHALLENGE = {"WWW-Authenticate": 'Bearer realm="recloser"'}
-_VARY = {"Vary": "Accept, Authorization"}
+_VARY = {"Vary": f"Accept, Authorization, {TOKEN_HEADER}"}
 
 
 class Request(NamedTuple):
@@ -26,7 +31,18 @@ class Request(NamedTuple):
     query: str
     accept: str
     authorization: str
+    token: str
     content_length: str
+
+
+class Question(NamedTuple):
+    """All that an answer depends on. `name` is empty for every breaker."""
+
+    name: str
+    form: str
+    trusted: bool
+    detail: bool
+    openmetrics: bool
 
 
 # An adapter drives this. For a Wait it waits and sends b"". For a number it sends up to that many
@@ -39,6 +55,12 @@ class StatusRoute:
         self.path = path.rstrip("/")
         self._registry, self._private = registry, private
         self._token = token.encode() if token else None
+        # Apart, so that a crowd takes nothing from an operator, nor open tabs from a scraper.
+        self._allowances = {
+            (trusted, is_scrape): Allowance(registry._orders)
+            for trusted in (False, True)
+            for is_scrape in (False, True)
+        }
 
     def owns(self, path: str) -> bool:
         return path == self.path or path.startswith(self.path + "/")
@@ -62,14 +84,10 @@ class StatusRoute:
     def _is_trusted(self, request: Request) -> bool:
         # A bare `strip` would also take 0xA0, which can be the last byte of a token's UTF-8.
         scheme, _, given = request.authorization.strip(" \t").partition(" ")
-        if self._token is None or scheme.lower() != "bearer":
+        given = request.token or (given if scheme.lower() == "bearer" else "")
+        if self._token is None:
             return False
-        return hmac.compare_digest(given.strip(" ").encode("latin-1", "replace"), self._token)
-
-    def _snapshot(self) -> Generator[Wait, bytes, RegistrySnapshot]:
-        if wait := self._registry._sync():
-            yield wait
-        return self._registry._last_snapshot()
+        return hmac.compare_digest(given.strip(" \t").encode("latin-1", "replace"), self._token)
 
     def _read(self, request: Request, name: str) -> Conversation:
         query = parse_qs(request.query, keep_blank_values=True)
@@ -77,31 +95,52 @@ class StatusRoute:
         trusted = self._is_trusted(request)
         if self._private and not trusted:
             # The page holds no data, and is where a person types the token.
-            return dashboard.page(401, _CHALLENGE | _VARY) if form == "html" else _unauthorized()
+            refusal = _unauthorized(request)
+            return dashboard.page(refusal.status, _CHALLENGE | _VARY) if form == "html" else refusal
         if form not in FORMATS:
             return problem(400, f"There is no format {form!r}; {checks.nearest(form, FORMATS)}")
         if name and name not in self._registry:
             return _unknown(name)
         if form == "html" and not name:
             return dashboard.page(200, _VARY)
-        coverage, snapshots = yield from self._snapshot()
-        snapshots = [snapshot for snapshot in snapshots if snapshot.name == name or not name]
+        openmetrics = _OPENMETRICS in request.accept.lower()
+        question = Question(name, form, trusted, "detail" in query, openmetrics)
+        return (yield from self._within_allowance(question))
+
+    def _within_allowance(self, question: Question) -> Conversation:
+        is_scrape = question.form == "prometheus"
+        allowance = self._allowances[question.trusted, is_scrape]
+        answer: Reply | Kept | None = allowance.kept(question)
+        if answer is None:
+            spent = 0.0
+            if wait := self._registry._sync(question.name):
+                spent = EXCHANGE_COST * (1 if question.name else self._registry._size())
+                yield wait
+            answer = allowance.answer(question, partial(self._reply_to, question), spent)
+        if isinstance(answer, Reply):
+            return answer
+        if is_scrape and self._registry._coverage().workers > 1:
+            # Another worker may have given higher totals since, and a fall reads as a restart.
+            detail = "The metrics are being read too often."
+            return problem(429, detail, retry_after(allowance.owed))
+        return answer.reply._replace(headers=[*answer.reply.headers, ("Age", str(int(answer.age)))])
+
+    def _reply_to(self, question: Question) -> Reply:
+        name, form, trusted, detail, openmetrics = question
         if form == "prometheus":
-            return _metrics(RegistrySnapshot(coverage, snapshots), request.accept)
-        detail = "detail" in query
-        breakers = {r.name: document.describe(r, trusted=trusted, detail=detail) for r in snapshots}
-        answer = {"status": document.overall(snapshots), **document.covering(coverage)}
+            return _metrics(self._registry._last_snapshot(name), openmetrics=openmetrics)
+        registry = self._registry._last_snapshot(name, with_keys=trusted)
+        answer = document.whole(registry, name, trusted=trusted, detail=detail)
         if detail:
             answer |= {"controls": self._token is not None, "authorized": trusted}
-        answer |= {"name": name, **breakers[name]} if name else {"breakers": breakers}
-        if down := [snapshot for snapshot in snapshots if document.is_down(snapshot)]:
+        if down := list(filter(document.is_down, registry.snapshots)):
             wait = max(snapshot.retry_after or 0 for snapshot in down)
             return json_reply(503, answer, _VARY | retry_after(wait))
         return json_reply(200, answer, _VARY)
 
     def _control(self, request: Request, name: str) -> Conversation:
         if not self._is_trusted(request):
-            return _unauthorized()
+            return _unauthorized(request)
         if name not in self._registry:
             return _unknown(name)
         length, limit = request.content_length.strip(), controls.LARGEST_BODY
@@ -117,25 +156,19 @@ class StatusRoute:
             return problem(400, str(error))
         breaker = self._registry[name]
         controls.carry_out(order, breaker)
-        coverage, snapshots = yield from self._snapshot()
-        snapshot: Snapshot = next(each for each in snapshots if each.name == name)
+        if wait := self._registry._sync(name):
+            yield wait
+        coverage, [snapshot] = self._registry._last_snapshot(name, with_keys=True)
         shared = self._registry._is_delivered(name)
-        if shared:
-            detail = "The store has it, and so every worker will in a moment."
-        elif coverage.store == "memory":
-            detail = "It holds in this process, which shares with no other."
-        else:
-            detail = "It did not reach the other workers: the store cannot be used. It holds here."
-        if order.action == "open" and snapshot.settings.shadow:
-            detail = f"Nothing is rejected: the breaker is in shadow mode. {detail}"
+        detail = controls.consequences(snapshot, coverage, is_shared=shared)
         answer = {"name": name, "action": order.action, "shared": shared, "detail": detail}
-        answer |= document.covering(coverage) | document.describe(snapshot, trusted=True)
+        answer |= document.covering(coverage) | describe(snapshot, trusted=True)
         return json_reply(200, answer)
 
 
 def _preferred(accept: str) -> str:
-    """The format that an Accept header ranks highest; of equals, the first."""
-    best, form = 0.0, "json"
+    """The format that an Accept header ranks highest; of equals, the first that it names."""
+    best, form = (0.0, True), "json"
     for offer in accept.lower().replace(" ", "").split(","):
         media, *parameters = offer.split(";")
         options = dict(parameter.partition("=")[::2] for parameter in parameters)
@@ -143,26 +176,31 @@ def _preferred(accept: str) -> str:
         quality = float(weight) if weight.replace(".", "", 1).isdecimal() else 0.0
         offered = {
             "application/json": "json",
+            "application/*": "json",
+            "*/*": "json",
             "text/html": "html",
-            "application/openmetrics-text": "prometheus",
+            _OPENMETRICS: "prometheus",
             "text/plain": "prometheus" if "version" in options else None,
         }.get(media)
-        if offered and quality > best:
-            best, form = quality, offered
+        if offered and (rank := (quality, "*" not in media)) > best:
+            best, form = rank, offered
     return form
 
 
-def _metrics(snapshot: RegistrySnapshot, accept: str) -> Reply:
+def _metrics(snapshot: RegistrySnapshot, *, openmetrics: bool) -> Reply:
     try:
         from .prometheus import expose
     except ModuleNotFoundError as error:
         return problem(501, str(error))
-    content_type, body = expose(snapshot, accept)
+    content_type, body = expose(snapshot, _OPENMETRICS if openmetrics else "")
     return reply(200, content_type, body, _VARY)
 
 
-def _unauthorized() -> Reply:
-    return problem(401, "Send the token as Authorization: Bearer <token>.", _CHALLENGE)
+def _unauthorized(request: Request) -> Reply:
+    # A browser would take a 401 to mean that its password for the proxy is wrong, and forget it.
+    status = 403 if request.authorization.lower().startswith("basic ") else 401
+    detail = f"Send the token as Authorization: Bearer <token>, or as {TOKEN_HEADER}: <token>."
+    return problem(status, detail, _CHALLENGE)
 
 
 def _unknown(name: str) -> Reply:

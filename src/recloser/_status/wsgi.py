@@ -23,6 +23,7 @@ def serve_status(
         query=environ.get("QUERY_STRING", ""),
         accept=environ.get("HTTP_ACCEPT", ""),
         authorization=environ.get("HTTP_AUTHORIZATION", ""),
+        token=environ.get("HTTP_X_RECLOSER_TOKEN", ""),
         content_length=environ.get("CONTENT_LENGTH", ""),
     )
     # With neither, a read would wait for ever for a body that has no end.

@@ -20,6 +20,21 @@ def duration(text: str) -> float:
 _timeout = click.option(
     "--timeout", type=duration, default="5s", show_default=True, help="The wait for an answer."
 )
+
+
+def _with_password(_context: object, _option: object, user: str | None) -> str | None:
+    if not user or ":" in user:
+        return user
+    return f"{user}:{click.prompt('Password', hide_input=True, err=True)}"
+
+
+_user = click.option(
+    "--user",
+    "-u",
+    metavar="USER[:PASSWORD]",
+    callback=_with_password,
+    help="For a proxy that asks for Basic auth.",
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the server's answer as JSON.")
 
 
@@ -33,7 +48,7 @@ def main() -> None:
 
     \b
     Exit codes:
-      0  done; for status, all is closed   4  no answer, or not Recloser's
+      0  done; for status, it is ok        4  no answer, or not Recloser's
       1  status is degraded                5  token missing or refused
       2  a mistake in the command          6  no such breaker
       3  status is down                    7  the order reached one worker only
@@ -49,11 +64,18 @@ def main() -> None:
     "--interval", type=duration, default="1s", show_default=True, help="How often, with --watch."
 )
 @_timeout
+@_user
 def status(
-    url: str, name: str | None, as_json: bool, watch: bool, interval: float, timeout: float
+    url: str,
+    name: str | None,
+    as_json: bool,
+    watch: bool,
+    interval: float,
+    timeout: float,
+    user: str | None,
 ) -> None:
     """Show every breaker, trouble first, or the one named."""
-    remote = Remote(url, timeout)
+    remote = Remote(url, timeout, user)
     name = name or remote.name
     if watch:
         keep_showing(lambda: remote.read(name), interval, as_json=as_json)
@@ -72,10 +94,13 @@ def _add_order(action: str, summary: str, *, lasts: bool) -> None:
     @click.option("--reason", "-r", help="Why, for the log and the other operators.")
     @_json
     @_timeout
-    def command(url: str, name: str, as_json: bool, timeout: float, **fields: object) -> None:
+    @_user
+    def command(
+        url: str, name: str, as_json: bool, timeout: float, user: str | None, **fields: object
+    ) -> None:
         if not name:
             raise click.BadParameter("it is empty", param_hint="NAME")
-        answer = Remote(url, timeout).order(name, {"action": action, **fields})
+        answer = Remote(url, timeout, user).order(name, {"action": action, **fields})
         state = notes_on(answer)[0] if answer["override"] else answer["state"]
         click.echo(json.dumps(answer, indent=2) if as_json else printable(f"{name} is {state}."))
         if not answer["shared"] and answer["store"]["kind"] != "memory":

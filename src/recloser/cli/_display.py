@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from datetime import datetime
 
 import click
 from rich.console import Console, Group, RenderableType
@@ -13,10 +14,12 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from .._status.document import Document
+from .._core.status import Document
+from .._core.trouble import Trouble
 from ._errors import CommandError, Exit, printable
 
 _STYLES = {"closed": "green", "half_open": "yellow", "open": "bold red"}
+_WORST_FIRST = [*Trouble, None]
 
 
 def _text(text: object, style: str = "") -> Text:
@@ -25,18 +28,21 @@ def _text(text: object, style: str = "") -> Text:
 
 def report(document: Document) -> RenderableType:
     store, workers = document["store"], document["workers"]
-    heading = _text(document["status"], "bold green" if document["status"] == "ok" else "bold red")
+    breakers = document["breakers"] if "breakers" in document else {document["name"]: document}
+    troubled = sum(bool(each.get("trouble")) for each in breakers.values())
+    status, count = document["status"], f", {troubled:,} of {len(breakers):,} in trouble"
+    colour = "red" if status != "ok" else "yellow" if troubled else "green"
+    heading = _text(status + count * bool(troubled), f"bold {colour}")
     covers = f"scope {document['scope']}, {workers} worker{'s' * (workers != 1)}"
     lines = [Text.assemble(heading, "  ", _text(f"{covers}, {store['kind']} store", "dim"))]
     if not store["healthy"]:
         lines.append(Text("The store cannot be used: these figures are one worker's.", "yellow"))
-    breakers = document["breakers"] if "breakers" in document else {document["name"]: document}
     if not breakers:
         return Group(*lines, Text("No breaker is registered."))
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("BREAKER", overflow="fold")
     table.add_column("STATE", no_wrap=True)
-    for column in ("SUCCESS", "FAILURE", "REJECTED", "FAILING", "P99"):
+    for column in ("SUCCESS", "FAILURE", "REJECTED", "FAILING", "P99", "RUNNING"):
         table.add_column(column, justify="right", no_wrap=True)
     notes = []
     for name, breaker in sorted(breakers.items(), key=lambda pair: (_rank(pair[1]), pair[0])):
@@ -47,6 +53,7 @@ def report(document: Document) -> RenderableType:
             *(f"{calls[outcome]:,}" for outcome in ("success", "failure", "rejected")),
             "-" if rate is None else f"{rate:.1%}",
             "-" if p99 is None else _span(p99),
+            f"{breaker.get('in_flight', 0):,}",
         )
         if note := "; ".join(notes_on(breaker)):
             notes.append(Text.assemble(_text(name, "bold"), ": ", _text(note)))
@@ -54,16 +61,17 @@ def report(document: Document) -> RenderableType:
 
 
 def _state(breaker: Document) -> Text:
-    state, family = breaker["state"], breaker.get("family")
-    if state == "closed" and family and family["tripped"]:
-        return _text(f"{family['tripped']:,} of {family['keys']:,} tripped", "yellow")
-    return _text(state.replace("_", "-"), _STYLES.get(state, ""))
+    state, trouble = breaker["state"], breaker.get("trouble")
+    if state != "closed" or trouble is None:
+        return _text(state.replace("_", "-"), _STYLES.get(state, ""))
+    if trouble == Trouble.KEYS:
+        return _text(f"{breaker['family']['tripped']:,} tripped", "yellow")
+    return _text("closed here" if trouble == Trouble.OTHER_HOSTS else trouble, "yellow")
 
 
-def _rank(breaker: Document) -> int:
-    if breaker["state"] != "closed" or breaker.get("family", {}).get("tripped"):
-        return 0
-    return 1 if breaker["override"] else 2
+def _rank(breaker: Document) -> tuple[int, bool]:
+    trouble = breaker.get("trouble")  # a newer server may know more kinds
+    return _WORST_FIRST.index(trouble) if trouble in _WORST_FIRST else 0, not breaker["override"]
 
 
 def notes_on(breaker: Document) -> list[str]:
@@ -78,11 +86,34 @@ def notes_on(breaker: Document) -> list[str]:
         notes.append(breaker["cause"])
         notes.append(error and f"last error {error}")
         notes.append("probing" if wait is None else f"next probe in {_span(math.ceil(wait))}")
+    notes += _held_back(breaker)
     if breaker.get("shadow"):
         notes.append(f"shadow mode, would have rejected {breaker['would_reject']:,}")
     if family := breaker.get("family"):
-        notes.append(f"{family['tripped']:,} of {family['keys']:,} keys tripped")
+        notes.append(f"{family['tripped']:,} key{'s' * (family['tripped'] != 1)} tripped")
+    if began := breaker.get("trouble_since"):
+        notes.append(f"since {datetime.fromisoformat(began).astimezone():%d %b %H:%M:%S}")
     return [note for note in notes if note]
+
+
+def _held_back(breaker: Document) -> list[str]:
+    """What the state of this host's circuit does not tell."""
+    notes, trouble = [], breaker.get("trouble")
+    if (limit := breaker.get("limit")) is not None:
+        calls = f"limited to {limit:,} at a time" if limit else "only trial calls go"
+        notes.append(f"{calls}: {breaker['limit_cause']}")
+    if ramp := breaker.get("ramp"):
+        left = _span(math.ceil(ramp["ends_in"]))
+        notes.append(f"letting {ramp['share']:.0%} of calls through, and all in {left}")
+    if trouble and (oldest := breaker["oldest_call"] or 0) >= 1:
+        notes.append(f"{breaker['in_flight']:,} in flight, the oldest for {_span(oldest)}")
+    if trouble == Trouble.FAILING:
+        notes.append(f"{breaker['failure_rate']:.0%} of recent calls failed")
+        notes.append(f"last error {breaker['last_error']}")
+    hosts = breaker.get("hosts", {})
+    if (everywhere := sum(hosts.values())) > 1 and (tripped := everywhere - hosts["closed"]):
+        notes.append(f"open on {tripped:,} of {everywhere:,} hosts")
+    return notes
 
 
 def _span(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Talking to an app's status route."""
 
+import base64
 import json
 import re
 import urllib.request
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from .._core import checks
+from .._core.status import Document
 from .._http.options import STATUS_PATH
 from .._registry import config
-from .._status.document import Document
+from .._status.route import TOKEN_HEADER
 from ._errors import CommandError, Exit
 
 LARGEST_ANSWER = 64 * 1024 * 1024
-_EXIT_OF_HTTP = {400: Exit.USAGE, 401: Exit.REFUSED, 404: Exit.UNKNOWN_BREAKER, 405: Exit.REFUSED}
+_REFUSALS = (401, 403)
+_EXIT_OF_HTTP = {400: Exit.USAGE, 404: Exit.UNKNOWN_BREAKER, 405: Exit.REFUSED}
 
 
 class Answer(NamedTuple):
@@ -40,7 +43,9 @@ class Remote:
         name: The breaker that the URL names, if it names one.
     """
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, login: str | None = None) -> None:
+        """`login` is the `user:password` of a proxy that asks for Basic auth."""
+        self._login = login
         origin, path = _split(url)
         prefix, found, rest = f"{path}/".partition(f"{STATUS_PATH}/")
         self.name = unquote(rest.removesuffix("/"))
@@ -53,6 +58,11 @@ class Remote:
 
     def read(self, name: str = "") -> Document:
         """The status of every breaker, or of the one named."""
+        for route in self._routes if name else ():  # which spares the app reading the others
+            document = self._ask(f"{route}/{quote(name, safe='')}?format=json").document
+            if document.get("name") == name and "store" in document:
+                self._routes = [route]
+                return document
         document = self._find()
         if not name:
             return document
@@ -74,8 +84,8 @@ class Remote:
             if isinstance(answer.document.get("breakers"), dict) and "store" in answer.document:
                 self._routes = [route]
                 return answer.document
-        route, answer = min(answers.items(), key=lambda pair: pair[1].status != 401)
-        if answer.status == 401:
+        route, answer = min(answers.items(), key=lambda pair: pair[1].status not in _REFUSALS)
+        if answer.status in _REFUSALS:
             raise self._complaint(route, answer)
         raise _stranger(route, answer)
 
@@ -85,7 +95,11 @@ class Remote:
         return answer.document
 
     def _complaint(self, url: str, answer: Answer) -> CommandError:
-        if answer.status == 401:
+        if answer.status in _REFUSALS and "detail" not in answer.document:
+            fix = "Check" if self._login else "If it wants a login, give"
+            said = f"Something in front of {url} answered {answer.status}. {fix} --user."
+            return CommandError(Exit.REFUSED, said)
+        if answer.status in _REFUSALS:
             why = "refused the token in" if self._token else "is private: set"
             return CommandError(Exit.REFUSED, f"{url} {why} RECLOSER_TOKEN.")
         if answer.status in _EXIT_OF_HTTP and "detail" in answer.document:
@@ -94,8 +108,13 @@ class Remote:
 
     def _ask(self, url: str, body: Document | None = None) -> Answer:
         headers = {"Accept": "application/json", "User-Agent": "recloser"}
-        if self._token:  # the server compares UTF-8, and a header is sent as latin-1
-            headers["Authorization"] = f"Bearer {self._token}".encode().decode("latin-1")
+        # The server compares UTF-8, and a header is sent as latin-1.
+        token = (self._token or "").encode().decode("latin-1")
+        if self._login:
+            headers["Authorization"] = f"Basic {base64.b64encode(self._login.encode()).decode()}"
+            headers |= {TOKEN_HEADER: token} if token else {}
+        elif token:
+            headers["Authorization"] = f"Bearer {token}"
         if body:
             headers["Content-Type"] = "application/json"
         request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
@@ -123,7 +142,7 @@ def _split(url: str) -> tuple[str, str]:
     except ValueError as error:
         raise CommandError(Exit.USAGE, f"That is not a URL: {error}.") from None
     if not host or parts.scheme not in ("", "http", "https") or "@" in parts.netloc:
-        form = "localhost:8000 or https://shop.example.com, with no user or password"
+        form = "localhost:8000 or https://shop.example.com, with no user or password (see --user)"
         raise CommandError(Exit.USAGE, f"Give the app's URL, such as {form}.")
     # A public name with no port gets https, so that a guess never sends the token in the clear.
     is_public = re.search(r"\.(?!localhost$)[a-z][\w-]*\.?$", host) and port is None

@@ -1,11 +1,12 @@
 """Metrics for OpenTelemetry."""
 
+import threading
 from collections.abc import Iterator
 from functools import partial
 
 from .._core.events import Event
 from .._extras import needs
-from .._registry.registry import Registry
+from .._registry.registry import Registry, RegistrySnapshot
 from .._status.metrics import METRICS, Metric
 
 with needs("otel"):
@@ -33,18 +34,31 @@ def instrument(
     if not isinstance(registry, Registry):
         raise TypeError(f"instrument takes a recloser.Registry, not {registry!r}")
     meter = get_meter("recloser", meter_provider=meter_provider)
+    collection = _Collection(registry)
     for metric in METRICS:
         if metric.otel:
-            observer = partial(_observe, registry, metric)
+            observer = partial(collection.observe, metric)
             create = getattr(meter, f"create_observable_{metric.kind}")
             create(metric.otel, [observer], metric.unit, metric.description)
     if histogram:
         _record_durations(registry, meter)
 
 
-def _observe(registry: Registry, metric: Metric, _options: object) -> Iterator[Observation]:
-    snapshot = registry._snapshot() if metric.by_breaker else registry._last_snapshot()
-    return (Observation(value, labels) for value, labels in metric.collect(snapshot))
+class _Collection:
+    """One snapshot for all the instruments. A collection has begun when one is asked again."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self._lock = registry, threading.Lock()
+        self._snapshot: RegistrySnapshot | None = None
+        self._asked: set[Metric] = set()
+
+    def observe(self, metric: Metric, _options: object) -> Iterator[Observation]:
+        with self._lock:
+            if self._snapshot is None or metric in self._asked:
+                self._snapshot, self._asked = self._registry._snapshot(), set()
+            self._asked.add(metric)
+            found = metric.collect(self._snapshot)
+        return (Observation(value, labels) for value, labels in found)
 
 
 def _record_durations(registry: Registry, meter: Meter) -> None:

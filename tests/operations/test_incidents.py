@@ -1,0 +1,198 @@
+"""What the status says in each kind of trouble: in code, as JSON, in the command and as metrics."""
+
+import json
+import time
+from datetime import datetime
+
+import httpx
+import pytest
+from click.testing import CliRunner
+
+from examples.serve import news
+from examples.stage import Stage
+from harness.servers import wait_for
+from recloser import CircuitBreaker, Registry, cli
+from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, samples, succeed
+
+
+def age(status):
+    """Of its trouble. A moment is given to the second."""
+    return pytest.approx(
+        time.time() - datetime.fromisoformat(status["trouble_since"]).timestamp(), abs=2
+    )
+
+
+def read(site, **headers):
+    return httpx.get(f"{site.url}/_breakers", headers=headers).json()
+
+
+def printed(site):
+    return " ".join(CliRunner().invoke(cli.main, ["status", site.url]).output.split())
+
+
+def scrape(site):
+    return samples(httpx.get(f"{site.url}/_breakers?format=prometheus").text)
+
+
+def test_status_in_code_is_the_routes_entry_with_the_tokens_fields(registry, site):
+    fail(search := registry.register("search", failure_threshold=1), text="for the operator")
+    fail((hooks := registry.family("hooks", failure_threshold=1))["customer"])
+    served = read(site, Authorization=f"Bearer {TOKEN}")["breakers"]
+
+    def timeless(status):
+        text = json.dumps(status)
+        return json.loads(text, object_hook=lambda it: it | {"since": 0, "trouble_since": 0})
+
+    assert timeless(search.status()) == timeless(served["search"])
+    assert timeless(hooks.status()) == timeless(served["hooks"])
+    assert "for the operator" in search.status()["last_error_text"]
+    assert list(hooks.status()["family"]["members"]) == ["customer"]
+    assert [hooks[key].status()["state"] for key in ("customer", "other")] == ["open", "closed"]
+
+
+def test_a_breaker_with_no_registry_has_a_status():
+    succeed(breaker := CircuitBreaker("alone"), 2)
+    status = breaker.status()
+    assert (status["calls"]["success"], status["trouble"], status["trouble_since"]) == (
+        2,
+        None,
+        None,
+    )
+
+
+def test_an_outage_keeps_its_start_through_all_its_probes(registry, site, clock):
+    search = registry.register("search", failure_threshold=1, open_timeout=10, success_threshold=1)
+    fail(search)
+    for _ in range(50):
+        clock.advance(10)
+        fail(search)
+    assert (search.status()["trouble"], age(search.status())) == ("rejecting", 500)
+    changes = httpx.get(f"{site.url}/_breakers/search?detail").json()["changes"]
+    assert [change["probes"] for change in changes] == [0, 50]
+    clock.advance(10)
+    succeed(search)
+    status = search.status()  # its recent calls are nearly all failures, but those are over
+    assert (status["trouble"], status["trouble_since"]) == (None, None)
+
+
+def test_half_open_is_rejecting_only_while_callers_are_refused(registry, clock):
+    fail(search := registry.register("search", failure_threshold=1, open_timeout=5), 2)
+    clock.advance(5)
+    assert search.status()["trouble"] == "rejecting"
+    clock.advance(60)
+    assert (search.status()["trouble"], age(search.status())) == ("untried", 65)
+
+
+def test_a_hang_shows_its_calls_and_their_age(registry, site, clock):
+    with hang(search := registry.register("search"), 3):
+        clock.advance(1)
+        assert search.status()["trouble"] is None
+        clock.advance(41)
+        status = read(site)["breakers"]["search"]
+        assert (status["in_flight"], status["oldest_call"]) == (3, 42)
+        assert (status["trouble"], age(status)) == ("hanging", 42)
+        assert "1 of 1 in trouble" in (text := printed(site))
+        assert "3 in flight, the oldest for 42 s" in text
+        found = scrape(site)
+        assert found["recloser_in_flight", "search"] == 3
+        assert found["recloser_oldest_call_seconds", "search"] == 42
+    assert (search.status()["in_flight"], search.status()["oldest_call"]) == (0, None)
+
+
+def test_a_call_within_its_timeout_is_no_hang(registry, clock):
+    with hang(report := registry.register("report", slow_call=60)):
+        clock.advance(42)
+        assert report.status()["trouble"] is None
+
+
+def test_a_limit_that_binds_is_degraded_until_it_ends(registry, site, clock):
+    with hang(search := registry.register("search", max_concurrency=2), 2):
+        assert (read(site)["status"], search.status()["limit"]) == ("ok", None)
+        fail(search)
+        clock.advance(4)
+        assert (read(site)["status"], search.status()["limit"]) == ("degraded", 2)
+        assert (search.status()["trouble"], age(search.status())) == ("limiting", 4)
+        assert "limited to 2 at a time: that is its max_concurrency" in printed(site)
+        assert scrape(site)["recloser_limit", "search"] == 2
+    clock.advance(60)
+    assert read(site)["status"] == "ok"
+    assert ("recloser_limit", "search") not in scrape(site)
+
+
+def test_a_ramp_is_degraded_until_it_ends(registry, site, clock):
+    relapse(search := registry.register("search"), clock)
+    assert (read(site)["status"], search.status()["trouble"]) == ("degraded", "ramping")
+    assert "letting 10% of calls through, and all in 8 s" in printed(site)
+    clock.advance(8)
+    assert (read(site)["status"], search.status()["trouble"]) == ("ok", None)
+
+
+def test_a_brownout_keeps_its_start_for_longer_than_the_timeline(registry, site, clock):
+    search = registry.register("search", failure_threshold=5)
+    for _ in range(60):
+        brown_out(search, 1)
+        clock.advance(10)
+    assert (search.status()["trouble"], age(search.status())) == ("failing", 600)
+    assert "search: 67% of recent calls failed; last error OSError; since" in printed(site)
+    clock.advance(100)
+    assert search.status()["trouble"] is None
+    brown_out(search)
+    assert age(search.status()) == 0
+
+
+@pytest.fixture
+def workers():
+    made = []
+    yield lambda store, **options: made.append(Registry(store, **options)) or made[-1]
+    for registry in made:
+        registry.close()
+
+
+@pytest.mark.slow
+def test_a_family_has_the_same_figures_whichever_worker_answers(workers, tmp_path):
+    store = f"sqlite:///{tmp_path}/store.db"
+    busy, quiet = (workers(store).family("hooks", failure_threshold=1) for _ in range(2))
+    quiet.status()
+    for number in range(79):
+        (fail if number < 25 else succeed)(busy[number])
+
+    def figures(family):
+        return tuple(map(family.status()["family"].get, ("tripped", "keys")))
+
+    wait_for(lambda: figures(busy) == figures(quiet) == (25, 79))
+    assert len(quiet) == 25
+
+
+@pytest.mark.parametrize("name", ["..", ".", "a/../b", "../admin"])
+def test_a_name_whose_url_would_lead_elsewhere_is_refused(registry, name):
+    for make in (registry.register, registry.family):
+        with pytest.raises(ValueError, match="part of a URL's path"):
+            make(name)
+    assert registry.register(name.replace(".", "x.")).name in registry
+
+
+def test_serve_carries_on_after_a_failed_poll(site, registry):
+    with httpx.Client() as client:
+        running = Stage(site, site, client)
+        assert news(running) == []  # a 404
+        registry.register("recommendations").force_open()
+        assert news(running) == ["The breaker is OPEN: forced open"]
+
+
+# Last, since a page brings an event loop to the tests' thread for the rest of the module.
+@pytest.mark.slow
+def test_one_sick_host_is_told_of_by_the_others(workers, redis_server, publish, page):
+    hosts = [workers(redis_server.url, host=f"web-{number}") for number in range(12)]
+    breakers = [host.register("search", failure_threshold=1, open_timeout=600) for host in hosts]
+    for breaker in breakers:
+        succeed(breaker)
+    fail(breakers[0])
+    for host in hosts[:2]:
+        site = publish(host)
+        wait_for(lambda site=site: "open on 1 of 12 hosts" in printed(site))
+        page.goto(f"{site.url}/_breakers")
+        wait_for(lambda: page.title() == "search is open on 1 of 12 hosts · Recloser")
+    assert read(site)["status"] == "ok"
+    found = wait_for(lambda: ("recloser_hosts", "search", "open") in (it := scrape(site)) and it)
+    assert found["recloser_state", "search", "closed"] == 1
+    assert [found["recloser_hosts", "search", state] for state in ("open", "closed")] == [1, 11]
