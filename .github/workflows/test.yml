@@ -27,5 +27,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update && sudo apt-get install --yes redis-server postgresql
+      - run: sudo apt-get update && sudo apt-get install --yes redis-server postgresql nginx-light
       - run: make ${{ matrix.target }} PYTHON=python

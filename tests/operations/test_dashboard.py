@@ -7,7 +7,8 @@ from werkzeug.exceptions import BadGateway, NotFound
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from recloser import Retry
-from tests.operations.scenes import TOKEN, fail, succeed
+from recloser.testing import renew
+from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, succeed
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +66,7 @@ def test_an_open_breaker_shows_its_whole_story(page, registry, site, clock):
         clock.advance(0.25)
     fail(search, 5)
     visit(page, site)
-    expect(page.locator("h1")).to_have_text("1 of 1 breaker needs attention")
+    expect(page.locator("h1")).to_have_text("search is rejecting calls")
     expect(page.locator("#coverage")).to_have_text("Covers this process only.")
     expect(page.locator(".state")).to_have_text("Open")
     expect(page.locator(".note")).to_have_text(re.compile(r"Next probe in 1 min \d+ s · 2 fail"))
@@ -125,7 +126,7 @@ def test_a_familys_keys_show_only_while_unlocked(page, registry, site):
     succeed(hooks["fine.example"])
     fail(hooks["broken.example"])
     visit(page, site)
-    expect(page.locator(".note")).to_have_text("1 of 2 keys tripped")
+    expect(page.locator(".note")).to_have_text("1 key tripped")
     assert "broken.example" not in page.content()
     unlock(page)
     expect(page.locator(".members dt")).to_have_text(["broken.example"])
@@ -289,7 +290,7 @@ def test_a_family_with_tripped_keys_does_not_show_as_closed(page, registry, site
     green = state.evaluate("badge => getComputedStyle(badge).color")
     fail(hooks["broken.example"])
     refresh(page)
-    expect(state).to_have_text("1 of 2 tripped")
+    expect(state).to_have_text("1 tripped")
     expect(state).not_to_have_css("color", green)
     assert state.bounding_box()["width"] <= 104  # its column
     hooks.force_open()
@@ -304,3 +305,143 @@ def test_opening_a_shadow_breaker_warns_before_and_after(page, registry, site):
     give_order(page, "Force open")
     expect(page.locator("#order-effect")).to_have_text(re.compile("^Nothing will be rejected"))
     expect(page.locator("#result.bad")).to_contain_text("Nothing is rejected")
+
+
+def test_an_outage_shows_its_start_and_folds_its_probes(page, registry, site, clock):
+    fail(search := registry.register("search", failure_threshold=1, open_timeout=10))
+    for _ in range(30):
+        clock.advance(10)
+        fail(search)
+    visit(page, site)
+    expect(page.locator(".changes dd")).to_have_text(["Open: 30 probes failed", "Open: 1 failure"])
+    began = page.locator(".changes dt").last.text_content()
+    expect(page.locator(".story")).to_have_text(
+        f"Since {began} · OSError · Callers get a fallback or a 503 at once"
+    )
+    expect(page.locator(".axis span")).to_have_text(
+        [f"\N{MINUS SIGN}{minutes} min" for minutes in (3, 2, 1)] + ["now"]
+    )
+
+
+def test_a_hang_a_limit_and_a_ramp_are_trouble(page, registry, site, clock):
+    mail, search = registry.register("mail"), registry.register("search", max_concurrency=1)
+    with hang(mail, 3), hang(search):
+        clock.advance(40)
+        visit(page, site)
+        expect(page).to_have_title(re.compile("^mail has calls that hang"))
+        expect(row(page, "mail")).to_contain_text("3 calls in flight, the oldest for 4")
+        relapse(registry.register("stock"), clock)
+        fail(search)
+        refresh(page)
+        expect(page.locator(".state")).to_have_text(["Limiting", "Ramping", "Hanging"])
+        expect(page.locator("h1")).to_have_text(
+            "search is limiting calls; stock is coming back gradually; 1 more in trouble"
+        )
+        expect(row(page, "search")).to_contain_text("Limited to 1 call at a time: that is its max")
+        expect(row(page, "stock")).to_contain_text("10% of calls go through, and all in")
+
+
+def test_the_headline_and_the_tab_tell_of_failures_behind_closed_circuits(page, registry, site):
+    brown_out(registry.register("search", failure_threshold=5))
+    (mail := registry.register("mail")).force_closed()
+    fail(mail, 10)
+    visit(page, site)
+    wrong = "mail is failing 100% of calls while forced closed; search is failing 66.7% of calls"
+    expect(page.locator("h1")).to_have_text(wrong)
+    expect(page).to_have_title(f"{wrong} · Recloser")
+
+
+def test_one_that_is_rejecting_sorts_before_an_idle_or_a_shadow_one(page, registry, site, clock):
+    fail(registry.register("b-idle", failure_threshold=1, open_timeout=1, critical=True))
+    clock.advance(60)
+    fail(registry.register("a-shadow", failure_threshold=1, shadow=True, critical=True), 2)
+    fail(registry.register("c-rejecting", failure_threshold=1), 2)
+    visit(page, site)
+    expect(page.locator(".name")).to_have_text(["c-rejecting", "b-idle", "a-shadow"])
+
+
+@pytest.mark.parametrize("ending", ["time", "reset", "restart"])
+def test_the_banner_is_dated_and_goes_with_its_override(page, registry, site, clock, ending):
+    search = registry.register("search")
+    visit(page, site)
+    unlock(page)
+    give_order(page, "Force open", Duration="1m")
+    expect(page.locator(".state")).to_have_text("Open")
+    expect(page.locator("#result")).to_be_visible()
+    expect(page.locator("#result")).to_contain_text(re.compile(r"was forced open at \d\d:\d\d"))
+    endings = {"time": lambda: clock.advance(60), "reset": search.reset}
+    endings.get(ending, lambda: renew(registry))()
+    refresh(page)
+    expect(page.locator("#result")).to_be_hidden()
+
+
+def test_lock_takes_effect_while_contact_is_lost(page, registry, publish):
+    registry.register("supplier")
+    visit(page, site := publish(registry, private=True))
+    enter_token(page)
+    give_order(page, "Force open")
+    expect(page.locator(".state")).to_have_text("Open")
+    site.app = BadGateway()
+    refresh(page)
+    expect(page.locator("#lost")).to_be_visible()
+    page.get_by_role("button", name="Lock", exact=True).click()
+    assert "supplier" not in page.content()
+
+
+def test_every_tripped_key_is_listed_and_the_filter_finds_one(page, registry, site):
+    hooks = registry.family("hooks", failure_threshold=1)
+    registry.register("mail").force_open()
+    for number in range(60):
+        fail(hooks[f"customer-{number}"])
+    visit(page, site)
+    unlock(page)
+    expect(page.locator(".members dt")).to_have_count(60)
+    page.get_by_label("Filter by name").fill("Customer-57")
+    expect(page.locator(".members dt:visible")).to_have_text(["customer-57"])
+    expect(page.locator(".name:visible")).to_have_text(["hooks"])
+
+
+def test_the_dialog_and_the_answer_warn_of_the_health_check_and_a_restart(page, registry, site):
+    registry.register("payments", critical=True)
+    visit(page, site)
+    unlock(page)
+    give_order(page, "Force open")
+    for place in ("#order-effect", "#result"):
+        expect(page.locator(place)).to_contain_text(re.compile("503.*health check.*A restart"))
+
+
+def test_a_slow_answer_leaves_the_next_dialog_alone(page, registry, site):
+    registry.register("search")
+    visit(page, site)
+    unlock(page)
+    held = []
+    page.route("**/_breakers/search", lambda request: held.append(request))
+    with page.expect_request("**/_breakers/search"):
+        give_order(page, "Force open")
+    page.get_by_role("button", name="Cancel").click()
+    page.get_by_role("button", name="Force closed").click()
+    page.get_by_label("Reason").fill("second thoughts")
+    held[0].continue_()
+    expect(page.locator("#result")).to_contain_text("search was forced open")
+    expect(page.get_by_role("dialog").get_by_role("button", name="Force closed")).to_be_enabled()
+    expect(page.get_by_label("Reason")).to_have_value("second thoughts")
+
+
+def test_on_a_phone_the_hint_is_whole_and_the_banner_hides_no_focus(page, registry, site):
+    for number in range(12):
+        registry.register(f"service-{number}")
+    page.set_viewport_size({"width": 320, "height": 640})
+    visit(page, site)
+    unlock(page)
+    page.locator("summary").first.click()
+    page.get_by_role("button", name="Force open").click()
+    hint = page.get_by_text("Left empty, it holds until reset")
+    expect(hint).to_be_in_viewport(ratio=1)
+    assert hint.evaluate("hint => hint.scrollWidth <= hint.clientWidth")
+    page.keyboard.press("Enter")
+    expect(page.locator("#result")).to_be_visible()
+    page.locator("summary").last.focus()
+    for _ in range(10):
+        page.keyboard.press("Shift+Tab")
+        banner = page.locator("#result").bounding_box()
+        assert page.locator(":focus").bounding_box()["y"] >= banner["y"] + banner["height"]

@@ -12,11 +12,13 @@ let token = "";
 let heard = null; // the last document, with when it came
 let asked = 0; // the number of the latest poll; the answer to an earlier one is stale
 let nextPoll;
+let announced = null; // the order that the banner tells of, for as long as that is still so
 
 async function ask(url, body) {
   const headers = { Accept: "application/json" };
   // The server compares UTF-8, and a header is sent a byte to a character.
-  if (token) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
+  // Authorization is left to the browser, which may need it for a proxy's login.
+  if (token) headers["X-Recloser-Token"] = String.fromCharCode(...new TextEncoder().encode(token));
   if (body) headers["Content-Type"] = "application/json";
   const response = await fetch(url, {
     method: body ? "POST" : "GET",
@@ -25,20 +27,22 @@ async function ask(url, body) {
     redirect: "error",
     signal: AbortSignal.timeout(PATIENCE),
   });
-  return { status: response.status, answer: (await response.json().catch(() => null)) ?? {} };
+  const answer = (await response.json().catch(() => null)) ?? {};
+  const isRefused = [401, 403].includes(response.status) && "detail" in answer; // and not by a proxy
+  return { status: response.status, answer, isRefused, age: Number(response.headers.get("Age")) };
 }
 
 async function poll() {
   clearTimeout(nextPoll);
   const number = ++asked;
   const began = performance.now();
-  const { status, answer } = await ask(`${ROUTE}?format=json&detail`).catch(() => ({ answer: {} }));
+  const { status, answer, isRefused, age } = await ask(`${ROUTE}?format=json&detail`).catch(() => ({ answer: {} }));
   if (number !== asked) return;
   // A server that is slow to answer is asked less often, and a tab in the background seldom.
   const rest = Math.min(5 * POLL, Math.max(POLL, 3 * (performance.now() - began)));
   nextPoll = setTimeout(poll, document.hidden ? 10 * POLL : rest);
-  if (answer.store && "authorized" in answer) show(answer); // a critical breaker's 503 has it too
-  else if (status === 401) showLocked();
+  if (answer.store && "authorized" in answer) show(answer, age); // a critical breaker's 503 has it too
+  else if (isRefused) showLocked();
   else showLost(status ? `The server answered ${status}` : "The server does not answer");
 }
 
@@ -49,31 +53,40 @@ function showContact(contact, word, title) {
   document.title = `${title} · Recloser`;
 }
 
-function show(status) {
+// An app that is being read too often gives an answer that is `age` seconds old.
+function show(status, age) {
   const isFirst = !heard;
-  heard = { status, at: performance.now(), date: new Date() };
+  heard = { status, at: performance.now() - age * 1000, date: new Date(Date.now() - age * 1000) };
   const breakers = new Map(status.breakers ? Object.entries(status.breakers) : [[status.name, status]]);
-  const summary = headline([...breakers.values()]);
-  showContact("live", "Live", summary);
+  const summary = headline([...breakers]);
+  showContact("live", age > 1 ? `${countdown(age)} old` : "Live", summary);
   setText($("headline"), summary);
   setText($("coverage"), coverage(status));
   $("unshared").hidden = status.store.healthy;
   setText($("unshared"), `The ${status.store.kind} store cannot be used. Each worker decides alone, these figures are from whichever one answered, and an order reaches only one.`);
+  if (announced && breakers.get(announced.name)?.override !== announced.override) $("result").hidden = true;
   showAccess(status);
   showRows(breakers, status.authorized);
   const worst = [...rows.values()].find((row) => row.element === $("breakers").firstChild);
-  if (isFirst && worst && (rows.size === 1 || isTripped(worst.breaker))) worst.element.open = true;
+  if (isFirst && worst && (rows.size === 1 || worst.breaker.trouble)) worst.element.open = true;
+}
+
+function forget(why) {
+  heard = null;
+  showContact("locked", "Locked", why);
+  setText($("headline"), why);
+  setText($("coverage"), "");
+  showResult("", true);
+  showRows(new Map(), false);
+  $("order").close();
+  $("order").firstElementChild.reset();
+  for (const id of ["order-title", "order-error"]) setText($(id), "");
+  document.querySelector("main").hidden = $("lock").hidden = $("unshared").hidden = $("result").hidden = true;
 }
 
 function showLocked() {
-  heard = null;
-  showContact("locked", "Locked", "Private");
-  setText($("headline"), "This status is private");
-  setText($("coverage"), "");
+  forget("This status is private");
   setText($("why-token"), "Enter the app’s token to see its breakers.");
-  showRows(new Map(), false);
-  $("order").close();
-  document.querySelector("main").hidden = $("lock").hidden = $("unshared").hidden = $("result").hidden = true;
   if ($("unlock").hidden) askForToken();
   if (token) refuseToken();
 }
@@ -97,7 +110,6 @@ function showRows(breakers, authorized) {
     if (!rows.has(name)) rows.set(name, new Row(name, askForOrder));
     rows.get(name).show(breaker, authorized);
   }
-  const byName = new Intl.Collator("en", { numeric: true }).compare;
   const sorted = [...rows.values()].sort((a, b) => a.rank - b.rank || byName(a.name, b.name));
   arrange($("breakers"), sorted.map((row) => row.element));
   document.querySelector("main").hidden = false;
@@ -115,20 +127,22 @@ function arrange(list, elements) {
   });
 }
 
-function applyFilter() {
+function applyFilter(typing) {
   const wanted = $("filter").value.trim().toLowerCase();
-  for (const [name, row] of rows) row.element.hidden = !name.toLowerCase().includes(wanted);
+  for (const row of rows.values()) {
+    if (row.filter(wanted) && typing) row.element.open = true;
+  }
   const isEmpty = [...rows.values()].every((row) => row.element.hidden);
   $("tools").hidden = rows.size === 0;
   $("breakers").hidden = isEmpty;
   $("nothing").hidden = !isEmpty;
-  setText($("nothing"), rows.size ? "No breaker’s name has that in it." : "A breaker shows here as soon as the app registers it.");
+  setText($("nothing"), rows.size ? "No breaker’s name has that in it, nor any tripped key that you can see." : "A breaker shows here as soon as the app registers it.");
 }
 
 function tick() {
   if (document.body.dataset.contact !== "live") return;
   for (const row of rows.values()) {
-    if (row.breaker.state === "open" || row.breaker.override) row.tick((performance.now() - heard.at) / 1000);
+    if (row.breaker.trouble || row.breaker.override) row.tick((performance.now() - heard.at) / 1000);
   }
 }
 
@@ -163,8 +177,15 @@ function useToken(given) {
   poll();
 }
 
+// All that the token showed goes first, since the server may not be there to answer.
+function lock() {
+  token = "";
+  forget("Locked");
+  useToken("");
+}
+
 function toggleLock() {
-  if (heard.status.authorized) useToken("");
+  if (heard.status.authorized) lock();
   else if ($("unlock").hidden) askForToken();
   else $("unlock").hidden = true;
 }
@@ -173,13 +194,14 @@ function toggleLock() {
 
 function askForOrder(name, action) {
   const [label, effect] = ORDERS[action];
-  const { shadow, family } = rows.get(name).breaker;
-  const outcome = shadow && action === "open" ? "Nothing will be rejected: the breaker is in shadow mode. It will only show as open." : effect;
+  const { breaker } = rows.get(name);
+  const outcome = breaker.shadow && action === "open" ? "Nothing will be rejected: the breaker is in shadow mode. It will only show as open." : effect;
   $("order").firstElementChild.reset();
   setText($("order-title"), `${label}: ${name}`);
-  setText($("order-effect"), family ? `${outcome} It holds for every key.` : outcome);
+  setText($("order-effect"), [outcome, ...warnings(breaker, action, heard.status)].join(" "));
   setText($("order-error"), "");
   setText($("confirm"), label);
+  $("confirm").disabled = false;
   $("term").hidden = action === "reset";
   $("order").onsubmit = (event) => {
     event.preventDefault();
@@ -190,24 +212,31 @@ function askForOrder(name, action) {
 
 async function sendOrder(name, order) {
   const url = heard.status.breakers ? `${ROUTE}/${encodeURIComponent(name)}` : ROUTE;
+  const submit = $("order").onsubmit;
   $("confirm").disabled = true;
-  const { status, answer } = await ask(url, order).catch(() => ({ answer: {} }));
-  $("confirm").disabled = false;
+  const { status, answer, isRefused } = await ask(url, order).catch(() => ({ answer: {} }));
+  if (!token) return; // locked meanwhile
+  const isItsDialog = $("order").open && $("order").onsubmit === submit; // by now it may be another's
+  if (isItsDialog) $("confirm").disabled = false;
   if ("shared" in answer) {
-    $("order").close();
-    const done = answer.override ? `is forced ${answer.override}` : "is reset";
+    if (isItsDialog) $("order").close();
+    const done = answer.override ? `was forced ${answer.override}` : "was reset";
     const isIdle = answer.shadow && answer.override === "open";
-    showResult(`${name} ${done}. ${answer.detail}`, !isIdle && (answer.shared || answer.store.kind === "memory"));
+    const isEverywhere = answer.shared || answer.store.kind === "memory";
+    showResult(`${name} ${done} at ${moment(Date.now())}. ${answer.detail}`, !isIdle && isEverywhere);
+    // If it reached only one worker, the others' answers say nothing of whether it still holds.
+    if (isEverywhere) announced = { name, override: answer.override };
   } else {
     const doubt = `${status ? `The server answered ${status}` : "No answer"}. The order may have been carried out: check the breaker.`;
-    const problem = status === 401 ? "The server refused the token." : capital(String(answer.detail ?? doubt));
-    if ($("order").open) setText($("order-error"), problem);
-    else showResult(problem, false);
+    const problem = isRefused ? "The server refused the token." : capital(String(answer.detail ?? doubt));
+    if (isItsDialog) setText($("order-error"), problem);
+    else showResult(`${name}: ${problem}`, false);
   }
   poll();
 }
 
 function showResult(text, isGood) {
+  announced = null;
   setText($("result").firstChild, text);
   $("result").classList.toggle("bad", !isGood);
   $("result").hidden = false;
@@ -223,5 +252,9 @@ $("unlock").addEventListener("submit", (event) => {
   useToken($("token").value.trim());
 });
 document.addEventListener("visibilitychange", () => document.hidden || poll());
+// The notices stay at the top of the window, and what has the focus must not be scrolled under them.
+new ResizeObserver(() => {
+  document.documentElement.style.scrollPaddingTop = `${$("notices").offsetHeight + 8}px`;
+}).observe($("notices"));
 setInterval(tick, TICK);
 poll();

@@ -20,8 +20,9 @@ function setAttribute(element, name, value) {
 // Gives an element one child for each text, with the tags taken in turn.
 function setChildren(element, tagNames, texts) {
   while (element.children.length > texts.length) element.lastChild.remove();
+  const children = [...element.children];
   texts.forEach((text, index) => {
-    const child = element.children[index] ?? element.appendChild(document.createElement(tagNames[index % tagNames.length]));
+    const child = children[index] ?? element.appendChild(document.createElement(tagNames[index % tagNames.length]));
     setText(child, text);
   });
 }
@@ -46,21 +47,33 @@ class Row {
     this.rank = rank(breaker);
     const [state, label] = badge(breaker);
     setAttribute(this.element, "data-state", state);
-    setAttribute(this.element, "data-trouble", isTripped(breaker) || breaker.override !== null);
+    setAttribute(this.element, "data-trouble", Boolean(breaker.trouble || breaker.override));
     setAttribute(this.element, "data-failing", isFailing(breaker));
     setText(this.part("state"), label);
+    setText(this.part("story"), story(breaker));
+    setText(this.part("running"), whole(breaker.in_flight));
     setText(this.part("rate"), percent(breaker.failure_rate));
     setText(this.part("p50"), span(breaker.latency.p50));
     setText(this.part("p99"), span(breaker.latency.p99));
     setText(this.part("last-error"), [breaker.last_error, breaker.last_error_text].filter(Boolean).join(": "));
     setChildren(this.part("tags"), ["span"], tags(breaker));
-    for (const [name, rows] of Object.entries({ changes, calls, settings, members })) {
+    for (const [name, rows] of Object.entries({ changes, calls, settings })) {
       setChildren(this.part(name), ["dt", "dd"], rows(breaker).flat());
     }
-    for (const name of ["last-error", "members"]) this.part(name).parentNode.hidden = !this.part(name).textContent;
+    this.part("last-error").parentNode.hidden = !this.part("last-error").textContent;
     this.part("controls").hidden = !authorized;
     this.plot(breaker.timeline);
     this.tick(0);
+  }
+
+  // A family that is found by a key shows only the keys that match. Says whether it was found so.
+  filter(wanted) {
+    const isNamed = this.name.toLowerCase().includes(wanted);
+    const keys = isNamed || this.breaker.family?.members ? members(this.breaker, isNamed ? "" : wanted) : [];
+    setChildren(this.part("members"), ["dt", "dd"], keys.flat());
+    this.part("members").parentNode.hidden = keys.length === 0;
+    this.element.hidden = !isNamed && keys.length === 0;
+    return !isNamed && keys.length > 0;
   }
 
   tick(elapsed) {
@@ -86,5 +99,7 @@ class Row {
     });
     setAttribute(this.part("plot svg"), "aria-label", `Recent calls: ${sums.join(", ")}`);
     setText(this.part("peak"), peak ? `peak ${short(peak / timeline.step)}/s` : "no recent calls");
+    const minutes = (totals.length * timeline.step) / 60;
+    setChildren(this.part("axis"), ["span"], [1, 2 / 3, 1 / 3, 0].map((ago) => (ago ? `−${short(minutes * ago)} min` : "now")));
   }
 }

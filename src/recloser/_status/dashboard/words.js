@@ -3,13 +3,26 @@
 
 const STATES = { closed: "Closed", open: "Open", half_open: "Half-open" };
 const FAILING = 0.05; // the share of recent calls from which a closed breaker deserves a look
-const MEMBERS_SHOWN = 20;
+// The server's kinds of trouble, worst first: the badge if the circuit is closed, and the headline.
+const TROUBLES = {
+  rejecting: [null, "is rejecting calls"],
+  limiting: ["Limiting", "is limiting calls"],
+  forced_open: [null, "is forced open"],
+  ramping: ["Ramping", "is coming back gradually"],
+  keys: [null, "has tripped keys"],
+  hanging: ["Hanging", "has calls that hang"],
+  other_hosts: ["Closed here", "is open on other hosts"],
+  failing: ["Failing", "is failing"],
+  untried: [null, "is waiting for a call to probe with"],
+  shadow: ["Shadow", "would be rejecting calls"],
+};
 const DURATIONS = ["window", "open_timeout", "call_timeout", "slow_call"];
 
 const whole = new Intl.NumberFormat("en").format;
 const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 }).format;
 const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
 const dayOfYear = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short" }).format;
+const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
@@ -34,36 +47,45 @@ function moment(when) {
   return isToday ? timeOfDay(date) : `${dayOfYear(date)} ${timeOfDay(date)}`;
 }
 
-const isTripped = (breaker) => breaker.state !== "closed" || breaker.family?.tripped > 0;
 const isFailing = (breaker) => breaker.failure_rate >= FAILING;
 
-// A family is itself closed whatever its keys do, so it shows theirs.
-function badge({ state, family }) {
-  if (state !== "closed" || !family?.tripped) return [state, STATES[state]];
-  return ["tripped", `${whole(family.tripped)} of ${whole(family.keys)} tripped`];
+// A circuit can be closed and in trouble, and then the badge names the trouble.
+function badge({ state, trouble, family }) {
+  if (state !== "closed" || !trouble) return [state, STATES[state]];
+  return ["troubled", trouble === "keys" ? `${whole(family.tripped)} tripped` : TROUBLES[trouble][0]];
 }
 
-// Open and half-open rank the same, or a row would jump with every probe. What an operator has
-// forced open is already known, so it comes after what opened by itself.
+// Lowest first: by the kind of trouble, and within a kind by what else deserves a look.
 function rank(breaker) {
-  const rejects = breaker.state !== "closed" && !breaker.shadow;
-  const troubles = [
-    rejects && breaker.settings.critical,
-    rejects && !breaker.override,
-    rejects,
-    isTripped(breaker),
-    breaker.override,
-    isFailing(breaker),
-  ];
-  return [...troubles, true].findIndex(Boolean);
+  const kinds = [...Object.keys(TROUBLES), null];
+  const isDown = breaker.settings.critical && ["rejecting", "forced_open"].includes(breaker.trouble);
+  const marks = [breaker.override, isFailing(breaker), true];
+  return isDown ? -1 : kinds.indexOf(breaker.trouble) * marks.length + marks.findIndex(Boolean);
 }
 
-function headline(breakers) {
-  const all = counted(breakers.length, "breaker");
-  const tripped = breakers.filter(isTripped).length;
-  if (tripped) return `${whole(tripped)} of ${all} ${tripped === 1 ? "needs" : "need"} attention`;
-  if (breakers.length === 0) return "No breakers yet";
-  return breakers.length === 1 ? "The breaker is closed" : `All ${all} are closed`;
+// Half-open counts as open, or the figure would flicker with every probe.
+function spread({ hosts }) {
+  const all = hosts ? hosts.closed + hosts.open + hosts.half_open : 0;
+  return all > 1 && hosts.closed < all ? `open on ${whole(all - hosts.closed)} of ${whole(all)} hosts` : "";
+}
+
+function wrong(breaker) {
+  const { trouble, override, failure_rate } = breaker;
+  if (spread(breaker) && ["rejecting", "other_hosts"].includes(trouble)) return `is ${spread(breaker)}`;
+  const share = trouble === "failing" ? ` ${percent(failure_rate)} of calls` : "";
+  return `${TROUBLES[trouble][1]}${share}${override === "closed" ? " while forced closed" : ""}`;
+}
+
+// Takes each breaker with its name.
+function headline(named) {
+  const troubled = named.filter(([, breaker]) => breaker.trouble).sort(([, a], [, b]) => rank(a) - rank(b));
+  const told = troubled.slice(0, 2).map(([name, breaker]) => `${name} ${wrong(breaker)}`);
+  if (troubled.length > 2) told.push(`${whole(troubled.length - 2)} more in trouble`);
+  if (told.length) return told.join("; ");
+  if (named.length === 0) return "No breakers yet";
+  const forced = named.filter(([, breaker]) => breaker.override).length;
+  const closed = named.length === 1 ? "The breaker is closed" : `All ${whole(named.length)} breakers are closed`;
+  return forced ? `${closed}, ${whole(forced)} by force` : closed;
 }
 
 function coverage({ status, scope, workers, store }) {
@@ -84,18 +106,61 @@ function doing(breaker, elapsed) {
     const term = left === null ? "until reset" : `for another ${countdown(left - elapsed)}`;
     return [`Forced ${breaker.override} ${term}`, breaker.reason];
   }
+  if (breaker.ramp) return [`${percent(breaker.ramp.share)} of calls go through, and all in ${countdown(breaker.ramp.ends_in - elapsed)}`];
   if (breaker.state === "closed") return [];
   const left = (breaker.retry_after ?? 0) - elapsed;
   return [left > 0 ? `Next probe in ${countdown(left)}` : "The next call is a probe", breaker.cause];
 }
 
+function limited({ limit, limit_cause }) {
+  if (limit === null) return "";
+  return `${limit ? `Limited to ${counted(limit, "call")} at a time` : "Only trial calls go"}: ${limit_cause}`;
+}
+
 function note(breaker, elapsed) {
-  const { family, shadow } = breaker;
+  const { family, shadow, trouble, in_flight, oldest_call } = breaker;
   return [
     ...doing(breaker, elapsed),
-    family && `${whole(family.tripped)} of ${counted(family.keys, "key")} tripped`,
+    limited(breaker),
+    oldest_call >= 1 && `${counted(in_flight, "call")} in flight, the oldest for ${countdown(oldest_call + elapsed)}`,
+    capital(spread(breaker)),
+    family && `${counted(family.tripped, "key")} tripped`,
     shadow && `Would have rejected ${counted(breaker.would_reject, "call")}`,
+    trouble === "failing" && !breaker.override && "Not enough to open it",
   ].filter(Boolean).join(" · ");
+}
+
+function visitorsGet(breaker) {
+  const refused = "get a fallback or a 503";
+  return {
+    rejecting: `Callers ${refused} at once`,
+    forced_open: `Callers ${refused} at once`,
+    limiting: `Callers past the limit ${refused}`,
+    ramping: `The other callers ${refused}`,
+    keys: `Callers with those keys ${refused}`,
+    hanging: breaker.settings.call_timeout ? "Callers wait" : "Callers wait, with no call_timeout",
+    other_hosts: `Callers on those hosts ${refused}`,
+    failing: "Callers get the errors, or a fallback",
+    untried: "No caller has been refused lately",
+    shadow: "No caller is refused",
+  }[breaker.trouble];
+}
+
+// Since when, with which error, and what that means for callers.
+function story(breaker) {
+  const { trouble, trouble_since, last_error, failure_rate, state } = breaker;
+  if (!trouble) return "";
+  const isCurrent = failure_rate > 0 || (state !== "closed" && trouble !== "forced_open") || trouble === "keys";
+  return [trouble_since && `Since ${moment(trouble_since)}`, isCurrent && last_error, visitorsGet(breaker)].filter(Boolean).join(" · ");
+}
+
+// What an operator should know before giving an order.
+function warnings({ shadow, family, settings }, action, { orders_outlive_restart }) {
+  return [
+    family && "It holds for every key.",
+    action === "open" && settings.critical && !shadow && "It is critical: the status route will answer 503, and a health check on it will fail.",
+    action !== "reset" && !orders_outlive_restart && "A restart of the server ends it.",
+  ].filter(Boolean);
 }
 
 function tags({ override, family, shadow, settings }) {
@@ -104,7 +169,7 @@ function tags({ override, family, shadow, settings }) {
 }
 
 function changes(breaker) {
-  const rows = breaker.changes.map(({ at, state, cause }) => [moment(at), `${STATES[state]}: ${cause}`]);
+  const rows = breaker.changes.map(({ at, state, cause, probes }) => [moment(at), `${STATES[state]}: ${probes > 1 ? `${whole(probes)} probes failed` : cause}`]);
   return rows.length ? rows.reverse() : [[moment(breaker.since), "Closed from the start"]];
 }
 
@@ -128,10 +193,12 @@ function settings({ settings: given, threshold }) {
     });
 }
 
-function members({ family }) {
+// The keys in trouble that have this text in them.
+function members({ family }, wanted) {
   if (!family) return [];
   if (!family.members) return family.tripped ? [[counted(family.tripped, "key"), "Their names show with the token"]] : [];
-  const all = Object.entries(family.members).sort(([a], [b]) => a.localeCompare(b));
-  const rows = all.slice(0, MEMBERS_SHOWN).map(([key, each]) => [key, [STATES[each.state], ...doing(each, 0)].filter(Boolean).join(" · ")]);
-  return all.length > MEMBERS_SHOWN ? [...rows, ["…", `and ${whole(all.length - MEMBERS_SHOWN)} more`]] : rows;
+  return Object.entries(family.members)
+    .filter(([key]) => key.toLowerCase().includes(wanted))
+    .sort(([a], [b]) => byName(a, b))
+    .map(([key, each]) => [key, [STATES[each.state], ...doing(each, 0), each.trouble_since && `since ${moment(each.trouble_since)}`].filter(Boolean).join(" · ")]);
 }
