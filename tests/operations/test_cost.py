@@ -1,7 +1,9 @@
 """Reading the status takes a bounded share of the app's time, and stays true."""
 
 import asyncio
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
@@ -97,6 +99,25 @@ def test_two_hundred_readers_at_once_read_no_key_and_the_family_a_few_times(regi
     answers = asyncio.run(read_together())
     assert {each.json()["breakers"]["hooks"]["family"]["tripped"] for each in answers} == {1000}
     assert (reads["keys"], reads["hooks"] <= 7) == (0, True)
+
+
+def test_a_long_read_takes_neither_the_event_loop_nor_its_threads(registry, wall, monkeypatch):
+    registry.register("search")
+    threads, read = [], snapshot._read
+    monkeypatch.setattr(
+        snapshot, "_read", lambda *given: threads.append(threading.get_ident()) or read(*given)
+    )
+
+    async def read_twice():
+        asyncio.get_running_loop().set_default_executor(spent := ThreadPoolExecutor())
+        spent.shutdown()
+        transport = httpx.ASGITransport(asgi.CircuitBreakerMiddleware(None, registry))
+        async with httpx.AsyncClient(transport=transport, base_url="http://app") as client:
+            for _ in range(2):
+                await client.get("/_breakers")
+
+    asyncio.run(read_twice())
+    assert (len(threads), threading.get_ident() in threads) == (2, False)
 
 
 def test_a_crowd_hides_no_order_and_costs_an_operator_nothing(registry, wall):

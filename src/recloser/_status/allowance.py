@@ -3,12 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
 
 from .._http.replies import Reply
+from .job import Job
 
 SHARE = 0.1
 MOST_SAVED = 0.2  # seconds of work that may be done in one go
+LONG = 0.01  # seconds of work that an event loop should not do
 
 
 class Kept(NamedTuple):
@@ -31,7 +34,7 @@ class Allowance:
         work: Callable[[], float] = time.thread_time,
     ) -> None:
         self._orders, self._clock, self._work = orders, clock, work
-        self._lock = threading.RLock()
+        self._lock, self._turn = threading.RLock(), threading.Lock()
         self._paid_at = clock() - MOST_SAVED / SHARE
         self._kept: dict[Hashable, tuple[Reply, float, object]] = {}
         self._costs: dict[Hashable, float] = {}
@@ -47,8 +50,12 @@ class Allowance:
             return Kept(kept[0], self._clock() - kept[1])
         return None
 
-    def answer(self, question: Hashable, make: Callable[[], Reply], spent: float) -> Reply | Kept:
+    def job(self, question: Hashable, make: Callable[[], Reply], spent: float) -> Job[Reply | Kept]:
         """`spent` is the work that another thread has done for it."""
+        is_long = self._costs.get(question, LONG) >= LONG  # the first may be, for all that is known
+        return Job(partial(self._answer, question, make, spent), self._turn, is_long=is_long)
+
+    def _answer(self, question: Hashable, make: Callable[[], Reply], spent: float) -> Reply | Kept:
         with self._lock:  # or a crowd would all begin before the first had been charged
             if kept := self.kept(question):
                 return kept

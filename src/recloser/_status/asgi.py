@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from .._core.replication import Wait
 from .._http.asgi.refusals import send_reply
 from .._http.asgi.response_tracker import Receive, Send
 from .route import Request, StatusRoute
@@ -25,11 +24,11 @@ async def serve_status(
     try:
         need = next(conversation)
         while True:
-            if isinstance(need, Wait):
+            if isinstance(need, int):
+                need = conversation.send(await _read(receive, need))
+            else:
                 await need.sleep()
                 need = conversation.send(b"")
-            else:
-                need = conversation.send(await _read(receive, need))
     except StopIteration as stop:
         reply = stop.value
     await send_reply(reply, send)

@@ -3,7 +3,7 @@
 import hmac
 from collections.abc import Generator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
 from .._core import checks
@@ -14,6 +14,7 @@ from .._http.replies import Reply, json_reply, problem, reply, retry_after
 from .._registry.registry import Registry, RegistrySnapshot
 from . import controls, dashboard, document
 from .allowance import Allowance, Kept
+from .job import Job
 
 FORMATS = ("json", "html", "prometheus")
 TOKEN_HEADER = "X-Recloser-Token"  # for where a proxy's own login takes up Authorization
@@ -45,9 +46,9 @@ class Question(NamedTuple):
     openmetrics: bool
 
 
-# An adapter drives this. For a Wait it waits and sends b"". For a number it sends up to that many
-# bytes of the request's body.
-Conversation = Generator[Wait | int, bytes, Reply]
+# An adapter drives this. For a number it sends up to that many bytes of the request's body. For
+# anything else it waits, and sends b"".
+Conversation = Generator[Wait | Job[Any] | int, bytes, Reply]
 
 
 class StatusRoute:
@@ -116,7 +117,8 @@ class StatusRoute:
             if wait := self._registry._sync(question.name):
                 spent = EXCHANGE_COST * (1 if question.name else self._registry._size())
                 yield wait
-            answer = allowance.answer(question, partial(self._reply_to, question), spent)
+            yield (job := allowance.job(question, partial(self._reply_to, question), spent))
+            answer = job.result
         if isinstance(answer, Reply):
             return answer
         if is_scrape and self._registry._coverage().workers > 1:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from .._core.replication import Wait
 from .._http.wsgi.refusals import send_reply
 from .route import Request, StatusRoute
 
@@ -32,11 +31,11 @@ def serve_status(
     try:
         need = next(conversation)
         while True:
-            if isinstance(need, Wait):
+            if isinstance(need, int):
+                need = conversation.send(environ["wsgi.input"].read(need) if can_read else b"")
+            else:
                 need.block()
                 need = conversation.send(b"")
-            else:
-                need = conversation.send(environ["wsgi.input"].read(need) if can_read else b"")
     except StopIteration as stop:
         reply = stop.value
     return send_reply(reply, start_response)
