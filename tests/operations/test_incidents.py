@@ -140,6 +140,17 @@ def test_a_brownout_keeps_its_start_for_longer_than_the_timeline(registry, site,
     assert age(search.status()) == 0
 
 
+def test_a_brownout_that_trips_now_and_then_is_trouble_in_between(registry, clock):
+    search = registry.register("search", failure_threshold=5, open_timeout=1, success_threshold=1)
+    fail(search, 5)
+    clock.advance(1)
+    succeed(search)
+    clock.advance(0.1)
+    assert search.status()["trouble"] is None
+    fail(search)
+    assert (search.state, search.status()["trouble"]) == ("closed", "failing")
+
+
 @pytest.fixture
 def workers():
     made = []

@@ -177,5 +177,6 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
 
 
 def _mended_at(circuit: Circuit) -> float:
-    """Failures from before a circuit closed are those of an outage that is over."""
-    return circuit.since if circuit.changes and not circuit.override else -math.inf
+    """Failures from before a circuit closed are over, unless more have followed."""
+    is_mended = circuit.evidence.last_failure <= circuit.since and not circuit.override
+    return circuit.since if circuit.changes and is_mended else -math.inf
