@@ -160,18 +160,23 @@ def workers():
 
 
 @pytest.mark.slow
-def test_a_family_has_the_same_figures_whichever_worker_answers(workers, tmp_path):
+@pytest.mark.parametrize(("tripped", "keys"), [(25, 79), (90, 100)], ids=["few", "sharing slots"])
+def test_a_family_has_one_figure_whichever_worker_answers(workers, tmp_path, tripped, keys):
     store = f"sqlite:///{tmp_path}/store.db"
-    busy, quiet = (workers(store).family("hooks", failure_threshold=1) for _ in range(2))
+    busy, quiet = (
+        workers(store).family("hooks", max_keys=100, failure_threshold=1) for _ in range(2)
+    )
     quiet.status()
-    for number in range(79):
-        (fail if number < 25 else succeed)(busy[number])
+    for number in range(keys):
+        (fail if number < tripped else succeed)(busy[f"{number * 7919}.example"])
 
     def figures(family):
         return tuple(map(family.status()["family"].get, ("tripped", "keys")))
 
-    wait_for(lambda: figures(busy) == figures(quiet) == (25, 79))
-    assert len(quiet) == 25
+    wait_for(lambda: figures(busy) == figures(quiet) == (tripped, keys))
+    assert len(quiet) <= tripped
+    quiet.reset()
+    assert figures(quiet) == (0, keys)
 
 
 @pytest.mark.parametrize("name", ["..", ".", "a/../b", "../admin"])

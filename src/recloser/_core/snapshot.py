@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Activity(NamedTuple):
         limited_for: For how many milliseconds.
         why: What makes the limit bind.
         keys: For a family, how many keys it holds.
+        tripped: How many of those are open or half-open.
     """
 
     in_flight: int = 0
@@ -31,6 +33,7 @@ class Activity(NamedTuple):
     limited_for: int | None = None
     why: str | None = None
     keys: int | None = None
+    tripped: int | None = None
 
     def plus(self, other: "Activity") -> "Activity":
         """A limit is each worker's own, or the same one for all, so limits do not add up.
@@ -45,10 +48,18 @@ class Activity(NamedTuple):
 IDLE = Activity()
 
 
+def tripped_circuits(members: Iterable[Gate], now: float) -> list[Circuit]:
+    """Those of a family's keys that are open or half-open. It takes no key's lock."""
+    troubled = (gate for gate in members if not gate.circuit.is_running(State.CLOSED))
+    return [gate.circuit for gate in troubled if gate.ruling().shown_at(now) is not State.CLOSED]
+
+
 def activity_of(gate: Gate) -> Activity:
     """With its family's keys, if it has any. It needs no lock."""
     members, now = list(gate.members()), gate.clock()
-    activity = IDLE if gate.members is tuple else Activity(keys=len(members))
+    activity = IDLE
+    if gate.members is not tuple:
+        activity = Activity(keys=len(members), tripped=len(tripped_circuits(members, now)))
     for each in (gate, *members):
         if (binding := each.limit.binding) and not binding.has_ended(now):
             lasted = round((now - binding.since) * 1000)
@@ -79,8 +90,7 @@ class Snapshot:
         failing_since: When a good share of its calls began to fail, if they still do.
         hung_after: The age at which a call with no answer is trouble.
         members: For a family, and if asked for, the snapshots of its keys that are not closed.
-        tripped: For a family, how many of its keys are open or half-open.
-        keys_tripped_at: When the first of those tripped.
+        keys_tripped_at: For a family, when the first of its tripped keys tripped.
         hosts: With a fleet, how many hosts are in each state.
     """
 
@@ -103,7 +113,6 @@ class Snapshot:
     failing_since: float | None
     hung_after: float
     members: tuple["Snapshot", ...] = ()
-    tripped: int | None = None
     keys_tripped_at: float | None = None
     activity: Activity = IDLE
     hosts: dict[State, int] | None = None
@@ -120,6 +129,11 @@ class Snapshot:
     def keys(self) -> int | None:
         """For a family, the most keys that any of this host's workers holds."""
         return self.activity.keys
+
+    @property
+    def tripped(self) -> int | None:
+        """Likewise the most, since a key whose slot in the store is taken trips in one worker."""
+        return self.activity.tripped
 
     @property
     def cause(self) -> str | None:

@@ -10,7 +10,7 @@ from uuid import UUID
 from .._core.breaker import CircuitBreaker, Controls
 from .._core.gate import Gate
 from .._core.rules.circuit import CLOSED, HALF_OPEN
-from .._core.snapshot import Snapshot, read
+from .._core.snapshot import Snapshot, read, tripped_circuits
 from .._core.stats import Stats
 from .._sharing.membership import Membership
 
@@ -160,13 +160,11 @@ class Family(Controls):
         head = read(self._gate, shared)
         now = self._gate.clock()
         troubled = [gate for gate in gates if not gate.circuit.is_running(CLOSED)]
-        # Counting takes no key's lock. Only a reader who may see the keys pays for reading them.
-        tripped = [gate.circuit for gate in troubled if gate.ruling().shown_at(now) is not CLOSED]
+        tripped = tripped_circuits(troubled, now)
         began = [each.since if each.state is CLOSED else each.tripped_at for each in tripped]
         return replace(
             head,
             members=tuple(read(gate, head.stats) for gate in troubled if with_keys),
-            tripped=len(tripped),
             keys_tripped_at=min(began) - now + head.at if began else None,
         )
 

@@ -25,7 +25,7 @@ from .encoding import DamagedRecordError, NewerRecordError
 from .keys import Keys
 from .replica import Replica
 from .stores.location import MEMORY, Location
-from .stores.protocol import Store
+from .stores.protocol import HEARTBEAT, Store
 from .sync_loop import RECORDS_AT_ONCE, SyncLoop
 
 DEFAULT_NAMESPACE = "default"
@@ -250,7 +250,13 @@ class Membership:
         others, name = sync_loop.presence, snapshot.name
         state = CLOSED if snapshot.settings.shadow else snapshot.state  # as in its note
         hosts = others.hosts(name, state) if self.has_fleet else None
-        return replace(snapshot, activity=others.activity(name, snapshot.activity), hosts=hosts)
+        own, activity = snapshot.activity, others.activity(name, snapshot.activity)
+        if snapshot.changes and snapshot.at - snapshot.since < 2 * HEARTBEAT:
+            # Their notes may be from before an order, and tell of what it has ended.
+            activity = own._replace(
+                in_flight=activity.in_flight, oldest=activity.oldest, keys=activity.keys
+            )
+        return replace(snapshot, activity=activity, hosts=hosts)
 
     def is_delivered(self, gate: Gate) -> bool:
         """Whether the gate's record is in use, and the store has every override given to it."""

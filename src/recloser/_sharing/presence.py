@@ -44,7 +44,7 @@ def decode(stored: Iterable[bytes]) -> list[Note]:
 
 
 def _activity(in_flight: int, *others: Any) -> Activity:
-    kinds = (int, int, int, str, int)
+    kinds = (int, int, int, str, int, int)
     known: list[Any] = [x if x is None else kind(x) for kind, x in zip(kinds, others, strict=False)]
     return Activity(int(in_flight), *known)
 
