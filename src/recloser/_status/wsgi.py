@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from .._core.replication import Wait
 from .._http.wsgi.refusals import send_reply
 from .route import Request, StatusRoute
 
@@ -23,6 +22,7 @@ def serve_status(
         query=environ.get("QUERY_STRING", ""),
         accept=environ.get("HTTP_ACCEPT", ""),
         authorization=environ.get("HTTP_AUTHORIZATION", ""),
+        token=environ.get("HTTP_X_RECLOSER_TOKEN", ""),
         content_length=environ.get("CONTENT_LENGTH", ""),
     )
     # With neither, a read would wait for ever for a body that has no end.
@@ -31,11 +31,11 @@ def serve_status(
     try:
         need = next(conversation)
         while True:
-            if isinstance(need, Wait):
+            if isinstance(need, int):
+                need = conversation.send(environ["wsgi.input"].read(need) if can_read else b"")
+            else:
                 need.block()
                 need = conversation.send(b"")
-            else:
-                need = conversation.send(environ["wsgi.input"].read(need) if can_read else b"")
     except StopIteration as stop:
         reply = stop.value
     return send_reply(reply, start_response)
