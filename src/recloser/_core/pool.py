@@ -198,6 +198,8 @@ class PooledCall:
         if trouble and (crowd := self._crowd(now, seats, own, is_shared)):
             waiter = Waiter(waited, (now - self._arrived - waited) / (self._pauses or 1))
             verdict = crowding.judge(now, waiter, crowd, own, trouble, traffic, latency)
+            if verdict is WAIT and waited > crowding.LONGEST_WAIT:
+                verdict = GO
             if verdict is REFUSE and own.ages:
                 trouble.refused_at = now
         else:

@@ -136,11 +136,12 @@ class Membership:
         noted, heard = {}, 0.0
         for gate in list(self._gates.values()):
             heard += replica.orders.number if isinstance(replica := gate.replica, Replica) else 0
-            state = CLOSED if gate.settings.shadow else gate.ruling().shown_at(gate.clock())
-            is_idle = not (gate.in_flight or gate.limit.binding or gate.members is not tuple)
-            activity = Activity() if is_idle else activity_of(gate)
-            if state is not CLOSED or activity != Activity():
-                noted[gate.name] = state, activity
+            circuit, in_flight = gate.circuit, gate.in_flight
+            is_busy = in_flight.seated or in_flight.abandoned or gate.members is not tuple
+            is_tripped = circuit.state is not CLOSED or circuit.override or gate.fleet
+            if is_busy or is_tripped or gate.limit.binding:
+                state = CLOSED if gate.settings.shadow else gate.ruling().shown_at(gate.clock())
+                noted[gate.name] = state, activity_of(gate)
         self._orders_heard = heard  # here, since a reader cannot afford to look at every gate
         return noted
 

@@ -132,7 +132,8 @@ class Calls(NamedTuple):
     def late_in(self, trouble: Trouble, latency: Latency) -> float:
         """How many of the spell's calls have been late, or 0 if they are too sparse to matter."""
         late = trouble.late_endings + sum(age > latency.late_after for age in self.ages)
-        return late if late >= SPARSE * max(self.sent, trouble.calls + len(self.ages)) else 0.0
+        share = SPARSE + 3 * latency.share_longer_than(2 * latency.late_after, may_be_unseen=False)
+        return late if late >= share * max(self.sent, trouble.calls + len(self.ages)) else 0.0
 
     def take(self, trouble: Trouble, latency: Latency) -> float:
         """How long a call now takes on average, by these and by those that have ended."""
@@ -236,14 +237,8 @@ def judge(
         return GO
     if now - trouble.began < HICCUP:
         return WAIT
-    history = now - oldest - latency.began
-    if history < min(oldest, FIRST_SECONDS) and own.sent > 3 * len(own.ages) and not is_refusing:
-        return GO  # most are answered, and no call as long as the rest could have been seen yet
-    odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
-    is_confirmed = own.late_in(trouble, latency) >= (1.5 if is_refusing else MANY_LATE)
-    if own.ages and not (is_confirmed or own.are_too_late(latency, 0.0, odds)):
-        ahead = max(0.0, HICCUP - waiter.waited)  # these may be the long calls of every day
-        return WAIT if own.are_too_late(latency, ahead, odds) else GO
+    if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency)):
+        return verdict
     well_past = max(2 * latency.mean, NOTICEABLE, WAKINGS * waiter.overslept)
     if own.ages and max(takes, oldest) < well_past and not is_refusing:
         return GO
@@ -251,8 +246,23 @@ def judge(
         any_late = crowd.others_late or oldest > latency.late_after
         is_plain = any_late and (is_refusing or waiter.waited)
         return REFUSE if is_plain or waiter.waited >= HICCUP else WAIT
+    # By the figures the pool keeps up, and yet no place comes free.
     patience = max(HICCUP, WAIT_CALLS / max(traffic.least_rate(now), WAIT_CALLS / LONGEST_WAIT))
     is_stuck = min(own.ages, default=math.inf) >= patience
-    if is_stuck and (is_refusing or waiter.waited >= patience):
-        return REFUSE
-    return WAIT if waiter.waited < LONGEST_WAIT else GO
+    return REFUSE if is_stuck and (is_refusing or waiter.waited >= patience) else WAIT
+
+
+def _unless_plain(
+    now: float, waiter: Waiter, crowd: Crowd, own: Calls, trouble: Trouble, latency: Latency
+) -> Verdict | None:
+    """What to do while the late calls may be the long ones of every day. None once they are not."""
+    oldest, is_refusing = own.ages[0], trouble.is_refusing(now)
+    history = now - oldest - latency.began
+    if history < min(oldest, FIRST_SECONDS) and own.sent > 3 * len(own.ages) and not is_refusing:
+        return GO  # most are answered, and no call as long as the rest could have been seen yet
+    odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
+    are_many = own.late_in(trouble, latency) >= (1.5 if is_refusing else MANY_LATE)
+    if not (are_many or own.are_too_late(latency, 0.0, odds)):
+        return WAIT if own.are_too_late(latency, max(0.0, HICCUP - waiter.waited), odds) else GO
+    is_alone = len(own.ages) == 1 and not crowd.others_late
+    return WAIT if is_alone and oldest < LONGEST_WAIT and not is_refusing else None
