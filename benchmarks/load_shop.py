@@ -25,11 +25,12 @@ from recloser.clients import guard
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 
-NONE, PEER, PEER_ON_REDIS, RECLOSER = CONTENDERS = (
+NONE, PEER, PEER_ON_REDIS, RECLOSER, DEFAULTS = CONTENDERS = (
     "No breaker",
     "interlock-cb",
     "interlock-cb with Redis",
     "Recloser",
+    "Recloser, no settings",
 )
 FAILURES, CALL_TIMEOUT, OPEN_TIMEOUT = 3, 2.0, 3.0
 READY = "This worker is ready."
@@ -38,7 +39,9 @@ ERRORS = httpx.HTTPError, interlock.InterlockError
 PATH = "/recommendations/kettle"
 
 
-def ours(registry: Registry) -> CircuitBreaker:
+def ours(contender: str, registry: Registry) -> CircuitBreaker:
+    if contender == DEFAULTS:
+        return registry.register("recommendations")
     # The peer judges a round of probes together, so only with one probe are the two rules the same.
     return registry.register(
         "recommendations",
@@ -77,8 +80,8 @@ def threaded() -> Flask:
         return service.get(PATH).raise_for_status().json()
 
     call: Callable[[], list[str]] = fetch
-    if contender == RECLOSER:
-        service = guard(service, ours(Recloser(app=app).registry))
+    if contender in (RECLOSER, DEFAULTS):
+        service = guard(service, ours(contender, Recloser(app=app).registry))
     elif contender != NONE:
         service.timeout = CALL_TIMEOUT  # cheaper than its `sync_timeout`, which takes a thread
         call = peer(contender, RedisStorage, redis.Redis)(fetch)
@@ -123,9 +126,9 @@ def asynchronous() -> Starlette:
 
     app = Starlette(routes=[Route(HOME, home), Route(PRODUCT, product)])
     call: Callable[[], Awaitable[list[str]]] = fetch
-    if contender == RECLOSER:
+    if contender in (RECLOSER, DEFAULTS):
         registry = Registry()
-        service = guard(service, ours(registry))
+        service = guard(service, ours(contender, registry))
         app.add_middleware(CircuitBreakerMiddleware, registry=registry)
     elif contender != NONE:
         call = peer(contender, AsyncRedisStorage, redis.asyncio.Redis)(fetch_in_time)

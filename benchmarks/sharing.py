@@ -10,22 +10,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.queues import Queue
 from multiprocessing.synchronize import Barrier
-from typing import Any
-
-import redis
 
 from harness.servers import serve_redis
 from recloser import BreakerError, Registry
-from recloser._sharing.stores.redis import RedisStore
-from recloser._sharing.stores.sqlite import SQLiteStore
 
+from . import hosts
 from .report import machine, table
 from .scale import guarded, in_turn
+from .store_load import METHODS, count_requests, redis_seconds
 from .timing import nanoseconds
 
 BREAKERS = 100
 PROCESSES = (4, 40)
-SETTLE, SECONDS = 12.0, 8.0
+SETTLE, SECONDS = 8.0, 6.0
 # Calls a second in each process, and the share that fail. 40 processes must fit on two cores.
 TRAFFIC = {
     "Idle": (0, 0.0),
@@ -52,29 +49,14 @@ def cost_of_a_call(urls: dict[str, str]) -> None:
             batch = in_turn(guarded(breakers, registry))
             registry.close()
             batches[name] = lambda calls, b=batch, r=registry: (b(calls), r.close())
-        times = nanoseconds(batches, rounds=5, calls=10_000_000)
+        times = nanoseconds(batches, rounds=5, calls=4_000_000)
         rows.append([breakers, *(f"{times[name] / times['memory']:.2f}" for name in urls)])
     table("A healthy call, as a ratio to one with no store", ["Busy breakers", *urls], rows)
 
 
-def _count_requests(asked: Counter[str]) -> None:
-    def count(kind: type, method: str) -> None:
-        ask = getattr(kind, method)
-
-        def counted(store: object, *arguments: Any) -> Any:
-            asked[method] += 1 if method == "poll" else len(arguments[0])
-            return ask(store, *arguments)
-
-        setattr(kind, method, counted)
-
-    for kind in (SQLiteStore, RedisStore):
-        for method in ("poll", "read", "swap"):
-            count(kind, method)
-
-
 def _work(url: str, traffic: str, start: Barrier, results: "Queue[Counter[str]]") -> None:
     logging.disable()
-    _count_requests(asked := Counter())
+    count_requests(asked := Counter())
     rate, errors = TRAFFIC[traffic]
     registry = Registry(url, namespace=f"{traffic} {start.parties}")
 
@@ -108,27 +90,20 @@ def _load(url: str, traffic: str, processes: int) -> list[str]:
     for worker in workers:
         worker.start()
     time.sleep(SETTLE + 1)
-    before = _redis_seconds(url)
+    before = redis_seconds(url)
     time.sleep(SECONDS - 2)
-    cpu = "" if before is None else f"{(_redis_seconds(url) - before) / (SECONDS - 2):.1%}"
+    cpu = "" if before is None else f"{(redis_seconds(url) - before) / (SECONDS - 2):.1%}"
     asked = sum((results.get(timeout=60) for _ in workers), Counter())
     for worker in workers:
         worker.join()
-    return [*(f"{asked[method] / SECONDS:,.0f}" for method in ("poll", "read", "swap")), cpu]
-
-
-def _redis_seconds(url: str) -> float | None:
-    if not url.startswith("redis"):
-        return None
-    with redis.Redis.from_url(url) as client:
-        used = client.info("cpu")
-    return used["used_cpu_sys"] + used["used_cpu_user"]
+    return [*(f"{asked[method] / SECONDS:,.0f}" for method in METHODS), cpu]
 
 
 def main() -> None:
-    print(f"{machine()}. This takes about nine minutes.")
+    print(f"{machine()}. This takes about eight minutes.")
     with stores() as urls:
         cost_of_a_call(urls)
+        hosts.report(urls["Redis"])
         for name, url in urls.items():
             head = ["Processes", "Traffic", "Polls", "Reads", "Writes", "Redis's share of a core"]
             rows = (
