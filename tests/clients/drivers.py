@@ -175,8 +175,10 @@ class Aiohttp(Driver):
     def make(self, certificate=None, proxy=None, pool=100, strict=False, **options):
         async def make():
             connector = aiohttp.TCPConnector(ssl=trusting(certificate), limit=pool)
+            if proxy:  # which the oldest aiohttp that works does not take
+                options["proxy"] = proxy
             return aiohttp.ClientSession(
-                connector=connector, proxy=proxy, raise_for_status=strict, trust_env=True, **options
+                connector=connector, raise_for_status=strict, trust_env=True, **options
             )
 
         self.client = self.run(make())

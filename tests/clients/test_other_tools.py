@@ -1,6 +1,7 @@
 """A guarded HTTP client beside caches, mocks and other releases."""
 
 import threading
+from http.client import HTTPConnection
 from unittest import mock
 
 import aiohttp
@@ -14,8 +15,14 @@ from tests.clients.counts import counted, only
 
 @only("requests")
 @pytest.mark.slow
-def test_the_connect_timeout_is_not_the_read_timeout(http, guarded, server):
-    """It was on urllib3 1.26, which `make test-lowest` installs."""
+def test_the_connect_timeout_is_not_the_read_timeout(http, guarded, server, monkeypatch):
+    respond = HTTPConnection.getresponse
+
+    def as_in_urllib3_1_26(connection):
+        connection.timeout = 0.2  # the read timeout is only on the socket
+        return respond(connection)
+
+    monkeypatch.setattr(HTTPConnection, "getresponse", as_in_urllib3_1_26)
     guarded(call_timeout=10)
     threading.Timer(0.4, server.go_on.set).start()
     assert http.get(f"{server.url}/hang", timeout=(0.2, 30)) == (200, b"hello")

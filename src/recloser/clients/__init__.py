@@ -29,8 +29,6 @@ _CLIENTS = (
     ("grpc.aio", "Channel", "._grpc.aio"),
     ("openai", "OpenAI AsyncOpenAI", "._llm"),
     ("anthropic", "Anthropic AsyncAnthropic", "._llm"),
-    ("anthropic", "AnthropicBedrock AsyncAnthropicBedrock", "._llm"),
-    ("anthropic", "AnthropicVertex AsyncAnthropicVertex", "._llm"),
 )
 
 

@@ -2,27 +2,24 @@
 
 import inspect
 import ssl
-import sys
-import weakref
 from functools import cache, partial
 from typing import Any
 
 from .._core.breaker import CircuitBreaker, gate_of
 from ._deadline import current, shorten
 from ._errors import Errors
+from ._http.event_stream import watch_for_errors
 from ._http.httpcore import fit, keeps_time, time_pool_wait
-from ._http.httpx_body import follow_body, httpx_of, operation_of
+from ._http.httpx_body import follow_body, httpx_of
 from ._intercept import Method, intercept, require
 from ._operation import Operation
 
-_RELEASES = "openai 2 to 3, and anthropic 0.72 to 2"
-# Events of OpenAI's Responses API that report an error, and that the SDK yields like any other.
-_ERROR_EVENTS = ("error", "response.failed")
+_RELEASES = "openai 1.55.3 to 3, and anthropic 0.45 to 2"
 
 
 def adapt(client: Any, breaker: CircuitBreaker, sdk: Any) -> Any:
     # The SDKs retry and wrap what their HTTP client raises, so the guard has to be above it.
-    require(client, "request _client _calculate_retry_timeout _process_response_data", _RELEASES)
+    require(client, "request _client _calculate_retry_timeout", _RELEASES)
     http, gate = client._client, gate_of(breaker)
     blocking = not inspect.iscoroutinefunction(client.close)
 
@@ -43,7 +40,6 @@ def adapt(client: Any, breaker: CircuitBreaker, sdk: Any) -> Any:
     intercept(client, "request", request)
     intercept(client, "copy", copy)
     intercept(client, "with_options", copy)
-    intercept(client, "_process_response_data", _notice_error_event)
     if blocking:  # the client's own retries are part of the call, and so are its sleeps
         intercept(client, "_calculate_retry_timeout", _shorten_sleep)
         if hasattr(client, "_retry_plan"):  # which may go by the server's word alone
@@ -65,14 +61,6 @@ def _shorten_sleep(calculate: Method, *args: Any, **kwargs: Any) -> float | None
 def _shorten_planned_sleep(plan: Method, **kwargs: Any) -> tuple[Any, ...]:
     seconds, *rest = plan(**kwargs)
     return shorten(seconds), *rest
-
-
-def _notice_error_event(process: Method, *, data: Any, response: Any, **more: Any) -> Any:
-    is_error = isinstance(data, dict) and data.get("type") in _ERROR_EVENTS
-    if is_error and isinstance(call := operation_of(response), _Call):
-        body = (data.get("response") or {}).get("error") or data
-        call.broke(call.sdk.APIError(str(body.get("message")), response.request, body=body))
-    return process(data=data, response=response, **more)
 
 
 @cache
@@ -97,7 +85,7 @@ class _Call(Operation):
         if response is None or response.is_closed:
             return super().conclude(result)
         self.judge_opening(result)
-        self._response = weakref.ref(response)
+        watch_for_errors(response, self._stream_failed)
         follow_body(response, self, self.blocking)
         return result
 
@@ -107,18 +95,13 @@ class _Call(Operation):
             return result.response
         return getattr(result, "__dict__", {}).get("http_response")
 
-    def closed(self) -> None:
-        """An SDK closes the response while it raises the error that it has found in the stream."""
-        if isinstance(error := sys.exception(), self.sdk.APIError) and self._raised(error):
-            self.broke(error)
-        super().closed()
-
-    def _raised(self, error: Any) -> bool:
-        """Whether this stream did, and not some other call that its reader made."""
-        response = self._response()
-        if response is None or hasattr(error, "response"):  # Anthropic's have one
-            return getattr(error, "response", None) is response
-        return type(error) is self.sdk.APIError and error.request.url == response.url
+    def _stream_failed(self, response: Any, body: dict[str, Any]) -> None:
+        """Judge the error that the SDK makes of such an event, where it makes one."""
+        message = str(body.get("message"))
+        if self.sdk.__name__ == "anthropic":
+            self.broke(self.sdk.APIStatusError(message, response=response, body={"error": body}))
+        else:
+            self.broke(self.sdk.APIError(message, response.request, body=body))
 
     def discard(self, result: Any) -> None:
         if (response := self._response_of(result)) is not None:

@@ -188,7 +188,7 @@ class Operation:
         return result
 
     def _attempt(self, permit: Permit) -> Any:
-        deadline = self._begin(permit)
+        self._begin(permit)
         try:
             if self._result is not None:
                 self.discard(self._take_result())

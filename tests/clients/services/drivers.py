@@ -199,6 +199,8 @@ class Redis(Service):
         options |= {"host": HOST, "port": self.link.port}
         backoff = redis.backoff.ConstantBackoff(2) if own_retries else NoBackoff()
         options["retry"] = library.retry.Retry(backoff, 3 * own_retries)
+        if own_retries:  # which old releases must be told
+            options["retry_on_error"] = [redis.ConnectionError, OSError]
         if pool:
             blocking = library.BlockingConnectionPool(max_connections=pool, **options)
             return library.Redis(connection_pool=blocking)

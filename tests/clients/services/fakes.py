@@ -75,7 +75,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, kind, act, part, errors=(), *, chunked=True):
         def send(data):
-            self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
+            for piece in (data[:30], data[30:]) if data[30:] else (data,):  # in mid-line
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece) if chunked else piece)
 
         self.head(200, kind, None if chunked else len(part) * PARTS)
         for number in range(PARTS):
@@ -125,7 +126,7 @@ class Handler(BaseHTTPRequestHandler):
                     ("refusal", {"code": "invalid_prompt"}),
                 )
             }
-        part = sse("content_block_stop", {"type": "content_block_stop", "index": 0})
+        part = sse("content_block_stop", {"type": "content_block_stop", "text": "error"})
         self.stream("text/event-stream", act, part, errors)
 
     def log_message(self, *_):

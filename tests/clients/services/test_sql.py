@@ -159,7 +159,6 @@ def test_the_server_stops_a_statement_that_timed_out_and_the_pool_stays(
 @pytest.mark.slow
 def test_a_commit_is_counted_late_and_seen_through(service, guarded, connected, direct, clock):
     breaker = warmed_up(service, guarded())
-    service.link.relay.freeze_at = b"COMMIT"
 
     def later():
         clock.advance(2 * LIMIT)
@@ -168,6 +167,7 @@ def test_a_commit_is_counted_late_and_seen_through(service, guarded, connected, 
     @connected
     def _(connection):
         connection.execute(INSERT)
+        service.freeze()
         threading.Timer(2 * LIMIT, later).start()
         connection.commit()
 

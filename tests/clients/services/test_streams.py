@@ -20,6 +20,7 @@ def breaks(service, stream):
     with pytest.raises(Exception) as caught:  # noqa: PT011
         service.read(stream)
     assert not isinstance(caught.value, BreakerError)
+    return caught.value
 
 
 @every_stream
@@ -80,6 +81,14 @@ def test_one_that_is_dropped_gives_back_its_place(service, guarded):
     gc.collect()
     service.run(asyncio.sleep(0.01))
     assert counted(breaker) == {"ignored": 1}
+
+
+@only(*LLMS)
+def test_ignore_takes_the_error_that_the_reader_sees(service, guarded):
+    breaker = guarded()
+    breaker.configure(ignore=type(breaks(service, service.open("error"))))
+    breaks(service, service.open("error"))
+    assert counted(breaker) == {"failure": 1, "ignored": 1}
 
 
 @only(*LLMS)

@@ -23,10 +23,6 @@ def httpx_of(thing: object) -> Any:
     return sys.modules["httpx2" if "httpx2" in libraries else "httpx"]
 
 
-def operation_of(response: Any) -> Operation | None:
-    return getattr(getattr(response, "stream", None), "_recloser_operation", None)
-
-
 @cache
 def _body_kind(httpx: Any, blocking: bool) -> type:
     theirs = httpx.SyncByteStream if blocking else httpx.AsyncByteStream
@@ -37,13 +33,13 @@ class _Body:
     """The stream of a response, which tells its operation how it ends."""
 
     def __init__(self, stream: Any, operation: Operation) -> None:
-        self._stream, self._recloser_operation = stream, operation
+        self._stream, self._operation = stream, operation
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)  # httpx2 and the SDKs keep things of their own there
 
     def __iter__(self) -> Iterator[bytes]:
-        operation, chunks = self._recloser_operation, iter(self._stream)
+        operation, chunks = self._operation, iter(self._stream)
         try:
             while True:
                 with operation.deadline.in_force():
@@ -60,7 +56,7 @@ class _Body:
         operation.finish()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        operation, chunks = self._recloser_operation, aiter(self._stream)
+        operation, chunks = self._operation, aiter(self._stream)
         try:
             while True:
                 with operation.next_wait():
@@ -76,9 +72,9 @@ class _Body:
         operation.finish()
 
     def close(self) -> None:
-        self._recloser_operation.closed()
+        self._operation.closed()
         self._stream.close()
 
     async def aclose(self) -> None:
-        self._recloser_operation.closed()
+        self._operation.closed()
         await self._stream.aclose()
