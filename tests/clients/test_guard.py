@@ -51,7 +51,8 @@ def test_a_name_in_place_of_a_breaker_is_a_type_error(http):
 def test_importing_it_imports_no_client():
     code = "import sys, recloser.clients; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"httpx", "httpx2", "requests", "urllib3", "aiohttp", "ssl"} & set(loaded)
+    libraries = "httpx httpx2 requests urllib3 aiohttp ssl sqlalchemy redis botocore grpc"
+    assert not {*libraries.split(), "openai", "anthropic"} & set(loaded)
 
 
 @only("httpx", "requests")

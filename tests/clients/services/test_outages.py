@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from harness.servers import wait_for
-from recloser import BreakerError, CallTimeoutError, CircuitOpenError, Retry
+from recloser import BreakerError, BulkheadFullError, CallTimeoutError, CircuitOpenError, Retry
 from recloser.clients import guard
 from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, verdicts, warmed_up
@@ -224,3 +224,13 @@ def test_a_call_inside_a_function_of_the_same_breaker_counts_once(service, guard
 
     service.run(breaker(work_async if service.is_async else service.ask)())
     assert verdicts(breaker) == {"success": 1}
+
+
+@only("psycopg", "redis", "boto3", "anthropic")
+def test_a_call_that_can_get_no_thread_to_connect_on_is_rejected(service, guarded, monkeypatch):
+    breaker = guarded(call_timeout=30)
+    monkeypatch.setattr("recloser._core.calling.helper_thread.MOST_ABANDONED", 0)
+    with pytest.raises(BulkheadFullError) as caught:
+        service.ask()
+    assert isinstance(caught.value, service.connection_error)
+    assert counted(breaker) == {"rejected": 1}

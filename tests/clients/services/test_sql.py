@@ -6,12 +6,12 @@ import time
 import pytest
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
-from sqlalchemy import create_engine, event, exc, text
-from sqlalchemy.orm import Session
+from sqlalchemy import Integer, create_engine, event, exc, text
+from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 from sqlalchemy.pool import StaticPool
 
 from harness.servers import wait_for
-from recloser import CallTimeoutError, CircuitOpenError
+from recloser import BulkheadFullError, CallTimeoutError, CircuitOpenError
 from recloser.clients import guard
 from recloser.flask import Recloser
 from tests.clients.counts import counted
@@ -324,3 +324,39 @@ def test_a_first_statement_leaves_its_caller_inside_its_own_call(service, guarde
     with service.client.connect() as connection:
         outer.call(lambda: connection.scalar(SELECT) and outer.call(int))
     assert counted(outer) == {"success": 1}
+
+
+@only("sqlite")
+def test_a_wait_for_the_pool_is_in_flight(service, guarded):
+    breaker = guarded({"pool": 1}, max_concurrency=1)
+    with service.client.connect() as holder:
+        holder.execute(SELECT)
+        (waiter := threading.Thread(target=service.ask)).start()
+        assert wait_for(lambda: len(breaker._gate.in_flight))
+        with pytest.raises(BulkheadFullError):
+            service.ask()
+        holder.execute(SELECT)
+    waiter.join()
+    assert verdicts(breaker) == {"success": 3, "rejected": 1}
+
+
+@only("sqlite")
+def test_a_rejection_comes_through_an_autoflush_and_the_session_recovers(service, guarded, direct):
+    class Base(DeclarativeBase):
+        pass
+
+    class Item(Base):
+        __tablename__ = "item"
+        n = mapped_column(Integer, primary_key=True)
+
+    breaker = guarded()
+    with Session(service.client) as session:
+        breaker.force_open()
+        session.add(Item(n=1))
+        with pytest.raises(CircuitOpenError):
+            session.query(Item).count()
+        breaker.reset()
+        session.rollback()
+        session.add(Item(n=2))
+        session.commit()
+    assert direct("SELECT sum(n) FROM item") == 2
