@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := starlette,flask,redis,prometheus,otel,cli
+# The tests cannot run on the floors of Django, SQLAlchemy or boto3, so the test group has theirs.
+HELD := starlette flask redis prometheus otel cli aiohttp grpc openai anthropic
 
 .PHONY: demo serve test test-quick test-lowest test-threads lint bench scorecard bench-sharing load soak clean
 
@@ -18,13 +20,16 @@ test-quick: $(VENV)/test.stamp  ## All but the tests that take real time or star
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 # The extras' floors are pinned first, so that a test dependency that would pull one up is an error.
+# Litestar asks for a newer rich, but needs it only for its command, which no test runs.
 test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.toml allows
 	$(PYTHON) -m venv --clear $(VENV)-lowest
 	$(VENV)-lowest/bin/python -m pip install --quiet uv
 	$(VENV)-lowest/bin/uv pip compile --quiet --python $(VENV)-lowest --resolution lowest-direct \
-		--all-extras --no-deps pyproject.toml --output-file $(VENV)-lowest/floors.txt
+		$(addprefix --extra ,$(HELD)) --no-deps pyproject.toml --output-file $(VENV)-lowest/floors.txt
+	grep '^rich==' $(VENV)-lowest/floors.txt > $(VENV)-lowest/overrides.txt
 	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest --resolution lowest-direct \
-		--constraints $(VENV)-lowest/floors.txt --editable ".[$(EXTRAS)]" --group test
+		--constraints $(VENV)-lowest/floors.txt --overrides $(VENV)-lowest/overrides.txt \
+		--editable ".[$(EXTRAS)]" --group test
 	$(VENV)-lowest/bin/python -m pytest $(ARGS)
 
 test-threads: $(VENV)/core.stamp  ## The core's tests, for a free-threaded PYTHON

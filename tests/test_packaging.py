@@ -17,11 +17,14 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 NEEDS_EXTRA = {
     "starlette": "import recloser.starlette",
     "flask": "import recloser.flask",
+    "django": "import recloser.django",
     "redis": "import recloser; recloser.Registry('redis://127.0.0.1:{port}')",
     "prometheus": "import recloser.metrics.prometheus",
     "otel": "import recloser.metrics.otel",
     "cli": "from recloser.cli import main; main()",
 }
+# `guard` is handed a client, so these cannot be missing where they are needed.
+ONLY_A_FLOOR = {"sqlalchemy", "aiohttp", "boto3", "grpc", "openai", "anthropic"}
 
 APP = """
 import json, sys
@@ -148,7 +151,7 @@ def test_the_extras_change_nothing_in_an_older_app(wheel, tmp_path):
     run(python, "-I", "-c", FASTAPI_APP, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("extra", PROJECT["optional-dependencies"])
+@pytest.mark.parametrize("extra", sorted(PROJECT["optional-dependencies"].keys() - ONLY_A_FLOOR))
 def test_a_missing_extra_is_named(extra, python, tmp_path):
     code = NEEDS_EXTRA[extra].format(port=free_port())
     done = subprocess.run([python, "-I", "-c", code], cwd=tmp_path, capture_output=True, text=True)
