@@ -9,7 +9,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
 from .._core.caller_thread import Task
-from .._core.calling.helper_thread import _may_risk_a_thread, run_blocking
+from .._core.calling.helper_thread import may_risk_a_thread, run_blocking
 from .._core.errors import BreakerError, CallTimeoutError
 from .._core.gate import Gate
 from .._core.outcomes import IGNORED
@@ -152,7 +152,7 @@ class CallDeadline:
 
     def _start(self, thread: threading.Thread) -> None:
         thread.daemon = True
-        if _may_risk_a_thread(self.gate):
+        if may_risk_a_thread(self.gate):
             with suppress(RuntimeError):
                 return thread.start()
         self.refusal = self.gate.revoke(self.permit)

@@ -9,11 +9,10 @@ from django.http import HttpRequest, HttpResponseBase
 
 from .._core.errors import breaker_error
 from .._core.gate import Gate
-from .._core.nesting import innermost
-from .._core.outcomes import IGNORED, SUCCESS
+from .._core.outcomes import SUCCESS
 from .._core.permit import Permit
 from .._http import route_outcomes
-from .._http.wsgi.guarded_route import GuardedBody
+from .._http.wsgi.guarded_route import BodyCall, GuardedBody
 from . import _timed_view
 
 _PERMIT, _ERROR = "_recloser_permit", "_recloser_error"
@@ -84,9 +83,7 @@ class _GuardedAsyncBody:
     _has_begun = False
 
     def __init__(self, chunks: AsyncIterator[bytes], permit: Permit, content_type: str) -> None:
-        self._chunks, self._permit = chunks, permit
-        is_probe = permit.lease is not None
-        self._ends_at_first_chunk = is_probe and route_outcomes.is_endless(content_type)
+        self._chunks, self._call = chunks, BodyCall(permit, content_type)
         permit.tie_to(self)
 
     def __aiter__(self) -> Self:
@@ -96,23 +93,11 @@ class _GuardedAsyncBody:
         if not self._has_begun and (sender := asyncio.current_task()):
             self._has_begun = True
             sender.add_done_callback(self._close_if_failed)
-        token = innermost.set(self._permit)
-        try:
-            chunk = await anext(self._chunks)
-        except StopAsyncIteration:
-            self._permit.settle(SUCCESS)
-            raise
-        except BaseException as error:
-            self._permit.raised(error)
-            raise
-        finally:
-            innermost.reset(token)
-        if self._ends_at_first_chunk:
-            self._permit.settle(SUCCESS)
-        return chunk
+        with self._call:
+            return await anext(self._chunks)
 
     def close(self) -> None:
-        self._permit.settle(IGNORED)
+        self._call.leave_unfinished()
 
     def _close_if_failed(self, sender: asyncio.Task[object]) -> None:
         """Django closes no response whose client has left in the middle of a `send`."""

@@ -62,7 +62,7 @@ class _HelperThread(Generic[T]):
         return task.outcome()
 
     def _start(self, context: contextvars.Context) -> None:
-        if _may_risk_a_thread(self._gate):
+        if may_risk_a_thread(self._gate):
             # A daemon, so that a call that hangs for good does not keep the process alive.
             thread = threading.Thread(None, self._run, "recloser-call", (context,), daemon=True)
             try:
@@ -136,7 +136,8 @@ def run_blocking(
     return helper.call(context or contextvars.copy_context(), error)
 
 
-def _may_risk_a_thread(gate: Gate) -> bool:
+def may_risk_a_thread(gate: Gate) -> bool:
+    """Whether there is room for one more thread that may have to be left behind."""
     own, all_keys = gate.in_flight.abandoned, (gate.head or gate).in_flight.abandoned
     if len(all_keys) < MOST_ABANDONED_IN_FAMILY:
         return len(own) < MOST_ABANDONED

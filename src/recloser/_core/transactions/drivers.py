@@ -4,10 +4,15 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+from ..alarm import Alarm
 
 # Seconds to wait for the server to be asked to cancel, and for that request to be given up.
 CANCEL_WAIT, CANCEL_TIMEOUT = 0.02, 2.0
+# Seconds for a rollback after a timeout, when the database may well be frozen.
+ROLLBACK_WAIT = 0.5
 
 
 def cut(connection: Any) -> None:
@@ -18,6 +23,10 @@ def cut(connection: Any) -> None:
             return
         _cancel(connection)
         shut_down(getattr(connection, "_sock", None) or getattr(connection, "_usock", connection))
+
+
+def cut_after(seconds: float, connection: Any) -> Alarm:
+    return Alarm(seconds, partial(cut, connection))
 
 
 def shut_down(owner: Any) -> None:

@@ -76,6 +76,32 @@ class GuardedRoute(ResponseTracker):
             raise
 
 
+class BodyCall:
+    """What a streamed body does to its route's permit. Each chunk is got inside its `with`."""
+
+    def __init__(self, permit: Permit, content_type: str) -> None:
+        self._permit = permit
+        is_probe = permit.lease is not None
+        self._ends_at_first_chunk = is_probe and route_outcomes.is_endless(content_type)
+
+    def __enter__(self) -> None:
+        self._token = innermost.set(self._permit)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if isinstance(error, StopIteration | StopAsyncIteration):
+                self._permit.settle(SUCCESS)
+            elif error is not None:
+                self._permit.raised(error)
+            elif self._ends_at_first_chunk:
+                self._permit.settle(SUCCESS)
+        finally:
+            innermost.reset(self._token)
+
+    def leave_unfinished(self) -> None:
+        self._permit.settle(IGNORED)
+
+
 class GuardedBody:
     """A streamed body that settles its route's permit. One that is left unfinished is ignored."""
 
@@ -86,10 +112,7 @@ class GuardedBody:
         content_type: str,
         context: contextvars.Context | None = None,
     ) -> None:
-        self._body, self._permit, self._context = body, permit, context
-        self._ends_at_first_chunk = permit.lease is not None and route_outcomes.is_endless(
-            content_type
-        )
+        self._body, self._call, self._context = body, BodyCall(permit, content_type), context
         self._chunks: Iterator[bytes] | None = None
 
     def __iter__(self) -> Iterator[bytes]:
@@ -99,29 +122,17 @@ class GuardedBody:
         return _run(self._context, self._pull)
 
     def _pull(self) -> bytes:
-        token = innermost.set(self._permit)
-        try:
+        with self._call:
             if self._chunks is None:
                 self._chunks = iter(self._body)
-            chunk = next(self._chunks)
-        except StopIteration:
-            self._permit.settle(SUCCESS)
-            raise
-        except BaseException as error:
-            self._permit.raised(error)
-            raise
-        finally:
-            innermost.reset(token)
-        if self._ends_at_first_chunk:
-            self._permit.settle(SUCCESS)
-        return chunk
+            return next(self._chunks)
 
     def close(self) -> None:
-        self._permit.settle(IGNORED)
+        self._call.leave_unfinished()
         _run(self._context, close, self._body)
 
     def __del__(self) -> None:
-        self._permit.settle(IGNORED)
+        self._call.leave_unfinished()
 
 
 def _run(context: contextvars.Context | None, work: Callable[..., T], *arguments: object) -> T:

@@ -11,9 +11,9 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
+from ..._core.alarm import Alarm
 from ..._core.breaker import CircuitBreaker, gate_of
 from ..._core.errors import REJECTIONS
-from .._alarm import Alarm
 from .._errors import Errors
 from .channel import GuardedChannel, Status
 from .rpc import Rpc, RpcMethod

@@ -6,8 +6,8 @@ from typing import Any
 
 from urllib3 import Timeout
 
+from ..._core.alarm import Alarm
 from ..._core.transactions.drivers import shut_down
-from .._alarm import Alarm
 from .._deadline import CallDeadline, connect, current, note_queued, shorten, wait_on
 from .._intercept import Method, intercept
 

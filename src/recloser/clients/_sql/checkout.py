@@ -1,7 +1,5 @@
 """Getting a connection from an engine's pool: waiting for one, opening it and pinging it."""
 
-import math
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,19 +8,15 @@ from sqlalchemy.pool import QueuePool
 
 from ..._core.calling.timeouts import Deadline
 from ..._core.gate import Gate
-from ..._core.nesting import enclosures
-from ..._core.outcomes import IGNORED
-from ..._core.permit import Permit
-from .._alarm import Alarm
 from .._deadline import wait_in_pool
 from .._intercept import Method, intercept, require
 from .operation import SqlOperation, running
+from .statements import BegunCall
 
 RELEASES = "SQLAlchemy 2.0 and 2.1"
-STATEMENT_WAIT = 0.1  # seconds for which a checkout keeps its permit for a first statement
 
 _KEY = "recloser.checkout"
-_latest: ContextVar["Checkout | None"] = ContextVar("recloser_checkout", default=None)
+_latest: ContextVar[BegunCall | None] = ContextVar("recloser_checkout", default=None)
 
 
 def fit_pool(gate: Gate, dialect: Any, pool: Any) -> None:
@@ -42,50 +36,22 @@ def _check_out(gate: Gate, dialect: Any, unguarded: Method) -> Any:
 
 
 class Checkout(SqlOperation):
-    """It can fail, but not succeed: a database that is too busy for queries still connects.
-
-    So it is the first part of a call, and the connection's first statement is the rest.
-
-    Attributes:
-        took: The seconds of that call's time that it used.
-    """
+    """The first part of a call. The connection's first statement is the rest."""
 
     repeatable = True
 
     def conclude(self, result: Any) -> Any:
-        self.took, self._unclaimed = self.deadline.age, [self.permit]
-        self._around = enclosures()
-        before_late = (self.permit.settings.slow_call or math.inf) / 4
-        self._alarm = Alarm(min(STATEMENT_WAIT, before_late), partial(_drop, self._unclaimed))
-        result.info[_KEY] = self
-        _latest.set(self)
+        result.info[_KEY] = begun = BegunCall(self.permit, self.deadline)
+        _latest.set(begun)
         return result
 
     def discard(self, result: Any) -> None:
         result.invalidate()
 
-    def claim(self) -> Permit | None:
-        """Its permit, unless that has lapsed, or the statement is inside some other call."""
-        self._alarm.cancel()
-        if enclosures() == self._around:
-            with suppress(IndexError):
-                return self._unclaimed.pop()
-        self.drop()
-        return None
 
-    def drop(self) -> None:
-        self._alarm.cancel()
-        _drop(self._unclaimed)
-
-
-def _drop(unclaimed: list[Permit]) -> None:
-    with suppress(IndexError):
-        unclaimed.pop().settle(IGNORED)
-
-
-def take_checkout(connection: Any) -> Checkout | None:
+def take_checkout(connection: Any) -> BegunCall | None:
     """The checkout that gave this pooled connection, if nothing has been done with it since."""
-    found: Checkout | None = connection.info.pop(_KEY, None)
+    found: BegunCall | None = connection.info.pop(_KEY, None)
     return found
 
 

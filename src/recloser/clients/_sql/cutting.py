@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, Protocol
 
 from ..._core.transactions import drivers
-from .._alarm import Alarm
 
 _ASYNCPG_CANCEL_WAIT = 0.1  # seconds; its request to cancel does not outlive the connection
 
@@ -33,7 +32,7 @@ def cut_after(seconds: float | None, dialect: Any, connection: Any) -> Cutoff | 
     if dialect.is_async:
         cut = partial(_ASYNC_CUTS[dialect.driver], connection.driver_connection)
         return _LoopAlarm(seconds, cut)
-    return Alarm(seconds, partial(drivers.cut, connection))
+    return drivers.cut_after(seconds, connection)
 
 
 class _LoopAlarm:

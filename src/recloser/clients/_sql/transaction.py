@@ -1,7 +1,5 @@
 """A transaction's statements and its end, on a connection from the pool."""
 
-import math
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
@@ -18,14 +16,9 @@ from .checkout import take_checkout
 from .cutting import cut_after
 from .operation import SqlOperation, is_inside_operation
 from .sqlite import restore_lock_wait, shorten_lock_wait
+from .statements import kind_of, patience_for
 
 _KEY = "recloser.transaction"
-_BEGINS = re.compile(r"\s*(BEGIN|START\s+TRANSACTION)\b", re.IGNORECASE)
-_ENDS = re.compile(r"\s*(COMMIT|END|ROLLBACK)(\s+(WORK|TRANSACTION))?[\s;]*$", re.IGNORECASE)
-_TO_SAVEPOINT = re.compile(r"\s*ROLLBACK\s+TO\b", re.IGNORECASE)
-_WAITS_FOR_LOCK = re.compile(
-    r"\s*SELECT\s+(pg_advisory(_xact)?_lock(_shared)?|GET_LOCK)\s*\(", re.IGNORECASE
-)
 
 
 class _State(Enum):
@@ -41,7 +34,7 @@ class _Statement(SqlOperation):
 
     def run(self) -> Any:
         if self._checkout is not None:
-            self.deadline.carry_on(self._checkout.deadline, self._checkout.took)
+            self._checkout.charge(self.deadline)
         if self.dialect.name == "sqlite":
             shorten_lock_wait(self._connection, self.deadline.seconds)
         self.watch(self._connection.dbapi_connection)
@@ -72,21 +65,20 @@ class Transactions:
         owner = getattr(context, "root_connection", None)
         if owner is None or is_inside_operation(self._dialect):
             return work()
-        connection = owner.connection
-        if _ENDS.match(sql):  # as a program writes it that has turned on autocommit
-            end = self._roll_back if "ROLLBACK" in sql.upper() else self._commit
+        connection, kind = owner.connection, kind_of(sql)
+        if kind in ("commit", "rollback"):  # as a program writes them that has turned on autocommit
+            end = self._roll_back if kind == "rollback" else self._commit
             return end(connection, work)
-        if connection.info.get(_KEY) is _State.SPOILT and _TO_SAVEPOINT.match(sql):
+        if connection.info.get(_KEY) is _State.SPOILT and kind == "undo":
             return None  # which may be gone. An error here would hide the timeout
-        opens = not owner._is_autocommit_isolation() or bool(_BEGINS.match(sql))
+        opens = not owner._is_autocommit_isolation() or kind == "begin"
 
         def send() -> Any:
             if opens:
                 connection.info.setdefault(_KEY, _State.OPEN)
             return work()
 
-        patience = math.inf if _WAITS_FOR_LOCK.match(sql) else 0.0
-        result = self.statement(connection, send, patience)
+        result = self.statement(connection, send, patience_for(kind))
         streams = context.execution_options.get("stream_results")
         if streams and self._dialect.supports_server_side_cursors and context.cursor is cursor:
             context.cursor = _ServerCursor(self, connection, cursor)

@@ -1,6 +1,5 @@
 """One of `django.db.connections`, with its transaction: what is admitted, and what only counted."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,13 +11,13 @@ from django.db import Error
 from ..._core.gate import Gate
 from ...clients._intercept import Method, intercept
 from ...clients._sql.sqlite import restore_lock_wait, shorten_lock_wait
+from ...clients._sql.statements import BegunCall, kind_of, patience_for
 from .. import _settings
 from .._timed_view import is_abandoned
 from . import cursors
 from .migrations import Migrations
 from .opening import open_in_time
 from .operation import DatabaseOperation, Preparation, cut_after, running
-from .statements import kind_of
 
 Send = Callable[[], Any]
 Op = TypeVar("Op", bound=DatabaseOperation)
@@ -28,7 +27,7 @@ class GuardedConnection:
     """Stands in front of the methods with which a `DatabaseWrapper` talks to its driver."""
 
     _has_begun = False  # whether a statement has been admitted for the present transaction
-    _prepared: Preparation | None = None
+    _prepared: BegunCall | None = None
     _lost: Any = None  # the driver's connection that was cut last
     _lock_wait: float | None = None  # what SQLite's has been shortened to
 
@@ -126,8 +125,7 @@ class GuardedConnection:
         return self._prepare(check)
 
     def _prepare(self, preparation: Preparation) -> None:
-        self._perform(preparation)
-        self._prepared = preparation
+        self._prepared = self._perform(preparation)
 
     def _set_autocommit(self, unguarded: Method, autocommit: bool, *args: Any, **named: Any) -> Any:
         """`atomic()` ends with this. If it lost its connection, it must not wait for another."""
@@ -167,7 +165,7 @@ class GuardedConnection:
             return admitted()
         statement = self._operation(DatabaseOperation, gate, admitted)
         statement.refusable = not self._has_begun and kind != "release"
-        statement.patience = math.inf if kind == "lock" else 0.0
+        statement.patience = patience_for(kind)
         self._limit_lock_wait(gate.settings.call_timeout)
         return self._perform(statement)
 

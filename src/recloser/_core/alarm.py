@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from .._core.log import log
+from .log import log
 
 
 class Alarm:

@@ -1,0 +1,72 @@
+"""What a statement is to a breaker, whichever library sends it. It imports none of them."""
+
+import math
+import re
+from contextlib import suppress
+
+from ..._core.alarm import Alarm
+from ..._core.nesting import enclosures
+from ..._core.outcomes import IGNORED
+from ..._core.permit import Permit
+from .._deadline import CallDeadline
+
+STATEMENT_WAIT = 0.1  # seconds for which a permit is kept for a first statement
+
+_KINDS = re.compile(
+    r"""\s*(?:
+        (?P<begin>BEGIN[\s;]*$
+            |BEGIN\s+(?:WORK|TRAN|TRANSACTION|DEFERRED|IMMEDIATE|EXCLUSIVE|ISOLATION|READ)\b
+            |START\s+TRANSACTION)
+        |(?P<commit>(?:COMMIT|END)(?:\s+(?:WORK|TRANSACTION))?[\s;]*$)
+        |(?P<rollback>ROLLBACK(?:\s+(?:WORK|TRANSACTION))?[\s;]*$)
+        |(?P<undo>ROLLBACK\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b)
+        |(?P<release>RELEASE\s)
+        |(?P<lock>SELECT\s+(?:pg_advisory(?:_xact)?_lock(?:_shared)?|GET_LOCK)\s*\()
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def kind_of(sql: object) -> str | None:
+    """`undo` and `release` end a savepoint. A `lock` is meant to wait."""
+    found = _KINDS.match(sql) if isinstance(sql, str) else None
+    return found.lastgroup if found else None
+
+
+def patience_for(kind: str | None) -> float:
+    return math.inf if kind == "lock" else 0.0
+
+
+class BegunCall:
+    """A call that has got its connection, and whose first statement is the rest of it.
+
+    Connecting can fail but not succeed: a database that is too busy for queries still connects.
+    """
+
+    def __init__(self, permit: Permit, deadline: CallDeadline) -> None:
+        self._deadline, self._took = deadline, deadline.age
+        self._unclaimed, self._around = [permit], enclosures()
+        before_late = (permit.settings.slow_call or math.inf) / 4
+        self._lapse = Alarm(min(STATEMENT_WAIT, before_late), self._give_up_permit)
+
+    def claim(self) -> Permit | None:
+        """Its permit, unless that has lapsed, or the statement is inside some other call."""
+        self._lapse.cancel()
+        if enclosures() == self._around:
+            with suppress(IndexError):
+                return self._unclaimed.pop()
+        self._give_up_permit()
+        return None
+
+    def charge(self, deadline: CallDeadline) -> None:
+        """Take the time that it used from that of the statement that claimed it."""
+        deadline.carry_on(self._deadline, self._took)
+
+    def drop(self) -> None:
+        """No statement will follow."""
+        self._lapse.cancel()
+        self._give_up_permit()
+
+    def _give_up_permit(self) -> None:
+        with suppress(IndexError):
+            self._unclaimed.pop().settle(IGNORED)
