@@ -7,15 +7,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import anthropic
 import boto3
 import elasticsearch
+import fastapi
 import grpc
 import httpx
-import httpx2
 import openai
 import pytest
+import requests
 import stripe
 import urllib3
 from azure.core import PipelineClient
@@ -147,6 +149,40 @@ def test_stripe(api, status, code, expected):
     assert outcome(error, fail_on=stripe.CardError) == ("failure" if status == 402 else "ignored")
 
 
+class ConflictError(Exception):
+    def __init__(self):
+        self.status_code = 409
+
+
+class VendorError(Exception):
+    def __init__(self, status):
+        self.status = status
+
+
+class GoneError(VendorError):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (stripe.AuthenticationError("no", http_status=401), "failure"),
+        (stripe.PermissionError("no", http_status=403), "failure"),
+        (ConflictError(), "failure"),
+        (GoneError(410), "failure"),
+        (VendorError(410), "success"),
+        (stripe.StripeError("no", http_status=401), "success"),
+        (requests.HTTPError(response=SimpleNamespace(status_code=404)), "success"),
+        (fastapi.HTTPException(404), "success"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else type(each).__name__,
+)
+def test_fail_on_can_name_an_answers_own_type_but_not_one_for_any_status(error, expected):
+    assert outcome(error) == "success"
+    assert outcome(error, fail_on=type(error)) == expected
+    assert outcome(error, fail_on=(Exception, type(error))) == expected
+
+
 @pytest.mark.parametrize("sdk", [openai.OpenAI, anthropic.Anthropic])
 class TestModelSdks:
     @pytest.mark.parametrize(
@@ -164,7 +200,7 @@ class TestModelSdks:
     def test_a_rejection_inside_is_ignored(self, api, sdk):
         breaker = CircuitBreaker("inner")
         breaker.force_open()
-        http = guard(httpx2.Client(), breaker)
+        http = guard((openai if sdk is openai.OpenAI else anthropic).DefaultHttpxClient(), breaker)
         with sdk(api_key="fake", base_url=api.url, max_retries=0, http_client=http) as client:
             error = raised_by(client.models.list)
         assert (type(error).__name__, outcome(error)) == ("APIConnectionError", "ignored")

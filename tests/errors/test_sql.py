@@ -88,6 +88,8 @@ STATEMENTS = {
     "serialization": (raising("serialization_failure"), "success"),
     "locked row": (raising("lock_not_available"), "success"),
     "trigger": (raising("exception 'overdrawn'"), "success"),
+    "app's own code": (raising("'overdrawn' using errcode = 'U0001'"), "success"),
+    "object not ready": (["create temp sequence s", "select currval('s')"], "success"),
     "no savepoint": (["rollback to nowhere"], "ignored"),
     "timeout": (["set statement_timeout = 5", "select pg_sleep(5)"], "failure"),
     "replica": (["set transaction read only", "create table t ()"], "failure"),
@@ -111,6 +113,30 @@ def test_postgresql(postgres, driver, case):
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_a_dead_server_is_a_failure(dead_url, driver):
     assert outcome(raised_by(DRIVERS[driver], dead_url, [])) == "failure"
+
+
+def test_a_database_that_takes_no_connections_is_a_failure(postgres):
+    url = postgres.url.rpartition("/")[0] + "/template0"
+    error = raised_by(DRIVERS["asyncpg"], url, [])
+    assert (error.sqlstate, outcome(error)) == ("55000", "failure")
+
+
+def test_a_value_that_cannot_be_sent_is_ignored(postgres):
+    with closing(psycopg2.connect(postgres.url)) as connection:
+        for value in ("a\0", "\ud800"):
+            error = raised_by(connection.cursor().execute, "select %s", [value])
+            assert outcome(error) == "ignored"
+    with closing(sqlite3.connect(":memory:")) as connection:
+        for value in (2**70, "\ud800"):
+            assert outcome(raised_by(connection.execute, "select ?", [value])) == "ignored"
+    for other in (raised_by(int, "x"), raised_by(float, 10**400), raised_by(b"\xff".decode)):
+        assert outcome(other) == "failure"
+
+
+def test_fail_on_can_name_psycopg2s_class_for_a_sqlstate(postgres):
+    error = raised_by(DRIVERS["psycopg2"], postgres.url, STATEMENTS["object not ready"][0])
+    assert outcome(error, fail_on=psycopg2.errors.ObjectNotInPrerequisiteState) == "failure"
+    assert outcome(error, fail_on=psycopg2.OperationalError) == "success"
 
 
 def test_a_statement_in_a_failed_transaction_is_ignored(postgres):

@@ -4,6 +4,7 @@ A reader yields the codes that it finds, and may raise where there are none. It 
 classes, some of which have a code of their own. Its docstring begins with its name in the docs.
 """
 
+import re
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from http import HTTPStatus
@@ -13,6 +14,8 @@ Codes = Iterator[object]
 
 PEP_249 = "PEP 249"
 _PEP_249_KINDS = {"DataError", "IntegrityError", "OperationalError", "ProgrammingError"}
+_GENERAL_NAME = re.compile(r"(HTTP|API|Status|Response)(Error|Exception)$", re.IGNORECASE)
+_STATUS_PARAMETER = re.compile(r"status|resp|^code$")
 
 
 @lru_cache(maxsize=512)
@@ -75,6 +78,22 @@ def _is_about_http(holder: Any) -> bool:
     return any("HTTP" in name for _library, name in lineage(class_of(holder)))
 
 
+def is_for_any_status(kind: type) -> bool:
+    """Whether a class is its library's general one, and not one that is picked by the status.
+
+    That is the first of its line to be given a status or a response, or one with such a name.
+    """
+    given_one = [base for base in kind.__mro__ if _is_given_a_status(base)]
+    return given_one == [kind] or bool(_GENERAL_NAME.search(kind.__name__))
+
+
+def _is_given_a_status(kind: type) -> bool:
+    if (code := getattr(vars(kind).get("__init__"), "__code__", None)) is None:
+        return False
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return any(map(_STATUS_PARAMETER.search, parameters))
+
+
 def cause(error: Any) -> Codes:
     """Cause, by the names of its class and bases."""
     return (name for _library, name in lineage(class_of(error.__cause__)))
@@ -97,6 +116,16 @@ def sqlstate(error: Any) -> Codes:
         state = error.args[0]["C"]
     if isinstance(state, str) and len(state) == 5:
         yield state
+
+
+def postgres_function(error: Any) -> Codes:
+    """PostgreSQL's function, in its own source, that reported the error."""
+    yield getattr(error, "server_source_function", None) or error.diag.source_function
+
+
+def encoding_reason(error: Any) -> Codes:
+    """Reason."""
+    yield error.reason
 
 
 def mysql_number(error: Any) -> Codes:

@@ -71,7 +71,7 @@ TABLE = (
     Row(NOT_ASKED, "recloser", "CircuitOpenError, BulkheadFullError"),
 
     # Web frameworks: a visitor's bad request, or a limit on that visitor
-    Row(ANSWERED, "django", "ObjectDoesNotExist, MultipleObjectsReturned, Http404"),
+    Row(ANSWERED, "django", "ObjectDoesNotExist, MultipleObjectsReturned, Http404, InvalidPage"),
     Row(ANSWERED, "django", "DatabaseError", read.message,
         "Forced update did not affect*, Save with update_fields did not affect*"),
     Row(NOT_ASKED, "django",
@@ -114,11 +114,14 @@ TABLE = (
 
     # 25006 is a write to a server that has become a replica.
     Row(IN_TROUBLE, "", "", read.sqlstate, "08*, 25006, 28*, 3D*, 53*, 57*, 58*, XX*"),
+    # A database that takes no connections, whose 55000 is otherwise about one object.
+    Row(IN_TROUBLE, "", "", read.postgres_function, "CheckMyDatabase"),
     # 55P03 is a row's lock. 45 and P0 are raised by a trigger or a function.
     Row(ANSWERED, "", "", read.sqlstate,
-        "0A*, 21*, 22*, 23*, 2B*, 40*, 42*, 44*, 45*, 54*, 55P03, P0*"),
+        "0A*, 21*, 22*, 23*, 2B*, 40*, 42*, 44*, 45*, 54*, 55000, 55P03, P0*"),
     # A misused cursor, transaction or savepoint. Such a statement says nothing new.
     Row(NOT_ASKED, "", "", read.sqlstate, "24*, 25*, 2D*, 34*, 3B*"),
+    Row(ANSWERED, "", "", read.postgres_function, "exec_stmt_raise"),  # RAISE, with the app's code
     Row(ANSWERED, "psycopg2", "TransactionRollbackError, LockNotAvailable, RaiseException"),
     Row(ANSWERED, "asyncpg", "DataError"),
     # An unknown table or bad syntax, which sqlite3 calls an `OperationalError`.
@@ -201,12 +204,18 @@ TABLE = (
         "invalid_*, authentication_error, permission_error, billing_error, not_found_error, "
         "request_too_large, context_length_exceeded, content_filter, content_policy_violation"),
 
-    # Answers whose class has no status. They are here so that `fail_on` can name them.
+    # Answers whose class has no status. They mean this with a status or without one.
     Row(ANSWERED, "stripe", "CardError, InvalidRequestError, IdempotencyError"),
     Row(ANSWERED, "elasticsearch", "NotFoundError, ConflictError, BadRequestError"),
     Row(ANSWERED, "azure",
         "ResourceNotFoundError, ResourceExistsError, ResourceModifiedError, "
         "ResourceNotModifiedError"),
+
+    # A value that cannot be sent, for which psycopg2, sqlite3 and codecs have no class of their own
+    Row(NOT_ASKED, "builtins", "ValueError, OverflowError", read.message,
+        "A string literal cannot contain NUL*, Python int too large to convert to SQLite INTEGER"),
+    Row(NOT_ASKED, "builtins", "UnicodeEncodeError", read.encoding_reason,
+        "surrogates not allowed"),
 
     Row(IN_TROUBLE, "builtins", "TimeoutError, ConnectionError"),
 )
@@ -230,12 +239,18 @@ def meaning_of(error: BaseException) -> Meaning | None:
     return _look_up(error)
 
 
-def meaning_of_type(kind: type) -> Meaning | None:
-    """What every error of a type says, as with `NotFound` and not with `HTTPError`."""
+def is_type_for(kind: type, meaning: Meaning, error: BaseException) -> bool:
+    """Whether a type stands for this meaning, as `NotFound` does and `HTTPError` does not."""
     # botocore makes a class for each error in a service's model, and leaves the status out of it.
     if kind.__module__ == "botocore.errorfactory":
-        return ANSWERED
-    return _look_up(kind)
+        return meaning is ANSWERED
+    is_its_own = type(error) is kind and meaning_of(error) is meaning
+    if is_its_own and kind.__module__ == "psycopg2.errors":  # one class for each SQLSTATE
+        return True
+    if (of_class := _look_up(kind)) is not None:
+        return of_class is meaning
+    has_status = bool(_codes(read.http_status, error))
+    return is_its_own and has_status and not read.is_for_any_status(kind)
 
 
 def is_response(error: BaseException) -> bool:

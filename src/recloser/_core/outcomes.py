@@ -8,8 +8,8 @@ from .known_errors import (
     IN_TROUBLE,
     TROUBLED_STATUSES,
     Meaning,
+    is_type_for,
     meaning_of,
-    meaning_of_type,
 )
 from .log import log
 from .settings import ErrorFilter, Settings
@@ -64,10 +64,10 @@ def _apply_fail_on(fail_on: ErrorFilter, errors: list[BaseException], meaning: M
     if not isinstance(fail_on, tuple):
         # Not its causes: `not isinstance(error, Mine)` would be true of them.
         return FAILURE if _matches(fail_on, errors[0], on_error=True) else IGNORED
-    named = [kind for kind in fail_on if any(isinstance(error, kind) for error in errors)]
+    named = [(kind, error) for kind in fail_on for error in errors if isinstance(error, kind)]
     if not named:
         return IGNORED
-    if meaning is IN_TROUBLE or any(meaning_of_type(kind) is meaning for kind in named):
+    if meaning is IN_TROUBLE or any(is_type_for(kind, meaning, error) for kind, error in named):
         return FAILURE
     return SUCCESS if meaning is ANSWERED else IGNORED
 
