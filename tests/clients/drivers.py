@@ -4,13 +4,17 @@ import asyncio
 import inspect
 import ssl
 from functools import cache, partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import aiohttp
 import httpx
 import httpx2
+import pytest
 import requests
 from requests.adapters import HTTPAdapter
+
+from tests.versions import is_before
 
 
 class Reply(NamedTuple):
@@ -171,11 +175,14 @@ class Aiohttp(Driver):
     is_async = True
     transport_error = (aiohttp.ClientError, TimeoutError)
     timeout_error, status_error = aiohttp.ServerTimeoutError, aiohttp.ClientResponseError
+    _each_request = MappingProxyType({})
 
     def make(self, certificate=None, proxy=None, pool=100, strict=False, **options):
         async def make():
             connector = aiohttp.TCPConnector(ssl=trusting(certificate), limit=pool)
-            if proxy:  # which the oldest aiohttp that works does not take
+            if proxy and is_before("aiohttp", "3.11"):  # which takes one only with a request
+                self._each_request = {"proxy": proxy}
+            elif proxy:
                 options["proxy"] = proxy
             return aiohttp.ClientSession(
                 connector=connector, raise_for_status=strict, trust_env=True, **options
@@ -185,7 +192,10 @@ class Aiohttp(Driver):
         return self.client
 
     def send(self, method, url, body=None, digest=False, timeout=None, **options):
+        options |= self._each_request
         if digest:
+            if is_before("aiohttp", "3.12"):
+                pytest.skip("this aiohttp has no digest authentication")
             options["middlewares"] = [aiohttp.DigestAuthMiddleware("user", "secret")]
         if isinstance(timeout, float):
             timeout = aiohttp.ClientTimeout(connect=timeout, sock_read=timeout)

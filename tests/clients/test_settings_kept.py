@@ -5,6 +5,7 @@ from requests.adapters import HTTPAdapter
 from recloser import CallTimeoutError, CircuitOpenError
 from tests.clients.counts import counted, only
 from tests.clients.drivers import HTTPX, trusting
+from tests.versions import is_before
 
 
 @pytest.mark.parametrize("given", ["argument", "environment"])
@@ -87,6 +88,7 @@ def test_an_adapter_mounted_later_is_used_and_guarded(http, guarded, server):
 
 
 @only("aiohttp")
+@pytest.mark.skipif(is_before("aiohttp", "3.12"), reason="it has no middlewares")
 def test_aiohttp_middlewares_and_base_url_are_kept_and_guarded(http, guarded, server):
     ran = []
 

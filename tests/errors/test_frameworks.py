@@ -8,7 +8,7 @@ from typing import Annotated
 import fastapi
 import flask
 import pytest
-from django.core import exceptions
+from django.core import exceptions, paginator
 from starlette.responses import Response
 from werkzeug.exceptions import ServiceUnavailable
 from werkzeug.routing import RequestRedirect
@@ -19,6 +19,7 @@ from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 from tests.core.scenes import calls, chained, throw
 from tests.errors.verdicts import outcome
+from tests.versions import is_before
 from tests.web.wire import Call, call_asgi
 
 
@@ -50,6 +51,8 @@ def test_django_on_postgresql(postgres):
         (exceptions.PermissionDenied(), "ignored"),
         (exceptions.BadRequest(), "ignored"),
         (exceptions.DisallowedHost(), "ignored"),
+        (paginator.EmptyPage(), "success"),
+        (paginator.PageNotAnInteger(), "success"),
         (fastapi.HTTPException(307), "success"),
         (RequestRedirect("/there"), "success"),
     ],
@@ -71,7 +74,8 @@ async def test_a_bad_request_through_a_dependency_that_holds_the_breaker(registr
         return page
 
     assert (await call_asgi(app, Call("/?page=x"))).status == 422
-    assert calls(registry) == {"ignored": 1}
+    # Older FastAPI ends its dependencies before it raises, so they see no error.
+    assert calls(registry) == {"success" if is_before("fastapi", "0.118") else "ignored": 1}
 
 
 class SdkError(LookupError):

@@ -1,7 +1,6 @@
 """Redis, on a real server, and MongoDB, on its driver's reading of a reply."""
 
 import asyncio
-from contextlib import closing
 
 import bson
 import pymongo
@@ -15,6 +14,9 @@ from redis.retry import Retry
 
 from harness.servers import HOST, free_port
 from tests.errors.verdicts import outcome, raised_by
+from tests.versions import is_before
+
+COMMAND = ["PING"] if is_before("redis", "5.3") else []  # for `get_connection`
 
 
 @pytest.fixture
@@ -64,18 +66,21 @@ def test_a_watch_is_an_answer_unless_the_connection_was_lost(cache):
     [(redis.ConnectionPool, {}), (redis.BlockingConnectionPool, {"timeout": 0.01})],
 )
 def test_a_full_redis_pool_is_ignored(redis_server, kind, options):
-    with closing(kind.from_url(redis_server.url, max_connections=1, **options)) as pool:
-        pool.get_connection()
-        assert outcome(raised_by(pool.get_connection)) == "ignored"
+    pool = kind.from_url(redis_server.url, max_connections=1, **options)
+    try:
+        pool.get_connection(*COMMAND)
+        assert outcome(raised_by(pool.get_connection, *COMMAND)) == "ignored"
+    finally:
+        pool.disconnect()
 
 
 def test_a_full_async_redis_pool_is_ignored(redis_server):
     async def take_two():
         kind = redis.asyncio.BlockingConnectionPool
         pool = kind.from_url(redis_server.url, max_connections=1, timeout=0.2)
-        await pool.get_connection()
+        await pool.get_connection(*COMMAND)
         try:
-            await pool.get_connection()
+            await pool.get_connection(*COMMAND)
         finally:
             await pool.disconnect()
 

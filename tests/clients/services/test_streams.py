@@ -11,6 +11,7 @@ from tests.clients.counts import counted
 from tests.clients.services.checks import at_the_deadline, only
 from tests.clients.services.drivers import GRPC, LLMS, OPENAI
 from tests.clients.services.fakes import PARTS, PAUSE
+from tests.versions import is_before
 
 WITH_EVENTS = ("boto3-events", *GRPC, *LLMS)
 every_stream = only("boto3", *WITH_EVENTS)
@@ -100,6 +101,7 @@ def test_an_error_counts_through_a_raw_response(service, guarded):
 
 
 @only(*OPENAI)
+@pytest.mark.skipif(is_before("openai", "1.66"), reason="it has no Responses API")
 def test_a_failed_response_event_counts_though_it_is_not_raised(service, guarded):
     breaker = guarded()
     for act in ("refusal", "error"):
