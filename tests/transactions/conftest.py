@@ -1,4 +1,6 @@
 import threading
+import time
+from contextlib import contextmanager
 from uuid import uuid4
 
 import psycopg
@@ -36,6 +38,19 @@ class Database:
         """The states of the test's connections that are not idle."""
         query = "SELECT state FROM pg_stat_activity WHERE application_name = %s AND state != 'idle'"
         return [state for [state] in self._outside.execute(query, [self._schema])]
+
+    @contextmanager
+    def thawing_after(self, seconds):
+        """Around code that must not wait for a frozen server. If it does, it fails in time."""
+        timer = threading.Timer(seconds, self.relay.thaw)
+        timer.start()
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self.relay.thaw()
+        assert time.monotonic() - began < seconds
 
 
 @pytest.fixture

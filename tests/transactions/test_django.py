@@ -1,15 +1,20 @@
 import asyncio
-from contextlib import nullcontext, suppress
+import io
+from contextlib import closing, nullcontext, suppress
+from contextvars import copy_context
 from wsgiref.util import setup_testing_defaults
 
 import django
+import psycopg2
 import pytest
 from django.conf import settings
+from django.core.cache import caches
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import OperationalError, connection, connections, models, transaction
 from django.db.transaction import TransactionManagementError, atomic
 from django.http import HttpResponse
-from django.urls import path
+from django.urls import get_script_prefix, path, set_script_prefix
+from django.utils import timezone, translation
 
 from harness.servers import wait_for
 from recloser import CallTimeoutError, Retry
@@ -254,3 +259,109 @@ def test_nothing_is_retried_inside_a_transaction(registry, limits, outer, writes
     with skip_retry_waits(breaker), outer(), pytest.raises(ConnectionError):
         breaker.call(work)
     assert len(attempts) == expected
+
+
+def test_an_attempt_that_left_a_commit_hook_is_not_repeated(registry):
+    breaker, sent = registry.register("dep", retry=Retry(3)), []
+
+    def work():
+        transaction.on_commit(lambda: sent.append("mail"))
+        raise ConnectionError
+
+    with skip_retry_waits(breaker), atomic(), pytest.raises(ConnectionError):
+        breaker.call(work)
+    assert sent == ["mail"]
+
+
+@pytest.mark.slow
+@pooled_or_not
+@pytest.mark.parametrize("inner", [atomic, nullcontext])
+def test_a_freeze_between_statements_does_not_hold_the_rollback(
+    database, configure, timed, slow, pool, inner
+):
+    configure(**pool)
+    with database.thawing_after(5), pytest.raises(CallTimeoutError), atomic(), inner():
+        timed.call(lambda: (insert("half"), database.relay.freeze(), slow()))
+    insert("afresh")
+    assert database.rows == ["afresh"]
+
+
+def copy(name, meanwhile=int):
+    with connection.cursor() as cursor, cursor.copy("COPY item (name) FROM STDIN") as rows:
+        rows.write_row([name])
+        meanwhile()
+
+
+def stream(name, meanwhile=int):
+    query = "INSERT INTO item (name) VALUES (%s) RETURNING id"
+    with connection.cursor() as cursor:
+        for _ in cursor.stream(query, [name]):
+            meanwhile()
+
+
+bulk = pytest.mark.parametrize("write", [copy, stream])
+
+
+@bulk
+@pytest.mark.parametrize("debug", [False, True])
+def test_bulk_writes_are_whole_or_absent(database, timed, patient, slow, write, debug):
+    connection.force_debug_cursor = debug
+    with atomic():
+        patient.call(write, "whole")
+    with atomic(), connection.cursor() as cursor:
+        late = lambda: list(cursor.stream("DELETE FROM item RETURNING id"))  # noqa: E731
+        times_out(timed, lambda: (write("half"), slow(), late()))
+    slow.finish()
+    assert (database.rows, database.busy) == (["whole"], [])
+
+
+@bulk
+@pooled_or_not
+@pytest.mark.parametrize("where", ["caller", "call"])
+def test_a_bulk_write_that_is_left_open_is_cut(
+    database, configure, timed, slow, write, pool, where
+):
+    configure(**pool)
+    with database.thawing_after(5), atomic() if where == "caller" else nullcontext():
+        times_out(timed, atomic(write), "half", slow)
+    insert("afresh")
+    slow.finish()
+    assert database.rows == ["afresh"]
+
+
+@bulk
+def test_a_frozen_bulk_write_frees_the_caller(database, timed, write):
+    database.relay.freeze_at = b"item (name)"
+    with database.thawing_after(5), atomic():
+        times_out(timed, write, "half")
+    assert database.rows == []
+
+
+def test_psycopg2s_copy_is_part_of_the_transaction(database, timed, slow):
+    with (
+        closing(
+            psycopg2.connect(database.url.replace("+psycopg", ""), options=database.options)
+        ) as raw,
+        atomic(),
+    ):
+        cursor, rows = connection.make_cursor(raw.cursor()), io.StringIO("half\n")
+        times_out(timed, lambda: (cursor.copy_from(rows, "item", columns=["name"]), slow()))
+        assert transaction.get_rollback()
+
+
+def test_a_timed_function_has_its_callers_language_time_zone_and_prefix(patient):
+    def look():
+        return translation.get_language(), timezone.get_current_timezone_name(), get_script_prefix()
+
+    def caller():
+        set_script_prefix("/shop/")
+        with translation.override("fr"), timezone.override("Asia/Tokyo"):
+            return patient.call(patient(look))
+
+    assert copy_context().run(caller) == ("fr", "Asia/Tokyo", "/shop/")
+
+
+def test_an_abandoned_function_shares_no_cache_client_with_its_caller(timed, slow):
+    before, inside = caches["default"], []
+    times_out(timed, lambda: (inside.append(caches["default"]), slow()))
+    assert before is inside[0] is not caches["default"]

@@ -511,3 +511,67 @@ def test_a_mistake_shows_in_the_check_and_at_first_use(configure, registry, data
         for use in (WSGIHandler, lambda: run("SELECT 1")):
             with pytest.raises(ImproperlyConfigured, match=message):
                 use()
+
+
+# COPY and `stream`
+
+
+def copy_in(*names):
+    with connection.cursor() as cursor, cursor.copy("COPY item (name) FROM STDIN") as copy:
+        for name in names:
+            copy.write_row([name])
+
+
+def copy_out(query):
+    with connection.cursor() as cursor, cursor.copy(f"COPY ({query}) TO STDOUT") as copy:
+        return list(copy.rows())
+
+
+def stream(query):
+    with connection.cursor() as cursor:
+        return list(cursor.stream(query))
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_copy_and_stream_are_counted_and_refused(pg, db, registry, debug):
+    connection.force_debug_cursor = debug
+    copy_in("ada", "bob")
+    with pytest.raises(psycopg.IntegrityError):
+        copy_in("ada")
+    query = "SELECT name FROM item ORDER BY id"
+    assert copy_out(query) == stream(query) == [("ada",), ("bob",)]
+    assert counts(registry) == {"success": 7}
+    with held_open(db):
+        for refused in (copy_in, copy_out, stream):
+            with pytest.raises(CircuitOpenError):
+                refused(query)
+
+
+@pytest.mark.parametrize("block", [atomic, ExitStack])
+@pytest.mark.parametrize("at", [b"COPY item", b"half"])
+def test_a_frozen_copy_times_out(pg, times_out, block, at):
+    insert("before")
+    pg.relay.freeze_at = at
+    with pg.thawing_after(5), times_out(), block():
+        copy_in("half")
+    assert run("SELECT 1") == [(1,)]
+
+
+# The first rows fill the server's buffer, so that they are sent before the last.
+LAST_ROW = "SELECT repeat('x', 9000), CASE WHEN n = 9 THEN {} END FROM generate_series(1, 9) n"
+
+
+@pytest.mark.parametrize("read", [copy_out, stream])
+def test_rows_that_stop_coming_are_one_failure(pg, db, registry, times_out, read):
+    db.configure(failure_threshold=9)
+    with times_out():
+        read(LAST_ROW.format("pg_sleep(5)::text"))
+    assert counts(registry) == {"success": 1, "failure": 1}
+    with pytest.raises(psycopg.OperationalError):
+        read(LAST_ROW.format("pg_terminate_backend(pg_backend_pid()) AND pg_sleep(5) IS NULL"))
+    assert counts(registry) == {"success": 2, "failure": 2}
+
+
+def test_a_cursor_without_copy_gains_none(sqlite):
+    with connection.cursor() as cursor:
+        assert not hasattr(cursor, "copy")

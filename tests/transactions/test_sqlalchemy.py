@@ -1,10 +1,10 @@
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import anyio
 import httpx
 import pytest
 from fastapi import Depends, FastAPI
-from flask import Flask
+from flask import Flask, g
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import create_engine, exc, func, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -38,6 +38,10 @@ def insert(session, name):
 def times_out(breaker, work, *arguments):
     with pytest.raises(CallTimeoutError):
         breaker.call(work, *arguments)
+
+
+def write(target, name):
+    target.execute(text("INSERT INTO item (name) VALUES (:name)"), {"name": name})
 
 
 @pytest.fixture
@@ -315,6 +319,134 @@ def test_the_calls_own_transaction_is_rolled_back_and_returned(database, engine,
     times_out(timed, work)
     slow.finish()
     assert (database.rows, database.busy, engine.pool.checkedout()) == ([], [], 0)
+
+
+@pytest.mark.parametrize("half", ["statement", "savepoint", "pending", "late"])
+def test_a_session_that_the_call_left_on_g_cannot_be_committed(
+    database, engine, registry, timed, slow, half
+):
+    app, refused = Flask(__name__), []
+
+    @app.get("/")
+    def view():
+        g.session = session = Session(engine)
+        with session.begin_nested() if half == "savepoint" else nullcontext():
+            if half == "pending":
+                session.add(Item(name="half"))
+            elif half != "late":
+                write(session, "half")
+            slow()
+        if half == "late":
+            session.add(Item(name="half"))
+
+    @app.teardown_appcontext
+    def commit(_error):
+        if half in ("savepoint", "late"):
+            slow.finish()
+        with g.session, pytest.raises(exc.PendingRollbackError) as caught:
+            g.session.commit()
+        refused.append(caught)
+
+    Recloser(registry, app=app, routes={"/": "db"})
+    assert app.test_client().get("/").status_code == 504
+    assert (database.rows, len(refused)) == ([], 1)
+
+
+@pytest.mark.parametrize("made", ["before", "inside"])
+def test_a_session_on_the_callers_connection_spoils_that_too(database, engine, timed, slow, made):
+    with engine.connect() as connection:
+        write(connection, "caller's")
+        passed = Session(connection)
+        times_out(
+            timed,
+            lambda: (write(passed if made == "before" else Session(connection), "half"), slow()),
+        )
+        with pytest.raises(exc.PendingRollbackError):
+            connection.commit()
+    assert database.rows == []
+
+
+def test_an_abandoned_session_cannot_roll_back_the_callers_connection(
+    database, engine, timed, slow
+):
+    def work():
+        with Session(connection) as own, own.begin():
+            write(own, "half")
+            slow()
+            raise KeyError
+
+    with engine.connect() as connection:
+        write(connection, "before")
+        with suppress(CallTimeoutError), connection.begin_nested():
+            timed.call(work)
+        write(connection, "after")
+        slow.finish()
+        connection.commit()
+    assert database.rows == ["before", "after"]
+
+
+@pytest.mark.parametrize("own_savepoint", [False, True])
+def test_a_connection_can_commit_once_it_is_back_at_its_savepoint(
+    database, engine, timed, slow, own_savepoint
+):
+    def work():
+        with connection.begin_nested() if own_savepoint else nullcontext():
+            write(connection, "half")
+            slow()
+
+    with engine.connect() as connection:
+        write(connection, "before")
+        savepoint = connection.begin_nested()
+        times_out(timed, work)
+        for too_soon in (savepoint, connection):
+            with pytest.raises(exc.PendingRollbackError):
+                too_soon.commit()
+        savepoint.rollback()
+        connection.commit()
+    assert database.rows == ["before"]
+
+
+def test_a_call_that_released_the_savepoint_spoils_what_is_around_it(database, engine, timed, slow):
+    with engine.connect() as connection:
+        savepoint = connection.begin_nested()
+        times_out(timed, lambda: (savepoint.commit(), write(connection, "half"), slow()))
+        with pytest.raises(exc.PendingRollbackError):
+            connection.commit()
+    assert database.rows == []
+
+
+@pytest.mark.slow
+@both_drivers
+@pytest.mark.parametrize("end", ["rollback", "close", "savepoint"])
+def test_a_freeze_between_statements_does_not_hold_the_rollback(
+    database, engine, session, timed, slow, end, driver
+):
+    with engine.connect():
+        write(session, "caller's")
+    undo = session.begin_nested().rollback if end == "savepoint" else getattr(session, end)
+    times_out(timed, lambda: (write(session, "half"), database.relay.freeze(), slow()))
+    with database.thawing_after(5):
+        undo()
+    if end == "savepoint":
+        with pytest.raises(exc.PendingRollbackError):
+            session.commit()
+        session.rollback()
+    write(session, "afresh")
+    session.commit()
+    assert database.rows == ["afresh"]
+    # The pool's other connection is kept. psycopg may open one more to cancel.
+    assert database.relay.connections <= 2 + (driver == "psycopg")
+
+
+@pytest.mark.slow
+def test_a_commit_of_the_calls_own_session_is_waited_for(database, engine, registry, timed):
+    def work():
+        with Session(engine) as own, own.begin():
+            write(own, "slow commit")
+        return "done"
+
+    assert timed.call(work) == "done"
+    assert (database.rows, calls(registry, "db")) == (["slow commit"], {"failure": 1})
 
 
 @pytest.mark.parametrize("first", ["outer", "inner"])

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from asgiref.sync import SyncToAsync, _restore_context, async_to_sync, sync_to_async
-from django.core.cache import caches
 from django.http import HttpRequest, HttpResponseBase
 
 from .._core.calling.helper_thread import run_blocking
@@ -32,8 +31,6 @@ def run(
     tasks = way_to_the_loop.setdefault("task_context", [])
 
     def work() -> HttpResponseBase:
-        # asgiref hides its `Local`s, such as the language, from a thread that it did not start.
-        _restore_context(contextvars.copy_context())
         vars(SyncToAsync.threadlocal).update(way_to_the_loop)
         return get_response(request)
 
@@ -42,7 +39,6 @@ def run(
         response = run_blocking(gate, permit, work, lambda late: late.close(), context=context)
     except CallTimeoutError:
         _cancel(tasks)
-        _give_up_caches()
         raise
     _restore_context(context)
     return response
@@ -73,10 +69,3 @@ def _cancel(tasks: list[asyncio.Task[object]]) -> None:
     for task in tasks.copy():
         with suppress(RuntimeError):  # it has ended meanwhile, and its loop with it
             task.get_loop().call_soon_threadsafe(task.cancel)
-
-
-def _give_up_caches() -> None:
-    """The abandoned view keeps them, and a client for memcached cannot serve two threads."""
-    for alias in caches:
-        with suppress(AttributeError):  # it has not been used
-            del caches[alias]

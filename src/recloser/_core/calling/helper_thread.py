@@ -16,6 +16,7 @@ from ..nesting import Work
 from ..permit import Permit
 from ..transactions import follow_libraries
 from ..transactions.loan import Loan
+from . import asgiref_locals
 
 T = TypeVar("T")
 
@@ -57,6 +58,8 @@ class _HelperThread(Generic[T]):
                     caller.leave()
                     self._loan.revoke()
             self._loan.give_back()
+            if self._abandoned:
+                asgiref_locals.give_up_caches()
         if self._abandoned:
             raise permit.timed_out(error)
         return task.outcome()
@@ -103,6 +106,7 @@ class _HelperThread(Generic[T]):
             sys.modules["asyncio"].set_event_loop(self._loop)
         (work := Work(self._permit)).enter()
         try:
+            asgiref_locals.move_here()
             with self._loan:
                 self._task.run()
         finally:
@@ -133,7 +137,10 @@ def run_blocking(
             permit.leave()
     follow_libraries()
     helper = _HelperThread(gate, permit, work, discard)
-    return helper.call(context or contextvars.copy_context(), error)
+    result = helper.call(context or contextvars.copy_context(), error)
+    if context is not None:  # in which the caller may go on
+        context.run(asgiref_locals.move_here)
+    return result
 
 
 def may_risk_a_thread(gate: Gate) -> bool:

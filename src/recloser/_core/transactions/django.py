@@ -1,6 +1,8 @@
 """Lending Django's connections, which it keeps by thread."""
 
+import inspect
 import threading
+import weakref
 from contextlib import ExitStack, suppress
 from copy import copy
 from functools import cache, partial
@@ -9,12 +11,13 @@ from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, Error, OperationalError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.utils import CursorWrapper
+from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
 from django.db.transaction import Atomic
 from django.db.utils import ConnectionHandler
 
 from ..event_loops import on_event_loop
-from . import drivers
+from . import bulk, drivers
+from . import django_spoilt as spoilt
 from .hooks import Method, connect, hook, hook_steps
 from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
 
@@ -37,6 +40,7 @@ class _Database(Borrowed):
 
     def __init__(self, thing: Any, *, own: bool) -> None:
         super().__init__(thing, own=thing._thread_ident == threading.get_ident())
+        self._itself = weakref.ref(thing)  # `thing` is a proxy, which cannot be a key
         self._before = {name: copy(getattr(thing, name)) for name in _BLOCK_STATE}
         if not self.own:
             thing.inc_thread_sharing()
@@ -46,7 +50,8 @@ class _Database(Borrowed):
         return database.in_atomic_block or not (database.connection is None or database.autocommit)
 
     def holds_transaction(self) -> bool:
-        return self.used and super().holds_transaction()
+        left_hooks = self.thing.run_on_commit != self._before["run_on_commit"]
+        return (self.used or left_hooks) and super().holds_transaction()
 
     def cut(self) -> None:
         if not self.closing:
@@ -62,22 +67,16 @@ class _Database(Borrowed):
             if self.is_cut or left_open:
                 self._drop_connection()
         elif self.used or is_lost:
-            database.needs_rollback = True
-            if not database.in_atomic_block:  # where nothing else would look at that flag
-                database.commit = partial(_commit_unless_broken, database)
-            elif self.is_cut:
-                # Or the end of `atomic()` would connect again, perhaps to a frozen server.
-                with suppress(Error):
-                    database.close()
+            spoilt.spoil(self._itself(), is_cut=self.is_cut)
 
     def _drop_connection(self) -> None:
         database = self.thing
         if not self.is_cut:
             self.cut()  # so that no rollback can hang
-        with suppress(Error):
-            database.rollback()
-        with suppress(Error):
-            database.close()
+        if database.vendor == "sqlite":  # which is only interrupted
+            with suppress(Error):
+                database.rollback()
+        spoilt.close(database)
         if database.closed_in_transaction:
             database.connection = None
         elif database.connection is not None:  # SQLite in memory, which never closes
@@ -93,9 +92,61 @@ class _Database(Borrowed):
                 self.thing.close()
 
 
-def _commit_unless_broken(database: Any) -> None:
-    database.validate_no_broken_transaction()
-    database.__class__.commit(database)
+class _Turns:
+    """Each is a step. Between them the connection is busy, so that it has to be cut."""
+
+    def __init__(self, database: Any) -> None:
+        self._database, self._busy = database, list[_Database]()
+
+    def whole(self, send: bulk.Send) -> Any:
+        with step_of_all(_Database, self._database, Step.STATEMENT):
+            return send()
+
+    carry_on = whole
+
+    def begin(self, send: bulk.Send) -> Any:
+        with step_of_all(_Database, self._database, Step.STATEMENT) as self._busy:
+            for each in self._busy:
+                each.streams += 1
+            return send()
+
+    def end(self, send: bulk.Send) -> Any:
+        with step_of_all(_Database, self._database, Step.STATEMENT):
+            try:
+                return send()
+            finally:
+                while self._busy:
+                    self._busy.pop().streams -= 1
+
+    def give_up(self, send: bulk.Send) -> Any:
+        try:
+            return self.end(send)
+        except _Database.error:  # refused, and so cut: this only lets go of the driver's lock
+            return send()
+
+
+def _find_on_cursor(method: Method, cursor: Any, name: str) -> Any:
+    found = method(cursor, name)
+    if name in bulk.METHODS:
+        return partial(bulk.in_turns, name, _Turns(cursor.db), found)
+    return found
+
+
+def _in_turns(name: str, method: Method, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return bulk.in_turns(name, _Turns(cursor.db), method, cursor, *args, **kwargs)
+
+
+def _hook_debug_cursors() -> None:
+    for kind in CursorDebugWrapper.__subclasses__():
+        _hook_debug_cursor(kind)
+
+
+@cache
+def _hook_debug_cursor(kind: type) -> None:
+    """PostgreSQL's has some of the bulk methods as its own."""
+    for name in bulk.METHODS:
+        if inspect.isfunction(vars(kind).get(name)):
+            hook(kind, name, partial(_in_turns, name))
 
 
 def _find_database(method: Method, handler: Any, alias: str) -> Any:
@@ -125,6 +176,7 @@ def _hook_backend(backend: type) -> None:
     hook(backend, "get_new_connection", _connect)
     hook(backend, "chunked_cursor", _open_stream)
     hook_steps(backend, _Database, _itself, {Step.STATEMENT: "is_usable"})
+    _hook_debug_cursors()
 
 
 def _connect(method: Method, database: Any, parameters: Any) -> Any:
@@ -138,7 +190,7 @@ def _connect(method: Method, database: Any, parameters: Any) -> Any:
 def _open_stream(method: Method, database: Any) -> Any:
     with step_of_all(_Database, database, Step.STATEMENT) as borrowed:
         for each in borrowed:
-            each.streams = True
+            each.streams += 1
         return method(database)
 
 
@@ -148,6 +200,14 @@ def _close(method: Method, database: Any) -> None:
             each.closing = True
             afterwards.callback(setattr, each, "closing", False)
         method(database)
+
+
+def _add_commit_hook(method: Method, database: Any, /, *args: Any, **kwargs: Any) -> None:
+    with step_of_all(_Database, database, Step.CHANGE):
+        if database.in_atomic_block:
+            method(database, *args, **kwargs)
+            return
+    method(database, *args, **kwargs)  # which runs it at once
 
 
 def _run_commit_hooks(method: Method, database: Any) -> None:
@@ -164,6 +224,9 @@ def _itself(thing: object) -> object:
 
 hook(ConnectionHandler, "__getitem__", _find_database)
 hook(BaseDatabaseWrapper, "close", _close)
+hook(CursorWrapper, "__getattr__", _find_on_cursor)
+_hook_debug_cursors()
+hook(BaseDatabaseWrapper, "on_commit", _add_commit_hook)
 hook(BaseDatabaseWrapper, "run_and_clear_commit_hooks", _run_commit_hooks)
 hook_steps(
     BaseDatabaseWrapper,

@@ -26,14 +26,14 @@ class Borrowed:
 
     Attributes:
         error: What an abandoned call gets: a kind that the library knows how to clean up after.
-        own: Whether it is the call's own, which its caller never sees.
+        own: Whether the call made it. It may still leave it for its caller, as on Flask's `g`.
         used: Whether the call has talked to the database through it.
-        direct: Whether the call's own code has touched it, and not only a session's.
-        streams: Whether the call may read from it between steps, as from a server-side cursor.
+        streams: How many exchanges the call keeps open between steps, as a server-side cursor does.
     """
 
     error: ClassVar[type[Exception]]
-    used = direct = streams = is_cut = False
+    used = is_cut = False
+    streams = 0
 
     def __init__(self, thing: Any, *, own: bool) -> None:
         self.thing: Any = weakref.proxy(thing)
@@ -56,6 +56,9 @@ class Borrowed:
 
     def after_cut(self) -> None:
         """On the call's thread, as it leaves the step that was cut."""
+
+    def spoil(self) -> None:
+        """Keep the call's own open transaction from being committed, from any thread."""
 
     def take_back(self) -> None:
         """See that the caller commits nothing of what its abandoned call did."""
@@ -135,11 +138,12 @@ class Loan:
         with self._changed:
             borrowed, around = self.borrow(kind, thing), self._on_this_thread()
             if self.revoked and not any(each.commits for each in around):
-                is_callers_again = self.caller and not (around or borrowed.own)
+                # The caller waits for a step on something of its own, and for no other.
+                is_awaited = any(not each.borrowed.own for each in around)
+                is_callers_again = self.caller and not (is_awaited or borrowed.own)
                 if step in (Step.STATEMENT, Step.COMMIT) or is_callers_again:
                     raise kind.refusal()
             self._steps.append(this := _StepInProgress(borrowed, threading.get_ident()))
-            borrowed.direct |= not around
             for each in (*around, this):
                 each.borrowed.used |= step is not Step.CHANGE
                 each.commits |= step is Step.COMMIT  # to its end: a session has many databases
@@ -150,6 +154,7 @@ class Loan:
                 if borrowed.is_cut and all(each.borrowed is not borrowed for each in around):
                     borrowed.after_cut()
                 self._steps.remove(this)
+                self._spoil_own()
                 self._wake_caller()
 
     @contextmanager
@@ -173,6 +178,13 @@ class Loan:
             self.revoked and thing is not None and thing in (self._borrowed or ())
         )
 
+    def _spoil_own(self) -> None:
+        """They are never taken back, so an abandoned call may go on changing them."""
+        if self.revoked and not self.is_committing:
+            for _thing, borrowed in self._all():
+                if borrowed.own:
+                    borrowed.spoil()
+
     def _wake_caller(self) -> None:
         if self.caller:
             self.caller.changed.notify_all()
@@ -184,14 +196,14 @@ class Loan:
 
     @property
     def is_committing(self) -> bool:
-        """Whether a COMMIT is under way on something of the caller's."""
-        return any(each.commits and not each.borrowed.own for each in self._steps)
+        return any(each.commits for each in self._steps)
 
     def revoke(self) -> None:
         """Refuse the call's later steps, and end its wait for a database, unless for a COMMIT."""
         with self._changed:
             self.revoked = True
-            if not any(each.commits for each in self._steps):
+            self._spoil_own()
+            if not self.is_committing:
                 for _thing, borrowed in self._all():
                     if borrowed.streams or (self._steps and borrowed.used):
                         borrowed.cut()
@@ -201,7 +213,7 @@ class Loan:
     def give_back(self) -> None:
         """Return the caller's things to it. If revoked, first wait for the call to leave them."""
         if self.revoked and self.caller:
-            self.caller.wait(lambda: all(each.borrowed.own for each in self._steps))
+            self.caller.wait(lambda: all(s.borrowed.own and not s.commits for s in self._steps))
         for thing, borrowed in self._all():
             if self.revoked and not borrowed.own:
                 # The caller may have been abandoned in turn, and then they are not its to touch.

@@ -3,49 +3,56 @@
 import weakref
 from contextlib import suppress
 from contextvars import copy_context
-from functools import partial, wraps
+from functools import partial
 from operator import attrgetter, methodcaller
 from typing import Any
 
-from sqlalchemy import event, exc
+from sqlalchemy import exc
 from sqlalchemy.engine import Connection, Engine, RootTransaction, Transaction
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.sql.elements import SavepointClause
 from sqlalchemy.util import ScopedRegistry, ThreadLocalRegistry
 
-from . import drivers
+from . import sqlalchemy_spoilt as spoilt
 from .hooks import Method, connect, hook, hook_steps
 from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
 
-# The transactions that an abandoned call has left half done.
-_spoilt: "weakref.WeakSet[Any]" = weakref.WeakSet()
-
 
 class _Transacting(Borrowed):
-    """What a session and a connection have in common."""
+    """What a session and a connection have in common.
+
+    Attributes:
+        around: The savepoints that all of the call's work is inside.
+    """
 
     error = exc.ResourceClosedError
 
     def __init__(self, thing: Any, *, own: bool) -> None:
         super().__init__(thing, own=own)
-        self._savepoint, self._block = thing.get_nested_transaction(), thing._trans_context_manager
+        self.around, self._block = list(spoilt.savepoints(thing)), thing._trans_context_manager
 
     def take_back(self) -> None:
         self.thing._trans_context_manager = self._block  # the call's `with` blocks will never end
 
-    def _spoil(self) -> None:
-        in_savepoint = self._savepoint is not None and not self._savepoint._transaction_is_closed()
-        if transaction := self._savepoint if in_savepoint else self.thing.get_transaction():
-            _spoilt.add(transaction)
+    def spoil(self) -> None:
+        # The call can still leave a savepoint of its own, but no longer roll back to it.
+        spoilt.spoil(self.thing, [] if self.own else self.around)
 
 
 class _Connection(_Transacting):
+    _has_worked = False
+
+    def note_statement(self, statement: object) -> None:
+        """A session sends the SAVEPOINT that its caller asked for only when it is next used."""
+        if not (self._has_worked or isinstance(statement, SavepointClause)):
+            self._has_worked, self.around = True, list(spoilt.savepoints(self.thing))
+
     def cut(self) -> None:
         connection = self.thing
         # Outside a transaction it may be back in its pool, and in another request's hands.
         if connection.in_transaction() and not connection.dialect.is_async:
             self.is_cut = True
-            with suppress(AttributeError):  # the call has just found it broken
-                drivers.cut(connection._dbapi_connection.dbapi_connection)
+            spoilt.cut(connection)
 
     def after_cut(self) -> None:
         if self.thing.dialect.name != "sqlite" and not self.thing.closed:
@@ -55,8 +62,10 @@ class _Connection(_Transacting):
         super().take_back()
         if self.is_cut:
             self.after_cut()
-        if self.used and self.direct:
-            self._spoil()
+        if not self._has_worked:
+            self.around = list(spoilt.savepoints(self.thing))
+        if self.used:
+            self.spoil()
 
 
 class _Session(_Transacting):
@@ -74,7 +83,7 @@ class _Session(_Transacting):
     def take_back(self) -> None:
         super().take_back()
         if self.used or not self._undo_pending():
-            self._spoil()
+            self.spoil()
         elif not self.was_in_transaction and (begun := self.thing.get_transaction()):
             begun.close()
 
@@ -111,9 +120,11 @@ def _edit(method: Method, state: Any, values: Any, attribute: Any, *args: Any, *
 
 def _execute(method: Method, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
     with step_of_all(_Connection, connection, Step.STATEMENT) as borrowed:
+        for each in borrowed:
+            each.note_statement(args[0] if args else None)
         result = method(connection, *args, **kwargs)
         for each in borrowed:
-            each.streams |= bool(getattr(getattr(result, "context", None), "_is_server_side", 0))
+            each.streams += bool(getattr(getattr(result, "context", None), "_is_server_side", 0))
         return result
 
 
@@ -139,25 +150,6 @@ def _in_callers_scope(method: Method, registry: Any, *args: Any) -> Any:
         return found
 
     return loan.caller.ask(look_up, _Session.refusal)
-
-
-def _unless_spoilt(commit: Method) -> Method:
-    @wraps(commit)
-    def checked(transaction: Any, *args: Any, **kwargs: Any) -> Any:
-        if transaction in _spoilt:
-            raise exc.PendingRollbackError(
-                "a call that was part of this transaction ran out of its breaker's call_timeout; "
-                "roll back before you commit"
-            )
-        return commit(transaction, *args, **kwargs)
-
-    return checked
-
-
-def _keep_the_pool(context: Any) -> None:
-    """SQLAlchemy takes one lost connection for a restart, and would reopen all the others."""
-    if any(loan.revoked for loan in open_loans()):
-        context.invalidate_pool_on_disconnect = False
 
 
 def _itself(thing: object) -> object:
@@ -190,9 +182,6 @@ hook_steps(
     {Step.CHANGE: "__enter__ __exit__", Step.ROLLBACK: "rollback close"},
 )
 hook(Engine, "raw_connection", _check_out)
-for _kind in (SessionTransaction, Transaction):
-    _kind.commit = _unless_spoilt(_kind.commit)  # type: ignore[method-assign]
 hook_steps(RootTransaction, _Connection, attrgetter("connection"), {Step.COMMIT: "commit"})
 for _registry in (ScopedRegistry, ThreadLocalRegistry):
     hook(_registry, "__call__ has set clear", _in_callers_scope)
-event.listen(Engine, "handle_error", _keep_the_pool)

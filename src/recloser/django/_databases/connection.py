@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 from django.db import Error
 
+from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
+from ...clients._errors import blend
 from ...clients._intercept import Method, intercept
 from ...clients._sql.sqlite import restore_lock_wait, shorten_lock_wait
 from ...clients._sql.statements import BegunCall, kind_of, patience_for
@@ -176,6 +178,26 @@ class GuardedConnection:
         fetching.refusable = False
         return self._perform(fetching)
 
+    def wait(self, send: Send) -> Any:
+        """For one of a statement's many rows. It is no call unless it fails or times out."""
+        if (gate := self._gate()) is None:
+            return send()
+        alarm = cut_after(gate.settings.call_timeout, self._database.connection)
+        try:
+            return send()
+        except self._database.Database.Error as error:
+            if alarm is None or alarm.cancel():
+                self._operation(DatabaseOperation, gate, send).count_apart(error)
+            raise
+        finally:
+            if alarm is not None and not alarm.cancel():
+                raise blend(self._timed_out(gate), DatabaseOperation.errors.timeout)
+
+    def _timed_out(self, gate: Gate) -> CallTimeoutError:
+        error = gate.admit(refusable=False).timed_out()
+        self._after_cut()
+        return error
+
     def _limit_lock_wait(self, seconds: float | None) -> None:
         database = self._database
         if database.vendor == "sqlite" and database.connection and seconds != self._lock_wait:
@@ -225,5 +247,4 @@ class GuardedConnection:
             return send()
         finally:
             if alarm is not None and not alarm.cancel():
-                gate.admit(refusable=False).timed_out()
-                self._after_cut()
+                self._timed_out(gate)

@@ -5,12 +5,15 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Protocol
 
+from ..._core.transactions import bulk
+
 ROWS_AT_ONCE = 100
 
 
 class Guard(Protocol):
     def execute(self, sql: object, send: Callable[[], Any]) -> Any: ...
     def fetch(self, send: Callable[[], Any]) -> Any: ...
+    def wait(self, send: Callable[[], Any]) -> Any: ...
     def clean_up(self, send: Callable[[], Any]) -> Any: ...
 
 
@@ -20,6 +23,27 @@ def guarded(cursor: Any, guard: Guard) -> Any:
     cursor.__class__ = (_server_cursor if is_on_server else _cursor)(cursor.__class__)
     cursor._recloser = guard
     return cursor
+
+
+class _Turns:
+    """The start is a statement, and so is the end of a COPY. Rows count only if they fail."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def whole(self, send: bulk.Send) -> Any:
+        return self._guard.execute(None, send)
+
+    begin = whole
+
+    def carry_on(self, send: bulk.Send) -> Any:
+        return self._guard.wait(send)
+
+    def end(self, send: bulk.Send) -> Any:
+        return self._guard.fetch(send)
+
+    def give_up(self, send: bulk.Send) -> Any:
+        return self._guard.clean_up(send)
 
 
 @cache
@@ -34,6 +58,14 @@ def _cursor(base: Any) -> Any:
         def callproc(self, *args: Any, **kwargs: Any) -> Any:
             return self._recloser.execute(None, partial(super().callproc, *args, **kwargs))
 
+    def find_bulk_method(name: str, cursor: Any) -> Any:
+        """As a property, so that a driver's cursor that lacks the method still does."""
+        parent: Any = super(GuardedCursor, cursor)
+        found = getattr(parent, name, None) or parent.__getattr__(name)
+        return partial(bulk.in_turns, name, _Turns(cursor._recloser), found)
+
+    for name in bulk.METHODS:
+        setattr(GuardedCursor, name, property(partial(find_bulk_method, name)))
     return GuardedCursor
 
 
