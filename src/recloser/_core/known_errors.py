@@ -233,10 +233,17 @@ _RESPONSES = (
 
 def meaning_of(error: BaseException) -> Meaning | None:
     """What this error says by itself, or None if that is left to its cause."""
-    wraps = any(row.meaning is WRAPPER for row in _rows_for(class_of(error)))
-    if wraps and (inner := cause_of(error)) is not None and _look_up(inner) is not None:
-        return _look_up(error, until_wrapper=True)
-    return _look_up(error)
+    return _look_up(error, until_wrapper=_wraps_a_known_error(error))
+
+
+def _wraps_a_known_error(error: BaseException) -> bool:
+    for _ in range(2):  # SQLAlchemy wraps asyncpg's twice
+        wraps = any(row.meaning is WRAPPER for row in _rows_for(class_of(error)))
+        if not wraps or (inner := cause_of(error)) is None:
+            break
+        if _look_up(error := inner) is not None:
+            return True
+    return False
 
 
 def is_type_for(kind: type, meaning: Meaning, error: BaseException) -> bool:
