@@ -178,6 +178,8 @@ class Aiohttp(Driver):
     _each_request = MappingProxyType({})
 
     def make(self, certificate=None, proxy=None, pool=100, strict=False, **options):
+        self._uses_tls = certificate is not None
+
         async def make():
             connector = aiohttp.TCPConnector(ssl=trusting(certificate), limit=pool)
             if proxy and is_before("aiohttp", "3.11"):  # which takes one only with a request
@@ -228,6 +230,8 @@ class Aiohttp(Driver):
         async def close():
             if inspect.isawaitable(closing := closable.close()):
                 await closing
+            if closable is self.client and self._uses_tls and is_before("aiohttp", "3.12"):
+                await asyncio.sleep(0.25)  # as its docs advise: it does not wait for TLS to end
 
         self.run(close())
 
