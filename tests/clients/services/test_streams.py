@@ -11,6 +11,7 @@ from tests.clients.counts import counted
 from tests.clients.services.checks import at_the_deadline, only
 from tests.clients.services.drivers import GRPC, LLMS, OPENAI
 from tests.clients.services.fakes import PARTS, PAUSE
+from tests.versions import is_before
 
 WITH_EVENTS = ("boto3-events", *GRPC, *LLMS)
 every_stream = only("boto3", *WITH_EVENTS)
@@ -20,6 +21,7 @@ def breaks(service, stream):
     with pytest.raises(Exception) as caught:  # noqa: PT011
         service.read(stream)
     assert not isinstance(caught.value, BreakerError)
+    return caught.value
 
 
 @every_stream
@@ -83,6 +85,14 @@ def test_one_that_is_dropped_gives_back_its_place(service, guarded):
 
 
 @only(*LLMS)
+def test_ignore_takes_the_error_that_the_reader_sees(service, guarded):
+    breaker = guarded()
+    breaker.configure(ignore=type(breaks(service, service.open("error"))))
+    breaks(service, service.open("error"))
+    assert counted(breaker) == {"failure": 1, "ignored": 1}
+
+
+@only(*LLMS)
 def test_an_error_counts_through_a_raw_response(service, guarded):
     breaker = guarded()
     raw = service.create(service.resource().with_raw_response, "error", stream=True)
@@ -91,6 +101,7 @@ def test_an_error_counts_through_a_raw_response(service, guarded):
 
 
 @only(*OPENAI)
+@pytest.mark.skipif(is_before("openai", "1.66"), reason="it has no Responses API")
 def test_a_failed_response_event_counts_though_it_is_not_raised(service, guarded):
     breaker = guarded()
     for act in ("refusal", "error"):
