@@ -1,5 +1,6 @@
 """One attempt's `call_timeout`, where the pools and sockets under a client can find it."""
 
+import math
 import threading
 import time
 import weakref
@@ -95,6 +96,7 @@ class CallDeadline:
         if self._queued_since is not None:
             self._queued_for += time.monotonic() - self._queued_since
         self._queued_since = time.monotonic() if queued else None
+        self.permit.excuse(math.inf if queued else self._queued_for)
 
     def note_answer(self) -> None:
         if self.gate.settings.call_timeout is not None:

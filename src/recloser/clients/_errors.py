@@ -30,6 +30,7 @@ class Errors:
 def blend(error: Ours, theirs: type[Exception], request: object = None) -> Ours:
     """A copy of `error` that `except theirs` catches as well."""
     blended: Ours = _revive(type(error), theirs, vars(error))
+    blended.args = error.args
     blended.request = request  # type: ignore[attr-defined]
     return blended
 
