@@ -53,7 +53,8 @@ def _runs(cell: tuple[str, Server, Subject]) -> Runs:
     make, runs = _interlock if subject == PEER else recloser, {}
     for rate, seeds in (HEALTHY_SEEDS if name in HEALTHY else SEEDS).items():
         if scene := SCENES[name](server, rate):
-            scene = replace(scene, length=min(scene.length, 60)) if rate == 100 else scene
+            if rate == 100 and name in HEALTHY:
+                scene = replace(scene, length=60)
             if isinstance(subject, ByHand):
                 make = partial(recloser, max_concurrency=subject.places)
                 scene = replace(scene, timeout=min(scene.timeout, subject.timeout))

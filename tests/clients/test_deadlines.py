@@ -235,3 +235,9 @@ def test_a_queue_for_one_connection_to_a_healthy_server_is_no_failure(http, guar
     endings = all_at_once(http, f"{server.url}/slow", 20)
     assert sum(isinstance(each, CallTimeoutError) for each in endings) >= 18
     assert counted(breaker).keys() == {"success", "ignored"}
+
+
+def test_a_wait_for_the_pool_makes_no_call_slow(http, guarded, server):
+    breaker = guarded({"pool": 1}, slow_call=1)
+    all_at_once(http, f"{server.url}/slow", 4)
+    assert counted(breaker) == {"success": 4}

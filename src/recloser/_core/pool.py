@@ -178,7 +178,8 @@ class PooledCall:
         if trouble:
             trouble.ended(now, duration, answered, self._latency)
         table.put(self._row, trouble)
-        return trouble.is_refusing(now) and is_one_of_many
+        is_filling = trouble.is_refusing(now) or trouble.demand > self._thread.pool.threads
+        return is_filling and is_one_of_many
 
     def _own_calls(self, now: float, seats: Iterable[Seat], unsent: int = 0) -> Calls:
         own = [seat for seat in seats if seat.dependency == self._dependency]
@@ -198,7 +199,7 @@ class PooledCall:
         if trouble and (crowd := self._crowd(now, seats, own, is_shared)):
             waiter = Waiter(waited, (now - self._arrived - waited) / (self._pauses or 1))
             verdict = crowding.judge(now, waiter, crowd, own, trouble, traffic, latency)
-            if verdict is WAIT and waited > crowding.LONGEST_WAIT:
+            if verdict is WAIT and waited > crowding.LONGEST_WAIT + HICCUP:
                 verdict = GO
             if verdict is REFUSE and own.ages:
                 trouble.refused_at = now

@@ -178,7 +178,7 @@ def pauses_at_the_brim(held: int, waited: float, own: Calls, rate: float, latenc
     """
     if not own.ages or waited >= HICCUP:
         return False
-    is_spare = rate * latency.mean < held * SHARE - 0.5 and held > 1
+    is_spare = rate * latency.mean < held * SHARE - 0.2
     is_suspect = own.ages[-1] > latency.late_after / 1.5
     return (is_spare or is_suspect) and own.are_too_late(latency, HICCUP - waited)
 
@@ -261,8 +261,9 @@ def _unless_plain(
     if history < min(oldest, FIRST_SECONDS) and own.sent > 3 * len(own.ages) and not is_refusing:
         return GO  # most are answered, and no call as long as the rest could have been seen yet
     odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
-    are_many = own.late_in(trouble, latency) >= (1.5 if is_refusing else MANY_LATE)
+    are_most = trouble.late_endings > max(1, trouble.calls / 2)
+    are_many = own.late_in(trouble, latency) >= (1.5 if is_refusing or are_most else MANY_LATE)
     if not (are_many or own.are_too_late(latency, 0.0, odds)):
         return WAIT if own.are_too_late(latency, max(0.0, HICCUP - waiter.waited), odds) else GO
-    is_alone = len(own.ages) == 1 and not crowd.others_late
+    is_alone = len(own.ages) == 1 and not (crowd.others_late or are_most)
     return WAIT if is_alone and oldest < LONGEST_WAIT and not is_refusing else None
