@@ -22,7 +22,7 @@ from .timing import nanoseconds
 
 BREAKERS = 100
 PROCESSES = (4, 40)
-SETTLE, SECONDS = 8.0, 6.0
+SETTLE, SECONDS = 12.0, 6.0
 # Calls a second in each process, and the share that fail. 40 processes must fit on two cores.
 TRAFFIC = {
     "Idle": (0, 0.0),

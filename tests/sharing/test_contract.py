@@ -366,6 +366,9 @@ def test_a_shadow_worker_adds_to_the_totals_and_changes_nobodys_state(workers):
     shadows[0].fail(20)
     exchange(*shadows, live)
     assert (live.breaker.state, live.shown()["calls"]["failure"]) == ("closed", 22)
+    shadows[0].breaker.configure(shadow=False)
+    exchange(shadows[0], live)
+    assert live.breaker.state == "closed"
 
 
 def test_a_new_worker_and_an_idle_one_know_what_is_usual(workers):

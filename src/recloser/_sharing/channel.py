@@ -10,7 +10,7 @@ from .._core.log import label, log
 from .._core.replication import Wait
 from .._core.rules.circuit import CLOSED, Circuit
 from .._core.rules.fleet import Fleet
-from .._core.rules.latency import TRUSTED
+from .._core.rules.latency import TRUSTED, Lessons
 from . import encoding
 from .encoding import DamagedRecordError, NewerRecordError
 from .journal import Entry, is_routine
@@ -97,7 +97,7 @@ class Channel(ABC, Generic[R]):
     def is_awaited(self) -> bool:
         """Whether its batch holds more than counts, or a call is waiting for the answer."""
         entries = self.batch.entries if self.batch else ()
-        return bool(self._packed_waits) or not all(map(is_routine, entries))
+        return bool(self._packed_waits or self.waits) or not all(map(is_routine, entries))
 
     def wanted_keys(self) -> list[str]:
         keys = self.owner.keys
@@ -196,30 +196,32 @@ class Channel(ABC, Generic[R]):
 
 
 class HostChannel(Channel[HostRecord]):
-    __slots__ = ()
+    __slots__ = ("_is_shadow",)
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._is_shadow = owner.gate.settings.shadow
 
     @property
     def key(self) -> str:
-        keys = self.owner.keys
-        return keys.shadow if self.owner.gate.settings.shadow else keys.host
+        return self.owner.keys.shadow if self._is_shadow else self.owner.keys.host
 
     def has_news(self) -> bool:
+        if not super().has_news():
+            return False
         gate, last = self.owner.gate, self.last
-        is_settled = last and not gate.settings.failure_rate and last.latency.weight >= TRUSTED
-        if is_settled and last and not self.batch and all(map(is_routine, self.journal[:2])):
-            return (
-                bool(self.journal)
-                and gate.clock() + gate.recorder.offset > last.written + SUCCESSES_WAIT
-            )
-        return super().has_news()
+        if last is None or self.batch or not all(map(is_routine, self.journal[:2])):
+            return True
+        needs_them = gate.settings.failure_rate or last.latency.weight < TRUSTED
+        return (
+            bool(needs_them) or gate.clock() + gate.recorder.offset > last.written + SUCCESSES_WAIT
+        )
 
     def _pack(self, number: int, entries: list[Entry]) -> Batch:
         gate = self.owner.gate
-        return (
-            Batch(number, entries)
-            if gate.head
-            else Batch(number, entries, gate.limit.take_lessons())
-        )
+        if gate.settings.shadow != self._is_shadow:  # what it saw belongs to the other circuit
+            self._is_shadow, self.last, entries = gate.settings.shadow, None, []
+        return Batch(number, entries, Lessons() if gate.head else gate.limit.take_lessons())
 
     def _decode(self, stored: bytes) -> HostRecord:
         return encoding.decode_host(stored)

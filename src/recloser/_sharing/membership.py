@@ -25,7 +25,7 @@ from .encoding import DamagedRecordError, NewerRecordError
 from .keys import Keys
 from .replica import Replica
 from .stores.location import MEMORY, Location
-from .stores.protocol import HEARTBEAT, Store
+from .stores.protocol import HEARTBEAT, OF_HOST, Store
 from .sync_loop import RECORDS_AT_ONCE, SyncLoop
 
 DEFAULT_NAMESPACE = "default"
@@ -120,8 +120,8 @@ class Membership:
             replica for gate in self._all_gates() if isinstance(replica := gate.replica, Replica)
         ]
 
-    def named_by(self, news: Sequence[str], store: Store) -> list[Replica]:
-        gates = [self._gates.get(Keys.named_by(key)) for key in news]
+    def named_by(self, news: Sequence[str], store: Store) -> list[Channel[Any]]:
+        gates = [(key, self._gates.get(Keys.named_by(key))) for key in news]
         slots = [key for key in news if Keys.named_by(key).family in self._families]
         for start in range(0, len(slots), RECORDS_AT_ONCE):
             keys = slots[start : start + RECORDS_AT_ONCE]
@@ -129,8 +129,14 @@ class Membership:
                 with suppress(DamagedRecordError, NewerRecordError):
                     member, is_closed = encoding.key_in(stored) if stored else (None, True)
                     if member is not None and (family := Keys.named_by(key).family):
-                        gates.append(self._families[family][1](member, not is_closed))
-        return [gate.replica for gate in gates if gate and isinstance(gate.replica, Replica)]
+                        gates.append((key, self._families[family][1](member, not is_closed)))
+        return [
+            channel
+            for key, gate in gates
+            if gate and isinstance(replica := gate.replica, Replica)
+            # Whether it follows the fleet depends on its host's record too.
+            for channel in ([replica.host] if key.startswith(OF_HOST) else replica.channels)
+        ]
 
     def noted(self) -> dict[str, tuple[State, Activity]]:
         noted, heard = {}, 0.0

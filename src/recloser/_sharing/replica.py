@@ -1,6 +1,8 @@
 """One gate's side of sharing: what it has to tell, and how it takes in what it hears."""
 
 import math
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, Protocol
 
 from .._core.gate import Gate
@@ -159,11 +161,11 @@ class Replica:
         if is_pressing or len(channel.journal) == journal.LONGEST // 2:
             self._ask(None, [channel])
 
-    def _ask(self, wait: Wait | None, channels: Any) -> None:
+    def _ask(self, wait: Wait | None, channels: Iterable[Channel[Any]]) -> None:
         for channel in channels:
             if wait is not None:
                 channel.waits = [*(each for each in channel.waits if not each.overdue), wait]
-            self.gate.lock.afterwards(lambda channel=channel: self._syncer.hurry(channel))  # type: ignore[misc]
+            self.gate.lock.afterwards(partial(self._syncer.hurry, channel))
 
     # What the sync loop asks
 
@@ -236,13 +238,8 @@ class Replica:
         is_open = shared.circuit.state is not CLOSED and not gate.settings.shadow
         if is_open and last_success > min(failing.values(), default=math.inf):
             self._note(self.fleet, Sample(last_success, SUCCESS), True)
-        replay(
-            self.fleet.journal,
-            shared.circuit,
-            settings,
-            0.0,
-            lambda x: shared.take("", x, settings),
-        )
+        take = partial(shared.take, "", settings=settings)
+        replay(self.fleet.journal, shared.circuit, settings, 0.0, take)
         gate.fleet = shared.circuit if is_open and shared.circuit.state is not CLOSED else None
 
     def _adopt_host(self, now: float, record: HostRecord, lead: float) -> None:

@@ -47,7 +47,7 @@ class Roster(Protocol):
 
     def replicas(self) -> list[Replica]: ...
 
-    def named_by(self, news: Sequence[str], store: Store) -> list[Replica]: ...
+    def named_by(self, news: Sequence[str], store: Store) -> list[AnyChannel]: ...
 
     def noted(self) -> dict[str, Any]: ...
 
@@ -237,8 +237,7 @@ class SyncLoop:
         self._lead = min(max(self._lead, poll.now - answered), poll.now - asked)
         self._cursor, self.workers = poll.cursor, poll.workers
         with self._asking():
-            named = roster.named_by(poll.news, self._store)
-        channels: list[AnyChannel] = [channel for replica in named for channel in replica.channels]
+            channels = roster.named_by(poll.news, self._store)
         replicas = roster.replicas()
         if not poll.remembered:
             channels += self._all_of(replicas, with_records=True)
