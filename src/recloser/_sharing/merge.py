@@ -15,7 +15,6 @@ from .record import FleetRecord, HostRecord, Record, shifted
 
 RECEIPTS_KEPT = 32
 STEP_BACK = 1.0  # a time this far ahead of the store's clock shows that the clock has stepped
-BROWNOUT = 0.1  # an error rate at which a self-tuned breaker expects runs
 QUIET = 0.2  # seconds with no failure, after which the next is news
 
 
@@ -66,7 +65,7 @@ def merge_host(
     run_began = circuit.evidence.run > 0 and not was.run and now - was.last_failure > QUIET
     run_ended = was.run > circuit.evidence.run and now - was.run_began > QUIET / 2
     is_news = mended or before != _outline(circuit)
-    is_brownout = max(was.error_rates) > BROWNOUT and settings.failure_threshold is None
+    is_brownout = was.expects_runs(settings)
     announce = is_news or knew != latency.outline or ((run_began or run_ended) and not is_brownout)
     counts = batch.lessons or any(isinstance(x, Sample) and x.calls for x in batch.entries)
     return Merged(is_news or (is_new and bool(counts)), announce)

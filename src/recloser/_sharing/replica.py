@@ -147,6 +147,8 @@ class Replica:
         payer = self.gate.head.replica if self.gate.head else self
         if not isinstance(payer, Replica) or not payer._allowance:
             return False
+        if self.gate.circuit.evidence.expects_runs(self.gate.settings):
+            return False
         is_pressing = sample.outcome is FAILURE or self._sees_run
         payer._allowance -= is_pressing
         return is_pressing

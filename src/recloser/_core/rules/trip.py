@@ -16,6 +16,8 @@ SHORTEST_RUN, LONGEST_RUN = 5, 15
 # The higher rate counts: the first is quick to see a brownout begin, and the second is steady.
 MEMORIES = (0.95, 0.99)
 
+BROWNOUT = 0.1
+
 SHORTEST_WAIT, LONGEST_WAIT = 1.0, 60.0
 JITTER = 0.1
 # A busy breaker's first waits are shorter: the time that so many calls take to arrive.
@@ -79,6 +81,10 @@ class Evidence:
     def tuned_threshold(self) -> int:
         rate = min(max(*self.error_rates, ODDS), 0.5)
         return min(max(math.ceil(math.log(ODDS, rate)), SHORTEST_RUN), LONGEST_RUN)
+
+    def expects_runs(self, settings: Settings) -> bool:
+        """Whether a short run of failures is no news, since the threshold has risen to allow it."""
+        return settings.failure_threshold is None and max(self.error_rates) > BROWNOUT
 
     def first_wait(self, now: float) -> float:
         rate = self._successes_at(now) / TRAFFIC_MEMORY
