@@ -14,10 +14,10 @@ serve: $(VENV)/demo.stamp  ## The demo shop on several workers, with its dashboa
 	@$(BIN)/python -m examples.serve $(ARGS)
 
 test: $(VENV)/test.stamp
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-quick: $(VENV)/test.stamp  ## All but the tests that take real time or start servers
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 # The extras' floors are pinned first, so that a test dependency that would pull one up is an error.
 # Litestar asks for a newer rich, but needs it only for its command, which no test runs.
@@ -30,7 +30,7 @@ test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.t
 	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest --resolution lowest-direct \
 		--constraints $(VENV)-lowest/floors.txt --overrides $(VENV)-lowest/overrides.txt \
 		--editable ".[$(EXTRAS)]" --group test
-	$(VENV)-lowest/bin/python -m pytest $(ARGS)
+	$(VENV)-lowest/bin/python -m pytest -n 2 $(ARGS)
 
 test-threads: $(VENV)/core.stamp  ## The core's tests, for a free-threaded PYTHON
 	$(BIN)/python -m pytest tests/core tests/registry $(ARGS)

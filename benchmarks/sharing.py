@@ -101,7 +101,7 @@ def _load(url: str, traffic: str, processes: int) -> list[str]:
 
 def main() -> None:
     logging.disable()
-    print(f"{machine()}. This takes about ten minutes.")
+    print(f"{machine()}. This takes about twelve minutes.")
     with stores() as urls:
         cost_of_a_call(urls)
         hosts.report(urls["Redis"])
