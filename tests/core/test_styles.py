@@ -355,7 +355,9 @@ def test_a_block_that_has_ended_keeps_nothing_of_its_caller_alive():
 
 @pytest.mark.parametrize("how", ["inner failure", "slow_call", "call_timeout"])
 def test_an_inner_success_after_its_outer_call_has_failed_ends_no_run(registry, clock, how):
-    breaker = registry.register("dep", **({} if how == "inner failure" else {how: 0.05}))
+    breaker = registry.register(
+        "dep", open_timeout=60, **({} if how == "inner failure" else {how: 0.05})
+    )
     left, ended = threading.Semaphore(0), threading.Semaphore(0)
 
     @breaker

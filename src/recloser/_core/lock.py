@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -25,8 +26,10 @@ class Lock:
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
         later: list[Callable[[], object]] = []
+        has_entered = False
         try:
             with self.mutex:
+                has_entered = True
                 if self._later is not None:
                     return work(*arguments)
                 try:
@@ -35,12 +38,25 @@ class Lock:
                 finally:
                     self._later = None
         finally:
+            if not has_entered:
+                self.undo_entry()
             while later:
                 later.pop(0)()
 
     def afterwards(self, work: Callable[[], object]) -> None:
         """Do the work once this thread has let go of the lock, or now if it does not hold it."""
-        with self.mutex:
-            if self._later is not None:
-                return self._later.append(work)
+        has_entered = False
+        try:
+            with self.mutex:
+                has_entered = True
+                if self._later is not None:
+                    return self._later.append(work)
+        finally:
+            if not has_entered:
+                self.undo_entry()
         work()
+
+    def undo_entry(self) -> None:
+        """On Python 3.14 a signal handler can raise between `__enter__` and the block."""
+        with suppress(RuntimeError):  # it was still waiting for the lock
+            self.mutex.release()

@@ -69,10 +69,16 @@ class Family(Controls):
                 takes = "text, an int or a UUID"
                 raise TypeError(f"a key of family {self.name!r} is {takes}, not {key!r}")
             key = _text(key)
-        with self._gate.lock.mutex:
-            if (breaker := (recent := self._ranks[IDLE]).get(key)) is not None:
-                recent.move_to_end(key)
-                return breaker
+        has_entered = False
+        try:
+            with self._gate.lock.mutex:
+                has_entered = True
+                if (breaker := (recent := self._ranks[IDLE]).get(key)) is not None:
+                    recent.move_to_end(key)
+                    return breaker
+        finally:
+            if not has_entered:
+                self._gate.lock.undo_entry()
         if len(key) > LONGEST_KEY:
             raise ValueError(f"a key of family {self.name!r} has at most {LONGEST_KEY} characters")
         return self._gate.lock.run(self._bring_forward, key)

@@ -92,14 +92,15 @@ class _GuardedAsyncBody:
     async def __anext__(self) -> bytes:
         if not self._has_begun and (sender := asyncio.current_task()):
             self._has_begun = True
-            sender.add_done_callback(self._close_if_failed)
+            sender.add_done_callback(self._close_after)
         with self._call:
             return await anext(self._chunks)
 
     def close(self) -> None:
         self._call.leave_unfinished()
 
-    def _close_if_failed(self, sender: asyncio.Task[object]) -> None:
+    def _close_after(self, sender: asyncio.Task[object]) -> None:
         """Django closes no response whose client has left in the middle of a `send`."""
-        if sender.cancelled() or sender.exception():
+        # A task that gives a chunk was only fetching that one for the sender.
+        if sender.cancelled() or sender.exception() or not isinstance(sender.result(), bytes):
             self.close()
