@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from unittest import mock
 
+import anyio
 import django
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -101,7 +102,9 @@ class DjangoAsgiSite(DjangoSite):
         return handler
 
     def call(self, call):
-        return self.portal.call(call_asgi, self.app, call)
+        result = self.portal.call(call_asgi, self.app, call)
+        self.portal.call(anyio.sleep, 0)  # the portal answers before the request's task has ended
+        return result
 
 
 class DjangoAsyncSite(DjangoAsgiSite):
