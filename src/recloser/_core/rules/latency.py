@@ -20,7 +20,7 @@ Buckets = dict[int, float]
 
 
 def bucket_of(seconds: float) -> int:
-    return min(math.ceil(math.log(max(1.0, seconds / SHORTEST), GROWTH)), LAST_BUCKET)
+    return math.ceil(min(math.log(max(1.0, seconds / SHORTEST), GROWTH), LAST_BUCKET))
 
 
 def _end_of(bucket: int) -> float:

@@ -1,0 +1,52 @@
+"""Whatever a pool's workers know and meet, the limit raises nothing but its refusals."""
+
+import math
+import random
+from contextlib import suppress
+from functools import partial
+
+import pytest
+
+from benchmarks.simulated_site import Schedule
+from recloser import BreakerError, CircuitBreaker
+from recloser._core.pool import Pool
+from recloser._core.pool_table import PoolTable
+from recloser._http.wsgi.request import BlockingRequest
+
+SECONDS = [0, 1e-6, 0.003, 0.1, 0.1, 1, 9, 100, 1e8]
+ENDINGS = [None, None, None, TimeoutError, ConnectionError]
+SETTINGS = [{}, {}, {}, {"shadow": True}, {"slow_call": 1}, {"max_concurrency": math.inf}]
+
+
+def work(schedule, pool, dice, moods):
+    """A worker that learns alone, and now and then is replaced by one that knows nothing."""
+
+    def dependency(name):
+        seconds, error = dice.choice(moods[name])
+        schedule.sleep(seconds)
+        if error:
+            raise error
+
+    for number in range(200):
+        if number == 0 or dice.random() < 0.02:
+            settings = dice.choice(SETTINGS)
+            breakers = [CircuitBreaker(x, clock=lambda: schedule.now, **settings) for x in "ab"]
+        breaker = dice.choice(breakers)
+        if dice.random() < 0.01:
+            moods[breaker.name] = [(dice.choice(SECONDS), dice.choice(ENDINGS)) for _ in range(2)]
+        request = BlockingRequest(pool)
+        with suppress(BreakerError, TimeoutError, ConnectionError):
+            breaker.call(dependency, breaker.name)
+        request.end()
+        schedule.sleep(dice.choice([0, 0.01, 0.3]))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_calls_end_in_their_own_way_or_are_refused_and_leave_no_seat(seed):
+    dice, schedule, table = random.Random(seed), Schedule(), PoolTable()
+    workers, moods = dice.choice([2, 3, 4, 8]), {name: [(0.1, None)] for name in "ab"}
+    for place in range(workers):
+        pool = Pool(workers, table, [place], schedule.sleep)
+        schedule.start(partial(work, schedule, pool, dice, moods))
+    schedule.run()
+    assert table.seats() == {}
