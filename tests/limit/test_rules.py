@@ -7,7 +7,7 @@ from contextvars import Context
 
 import pytest
 
-from recloser import BulkheadFullError, Registry
+from recloser import BulkheadFullError, CircuitBreaker, Registry
 from recloser._core.breaker import gate_of
 from recloser._core.nesting import Request
 from recloser._core.pool import Pool
@@ -79,6 +79,14 @@ def test_nothing_is_late_with_no_history(breaker, clock, pool):
 
 
 # Threads
+
+
+def test_a_worker_that_knows_nothing_yet_keeps_to_the_limit(breaker, clock, pool):
+    warm(breaker, clock, pool)
+    running = hang(breaker, clock, 7, pool)
+    assert [bool(each) for each in running] == [True] * 6 + [False]
+    newcomer = CircuitBreaker("dep", clock=clock)
+    assert not any(hang(newcomer, clock, 1000, pool, apart=0.02))
 
 
 def test_late_calls_hold_three_quarters_of_the_threads(breaker, clock, pool, caplog):

@@ -7,7 +7,19 @@ from collections.abc import Callable, Iterable
 from . import event_loops
 from .pool_table import MOST_SEATS, PoolTable
 from .rules import crowding
-from .rules.crowding import GO, HICCUP, REFUSE, WAIT, Calls, Crowd, Seat, Traffic, Verdict, Waiter
+from .rules.crowding import (
+    GO,
+    HICCUP,
+    REFUSE,
+    WAIT,
+    Calls,
+    Crowd,
+    Seat,
+    Traffic,
+    Trouble,
+    Verdict,
+    Waiter,
+)
 from .rules.latency import Latency
 
 PAUSE = 0.01  # seconds between a waiting call's looks for room
@@ -172,14 +184,19 @@ class PooledCall:
     def _end_in_trouble(self, now: float, duration: float, answered: bool) -> bool:
         table, seats = self._thread.pool.table, self._thread.pool.seats().values()
         own = self._own_calls(now, seats)
-        trouble = crowding.review(table.trouble(self._row), now, own, self._latency)
+        trouble, latency = self._review(now, own)
         # Stragglers are part of what is usual, even if they were enough to fill the pool.
-        is_one_of_many = own.late_in(trouble, self._latency) > 1
+        is_one_of_many = own.late_in(trouble, latency) > 1
         if trouble:
-            trouble.ended(now, duration, answered, self._latency)
+            trouble.ended(now, duration, answered, latency)
         table.put(self._row, trouble)
         is_filling = trouble.is_refusing(now) or trouble.demand > self._thread.pool.threads
         return is_filling and is_one_of_many
+
+    def _review(self, now: float, own: Calls) -> tuple[Trouble, Latency]:
+        trouble = self._thread.pool.table.trouble(self._row)
+        latency = trouble.measure(self._latency)
+        return crowding.review(trouble, now, own, latency), latency
 
     def _own_calls(self, now: float, seats: Iterable[Seat], unsent: int = 0) -> Calls:
         own = [seat for seat in seats if seat.dependency == self._dependency]
@@ -190,10 +207,10 @@ class PooledCall:
         )
 
     def _judge(self, now: float) -> Verdict:
-        pool, table, latency = self._thread.pool, self._thread.pool.table, self._latency
+        pool, table = self._thread.pool, self._thread.pool.table
         seats = [seat for place, seat in pool.seats().items() if place != self._thread.place]
         own = self._own_calls(now, seats, unsent=1)
-        trouble = crowding.review(table.trouble(self._row), now, own, latency)
+        trouble, latency = self._review(now, own)
         waited, traffic = self._pauses * PAUSE, table.traffic(self._row)
         is_shared = now - table.last_change() < crowding.RATE_MEMORY
         if trouble and (crowd := self._crowd(now, seats, own, is_shared)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .latency import Latency
+from .latency import LATE, Latency
 
 SHARE = 0.75  # of the threads, for all late dependencies together
 # Trouble begins when chance would make so many calls so late less often than this. A refusal
@@ -86,6 +86,7 @@ class Trouble:
         calls: Those that have ended in it. Older ones weigh less, as in the next two.
         late_answer: How long the last late call to end took, if it was answered.
         on_time: Whether the last call to end was not late.
+        late_after: The age at which a call was late when it began.
         demand: The threads that the dependency would hold, when that was last worked out.
     """
 
@@ -98,6 +99,7 @@ class Trouble:
     late_endings: float = 0.0
     late_answer: float = 0.0
     on_time: float = 0.0
+    late_after: float = math.inf
     demand: float = 0.0
 
     def __bool__(self) -> bool:
@@ -105,6 +107,11 @@ class Trouble:
 
     def is_refusing(self, now: float) -> bool:
         return now - self.refused_at < AFTER_REFUSAL
+
+    def measure(self, known: Latency) -> Latency:
+        """What to judge lateness by. A worker that knows nothing yet goes by the spell's."""
+        is_new = known.late_after == math.inf > self.late_after
+        return Latency.with_late_after(self.late_after) if is_new else known
 
     def ended(self, now: float, duration: float, answered: bool, latency: Latency) -> None:
         kept = 1 - 1 / DURATION_MEMORY
@@ -147,7 +154,7 @@ class Calls(NamedTuple):
         """Whether chance would seldom make them so late, or as late as they will be `ahead`."""
         ways = 1.0
         for late, age in enumerate((age + ahead for age in self.ages), 1):
-            if age <= latency.late_after / 1.5:
+            if age <= latency.late_after / LATE:
                 break
             ways *= (self.sent - late + 1) / late
             is_sparse = late < SPARSE * self.sent
@@ -165,7 +172,8 @@ def review(trouble: Trouble, now: float, own: Calls, latency: Latency) -> Troubl
         return Trouble() if is_over else trouble
     if not trouble:
         ended = min(own.sent - len(own.ages), DURATION_MEMORY)
-        trouble = Trouble(began=now, calls=ended, seconds=ended * latency.mean)
+        trouble = Trouble(now, calls=ended, seconds=ended * latency.mean)
+        trouble.late_after = latency.late_after
     trouble.seen_at = now
     return trouble
 
@@ -179,7 +187,7 @@ def pauses_at_the_brim(held: int, waited: float, own: Calls, rate: float, latenc
     if not own.ages or waited >= HICCUP:
         return False
     is_spare = rate * latency.mean < held * SHARE - 0.2
-    is_suspect = own.ages[-1] > latency.late_after / 1.5
+    is_suspect = own.ages[-1] > latency.late_after / LATE
     return (is_spare or is_suspect) and own.are_too_late(latency, HICCUP - waited)
 
 

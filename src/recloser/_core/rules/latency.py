@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 # Durations go in buckets, each a fifth longer than the last. The first holds all up to SHORTEST.
 SHORTEST, GROWTH = 0.002, 1.2
 LAST_BUCKET = 130  # about a year
+LATE = 1.5  # times what 19 in 20 usual answers took
 FEWEST = 5  # with fewer answers nothing is usual, and so nothing is late
 TRUSTED = 30  # the first answers are usual at once
 LEAST_KEPT = 200
@@ -72,7 +73,7 @@ class Latency:
     Attributes:
         usual: The answers that count as usual, by bucket.
         older: Those that will at the next turn, as `newer` will at the one after.
-        late_after: A call is late at half as long again as 19 in 20 usual ones took.
+        late_after: The age at which a call is late.
         mean: Of the usual ones.
     """
 
@@ -86,8 +87,12 @@ class Latency:
 
     def __post_init__(self) -> None:
         if (weight := self.weight) >= FEWEST:
-            self.late_after = 1.5 * _quantile(0.95, self.usual)
+            self.late_after = LATE * _quantile(0.95, self.usual)
             self.mean = sum(_end_of(each) * calls for each, calls in self.usual.items()) / weight
+
+    @classmethod
+    def with_late_after(cls, seconds: float) -> "Latency":
+        return cls({bucket_of(seconds / LATE): TRUSTED})
 
     @property
     def weight(self) -> float:
