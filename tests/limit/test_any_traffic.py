@@ -1,5 +1,6 @@
 """Whatever a pool's workers know and meet, the limit raises nothing but its refusals."""
 
+import json
 import math
 import random
 from contextlib import suppress
@@ -15,7 +16,13 @@ from recloser._http.wsgi.request import BlockingRequest
 
 SECONDS = [0, 1e-6, 0.003, 0.1, 0.1, 1, 9, 100, 1e8]
 ENDINGS = [None, None, None, TimeoutError, ConnectionError]
-SETTINGS = [{}, {}, {}, {"shadow": True}, {"slow_call": 1}, {"max_concurrency": math.inf}]
+SETTINGS = [
+    *[{}] * 5,
+    {"shadow": True},
+    {"slow_call": 1},
+    {"failure_rate": 0.5},
+    {"max_concurrency": math.inf},
+]
 
 
 def work(schedule, pool, dice, moods):
@@ -38,6 +45,8 @@ def work(schedule, pool, dice, moods):
         with suppress(BreakerError, TimeoutError, ConnectionError):
             breaker.call(dependency, breaker.name)
         request.end()
+        if dice.random() < 0.1:
+            json.dumps(breaker.status(), allow_nan=False)
         schedule.sleep(dice.choice([0, 0.01, 0.3]))
 
 

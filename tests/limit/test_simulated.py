@@ -37,6 +37,12 @@ def test_home_pages_outlive_a_late_dependency(trouble, server, rate):
     assert play(replace(TROUBLES[trouble](server, rate), length=70), server).home >= 0.98
 
 
+@pytest.mark.parametrize("seed", [3, 16, 32])
+def test_a_second_dependency_does_not_take_the_last_worker_before_its_calls_are_late(seed):
+    scene = replace(TROUBLES["Two dependencies hang"](SYNC_4, 5), length=40)
+    assert play(scene, SYNC_4, seed).home >= 0.98
+
+
 def test_with_no_limit_they_do_not():
     scene = TROUBLES["All calls slow to 9 s"](THREADS_8, 5)
     assert play(scene, THREADS_8, max_concurrency=float("inf")).home < 0.1

@@ -224,7 +224,8 @@ class PooledCall:
             at_brim = len(seats) >= pool.threads - 1 - (is_shared and len(own.ages) == len(seats))
             rate = traffic.least_rate(now)
             waits = at_brim and crowding.pauses_at_the_brim(len(seats), waited, own, rate, latency)
-            verdict = WAIT if waits and pool.may_pause(now) else GO
+            any_late = any(now > seat.late_at for seat in seats)
+            verdict = WAIT if waits and (any_late or pool.may_pause(now)) else GO
         table.put(self._row, trouble)
         return verdict
 

@@ -13,7 +13,7 @@ SHARE = 0.75  # of the threads, for all late dependencies together
 ODDS, ODDS_TO_REFUSE, MANY_LATE = 1e-3, 3e-5, 6
 SPARSE = 0.125  # late calls that are fewer than this share may be of a kind that is always slow
 QUICK_SHARE = 0.85  # if calls take less than a hiccup, the other pages wait little for a thread
-PAUSING_SHARE = 0.025  # of the threads' time, which pauses at the brim may take
+PAUSING_SHARE = 0.025  # of the threads' time, which pauses may take before any call is late
 HICCUP = 1.0  # seconds of trouble in which nothing is refused
 # A call waits for as long as it takes so many more to arrive, from a hiccup up to the longest.
 WAIT_CALLS, LONGEST_WAIT = 6, 4.0
@@ -270,7 +270,8 @@ def _unless_plain(
         return GO  # most are answered, and no call as long as the rest could have been seen yet
     odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
     are_most = trouble.late_endings > max(1, trouble.calls / 2)
-    are_many = own.late_in(trouble, latency) >= (1.5 if is_refusing or are_most else MANY_LATE)
+    late = own.late_in(trouble, latency)
+    are_many = late >= (1.5 if are_most else MANY_LATE) or (is_refusing and late > 0.5)
     if not (are_many or own.are_too_late(latency, 0.0, odds)):
         return WAIT if own.are_too_late(latency, max(0.0, HICCUP - waiter.waited), odds) else GO
     is_alone = len(own.ages) == 1 and not (crowd.others_late or are_most)
