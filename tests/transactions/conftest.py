@@ -100,3 +100,38 @@ def timed(registry):
 def patient(registry):
     """For calls that run on a helper thread, and end in time."""
     return registry.register("patient", call_timeout=30)
+
+
+@pytest.fixture
+def never_closed_in_use(monkeypatch, slow):
+    """To close a psycopg connection while another thread is inside it can crash the process."""
+    wait, close, inside, clashes = psycopg.Connection.wait, psycopg.Connection.close, [], []
+
+    def lingering_wait(connection, *args, **kwargs):
+        inside.append(connection)
+        try:
+            return wait(connection, *args, **kwargs)
+        except psycopg.OperationalError:
+            time.sleep(0.1)
+            raise
+        finally:
+            inside.remove(connection)
+
+    def late_close(connection):
+        time.sleep(0.05)
+        clashes.append(connection in inside and connection.pgconn.pgconn_ptr is not None)
+        close(connection)
+
+    def note_cursor(cursor, *args, **kwargs):
+        cursors.append(cursor)
+        return execute(cursor, *args, **kwargs)
+
+    execute, cursors = psycopg.ServerCursor.execute, []
+    monkeypatch.setattr(psycopg.ServerCursor, "execute", note_cursor)
+    monkeypatch.setattr(psycopg.Connection, "wait", lingering_wait)
+    monkeypatch.setattr(psycopg.Connection, "close", late_close)
+    yield
+    slow.finish()
+    for cursor in cursors:
+        cursor.close()  # one that loses its connection stays open, and psycopg would warn of it
+    assert not any(clashes)

@@ -219,11 +219,27 @@ def test_a_timed_route_answers_while_the_database_is_frozen(database, configure,
     assert get(Item.objects.count, {"/": "db"}) == (200, b"1")
 
 
-def test_a_stream_is_cut_between_its_fetches(database, timed):
+@pytest.mark.usefixtures("never_closed_in_use")
+@pytest.mark.parametrize("freeze_at", [b"FETCH", b"CLOSE"])
+def test_a_stream_is_cut_between_its_fetches(database, timed, freeze_at):
     insert("first")
-    database.relay.freeze_at = b"FETCH"
+    database.relay.freeze_at = freeze_at
     with atomic():
         times_out(timed, lambda: list(Item.objects.iterator()))
+
+
+@pytest.mark.usefixtures("never_closed_in_use")
+@pytest.mark.parametrize("autocommit", [True, False])
+def test_a_copy_that_was_cut_is_cleaned_up_apart_from_its_caller(database, timed, autocommit):
+    def copy():
+        with connection.cursor() as cursor, cursor.copy("COPY item (name) FROM STDIN") as rows:
+            database.relay.freeze()
+            while True:
+                rows.write_row(["half" * 100])
+
+    transaction.set_autocommit(autocommit)
+    times_out(timed, copy)
+    connection.close()
 
 
 def test_a_commit_is_waited_for_and_the_caller_learns_the_truth(database, registry, timed):

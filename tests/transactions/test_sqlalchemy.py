@@ -18,6 +18,8 @@ from recloser.starlette import CircuitBreakerMiddleware
 from recloser.testing import skip_retry_waits
 from tests.core.scenes import calls
 
+STREAM = text("SELECT generate_series(1, 100)").execution_options(yield_per=5)
+
 
 class Base(DeclarativeBase):
     pass
@@ -276,11 +278,38 @@ def test_a_slow_statement_is_cancelled_on_the_server(database, session, timed):
     wait_for(lambda: not database.busy)
 
 
-def test_a_stream_is_cut_between_its_fetches(database, session, timed):
-    database.relay.freeze_at = b"FETCH FORWARD 5"
-    rows = text("SELECT generate_series(1, 100)").execution_options(yield_per=5)
-    times_out(timed, lambda: list(session.execute(rows)))
+@pytest.mark.usefixtures("never_closed_in_use")
+@pytest.mark.parametrize(
+    ("read", "freeze_at"),
+    [
+        (list, b"FETCH FORWARD 5"),
+        (lambda result: list(result.partitions(5)), b"FETCH FORWARD 5"),
+        (lambda result: result.all(), b"FETCH FORWARD ALL"),
+        (lambda result: result.first(), b"CLOSE"),
+    ],
+    ids=["rows", "partitions", "all", "first"],
+)
+def test_a_stream_is_cut_between_its_fetches(database, session, timed, read, freeze_at):
+    database.relay.freeze_at = freeze_at
+    times_out(timed, lambda: read(session.execute(STREAM)))
     session.rollback()
+
+
+@both_drivers
+@pytest.mark.usefixtures("never_closed_in_use")
+def test_an_abandoned_stream_leaves_the_callers_next_transaction(database, engine, timed, slow):
+    def read():
+        with connection.execute(STREAM) as rows:
+            slow()
+            list(rows)
+
+    with engine.connect() as connection:
+        times_out(timed, read)
+        connection.rollback()
+        write(connection, "afresh")
+        slow.finish()
+        connection.commit()
+    assert database.rows == ["afresh"]
 
 
 @both_drivers

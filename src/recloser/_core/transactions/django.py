@@ -18,7 +18,7 @@ from django.db.utils import ConnectionHandler
 from ..event_loops import on_event_loop
 from . import bulk, drivers
 from . import django_spoilt as spoilt
-from .hooks import Method, connect, hook, hook_steps
+from .hooks import Method, connect, hook, hook_steps, let_go
 from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
 
 # What `atomic()` and its kind change on the way in, and an abandoned call cannot change back.
@@ -112,23 +112,28 @@ class _Turns:
 
     def end(self, send: bulk.Send) -> Any:
         with step_of_all(_Database, self._database, Step.STATEMENT):
-            try:
-                return send()
-            finally:
-                while self._busy:
-                    self._busy.pop().streams -= 1
+            return self._last(send)
 
     def give_up(self, send: bulk.Send) -> Any:
+        return let_go(_Database, self._database, partial(self._last, send))
+
+    def _last(self, send: bulk.Send) -> Any:
         try:
-            return self.end(send)
-        except _Database.error:  # refused, and so cut: this only lets go of the driver's lock
             return send()
+        finally:
+            while self._busy:
+                self._busy.pop().streams -= 1
 
 
 def _find_on_cursor(method: Method, cursor: Any, name: str) -> Any:
     found = method(cursor, name)
     if name in bulk.METHODS:
         return partial(bulk.in_turns, name, _Turns(cursor.db), found)
+    if getattr(cursor.cursor, "name", None):  # its rows are on the server
+        if name == "close":
+            return partial(let_go, _Database, cursor.db, found)
+        if name.startswith("fetch"):
+            return partial(_in_stream, cursor.db, found)
     return found
 
 
@@ -188,10 +193,11 @@ def _connect(method: Method, database: Any, parameters: Any) -> Any:
 
 
 def _open_stream(method: Method, database: Any) -> Any:
-    with step_of_all(_Database, database, Step.STATEMENT) as borrowed:
-        for each in borrowed:
-            each.streams += 1
-        return method(database)
+    return _in_stream(database, method, database)
+
+
+def _in_stream(database: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return _Turns(database).begin(partial(method, *args, **kwargs))
 
 
 def _close(method: Method, database: Any) -> None:

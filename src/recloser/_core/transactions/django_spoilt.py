@@ -29,6 +29,8 @@ def spoil(database: Any, *, is_cut: bool) -> None:
     database.needs_rollback = True
     if not database.in_atomic_block:  # where nothing else would look at that flag
         database.commit = partial(_commit_unless_broken, database)
+        if is_cut:
+            _close_drivers(database)
     elif is_cut:
         return close(database)  # or the end of `atomic()` would connect again
     if database.connection is not None and database.vendor != "sqlite":
@@ -37,11 +39,15 @@ def spoil(database: Any, *, is_cut: bool) -> None:
 
 def close(database: Any) -> None:
     """For one that was cut. The driver's goes first, so that no pool tries to roll it back."""
+    _close_drivers(database)
+    with suppress(Error):
+        database.close()
+
+
+def _close_drivers(database: Any) -> None:
     if database.vendor != "sqlite":
         with suppress(Exception):
             database.connection.close()
-    with suppress(Error):
-        database.close()
 
 
 def _commit_unless_broken(database: Any) -> None:

@@ -7,7 +7,7 @@ Outside such a call a wrapper only passes on.
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ from .loan import Borrowed, Step, current, open_loans, step_of_all
 
 T = TypeVar("T")
 Method = Callable[..., Any]
+
+_GIVE_BACK_WAIT = 1.0  # seconds; a finalizer may run inside the very step that the caller waits for
 
 
 def hook(owner: type, names: str, handler: Method) -> None:
@@ -47,6 +49,21 @@ def hook_steps(
 
     for step, names in steps.items():
         hook(owner, names, partial(take, step))
+
+
+def let_go(kind: type[Borrowed], thing: object, send: Callable[[], T]) -> T:
+    """End a stream. An abandoned call does so once its caller has closed the cut connection.
+
+    psycopg's `close` frees memory that a thread inside the driver is using, and the process dies.
+    """
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(step_of_all(kind, thing, Step.STATEMENT))
+        except kind.error:
+            for loan in open_loans(thing):
+                if loan.revoked and loan.caller:
+                    loan.given_back.wait(_GIVE_BACK_WAIT)
+        return send()
 
 
 def connect(kind: type[Borrowed], opening: Callable[[], T], discard: Callable[[T], object]) -> T:

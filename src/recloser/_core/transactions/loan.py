@@ -90,9 +90,11 @@ class Loan:
         caller: The thread that waits for the call, and goes on without it if it is revoked.
         skips: The thread of an event loop, where a cancellation stops the call instead.
         connecting: The threads that are opening connections for the call, and its wait for each.
+        given_back: Set once the caller of a revoked call has closed the connections that were cut.
     """
 
     revoked = over = False
+    given_back: threading.Event
     skips: int | None = None
     _borrowed: "weakref.WeakKeyDictionary[Any, Borrowed] | None" = None  # most calls borrow nothing
 
@@ -201,6 +203,7 @@ class Loan:
     def revoke(self) -> None:
         """Refuse the call's later steps, and end its wait for a database, unless for a COMMIT."""
         with self._changed:
+            self.given_back = threading.Event()
             self.revoked = True
             self._spoil_own()
             if not self.is_committing:
@@ -221,6 +224,8 @@ class Loan:
                 with suppress(kind.error), step_of_all(kind, thing, Step.CHANGE):
                     borrowed.take_back()
             borrowed.give_back()
+        if self.revoked:
+            self.given_back.set()
 
     def holds_transaction(self) -> bool:
         return any(borrowed.holds_transaction() for _thing, borrowed in self._all())

@@ -8,13 +8,14 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 from sqlalchemy import exc
-from sqlalchemy.engine import Connection, Engine, RootTransaction, Transaction
+from sqlalchemy.engine import Connection, CursorResult, Engine, RootTransaction, Transaction
+from sqlalchemy.engine.cursor import BufferedRowCursorFetchStrategy
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.sql.elements import SavepointClause
 from sqlalchemy.util import ScopedRegistry, ThreadLocalRegistry
 
 from . import sqlalchemy_spoilt as spoilt
-from .hooks import Method, connect, hook, hook_steps
+from .hooks import Method, connect, hook, hook_steps, let_go
 from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
 
 
@@ -124,8 +125,25 @@ def _execute(method: Method, connection: Any, /, *args: Any, **kwargs: Any) -> A
             each.note_statement(args[0] if args else None)
         result = method(connection, *args, **kwargs)
         for each in borrowed:
-            each.streams += bool(getattr(getattr(result, "context", None), "_is_server_side", 0))
+            each.streams += _is_stream(result)
         return result
+
+
+def _is_stream(result: object) -> bool:
+    return bool(getattr(getattr(result, "context", None), "_is_server_side", False))
+
+
+def _fetch(method: Method, strategy: Any, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with step_of_all(_Connection, result.connection, Step.STATEMENT) as borrowed:
+        for each in borrowed:
+            each.note_statement(None)
+            each.streams += _is_stream(result)  # which its caller may have opened
+        return method(strategy, result, *args, **kwargs)
+
+
+def _close_result(method: Method, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+    close = partial(method, result, *args, **kwargs)
+    return let_go(_Connection, result.connection, close) if _is_stream(result) else close()
 
 
 def _check_out(method: Method, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,6 +192,8 @@ hook_steps(
 )
 hook(Connection, "__init__", partial(_made, _Connection))
 hook(Connection, "execute exec_driver_sql scalar", _execute)
+hook(BufferedRowCursorFetchStrategy, "_buffer_rows fetchmany fetchall", _fetch)
+hook(CursorResult, "_soft_close", _close_result)
 hook_steps(Connection, _Connection, _itself, {Step.CHANGE: "begin begin_nested close invalidate"})
 hook_steps(
     Transaction,

@@ -86,6 +86,6 @@ def _server_cursor(base: Any) -> Any:
         def close(self) -> None:
             # Django closes it as an error leaves, which another must not replace.
             with suppress(self.db.Database.OperationalError, self.db.Database.InterfaceError):
-                self._recloser.clean_up(self.cursor.close)
+                self._recloser.clean_up(super().__getattr__("close"))
 
     return GuardedServerCursor
