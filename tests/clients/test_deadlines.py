@@ -237,6 +237,37 @@ def test_a_queue_for_one_connection_to_a_healthy_server_is_no_failure(http, guar
     assert counted(breaker).keys() == {"success", "ignored"}
 
 
+@only("httpx", "httpx2")
+def test_a_request_that_times_out_as_its_turn_comes_leaves_the_pool_its_size(
+    http, guarded, server, monkeypatch
+):
+    breaker = guarded({"pool": 1}, call_timeout=LIMIT)
+    pool, first = http.client._transport._pool, http.open(f"{server.url}/stall")
+    waiting = type(pool._requests[0])
+    wait = waiting.wait_for_connection
+
+    def wait_in_vain(request, timeout):
+        try:
+            return wait(request, timeout)
+        finally:
+            first.close()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(waiting, "wait_for_connection", wait_in_vain)
+        with pytest.raises(CallTimeoutError):
+            http.get(f"{server.url}/200")
+    breaker.configure(call_timeout=5)
+    assert http.get(f"{server.url}/200").status == 200
+
+
+def test_a_queue_that_times_out_together_leaves_the_pool_its_size(http, guarded, server):
+    breaker = guarded({"pool": 1}, call_timeout=LIMIT)
+    breaker.force_closed()
+    all_at_once(http, f"{server.url}/hang", 20)
+    breaker.configure(call_timeout=5)
+    assert http.get(f"{server.url}/200").status == 200
+
+
 def test_a_wait_for_the_pool_makes_no_call_slow(http, guarded, server):
     breaker = guarded({"pool": 1}, slow_call=1)
     all_at_once(http, f"{server.url}/slow", 4)

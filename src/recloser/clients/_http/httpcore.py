@@ -1,9 +1,10 @@
 """Makes the connection pools under httpx and httpx2 obey the deadline."""
 
+from functools import partial
 from typing import Any
 
 from .._deadline import connect, note_queued, shorten
-from .._intercept import require
+from .._intercept import Method, intercept, require
 
 _PIECE = 64 * 1024
 
@@ -43,9 +44,23 @@ def _pools_of(transport: object, depth: int = 3) -> list[Any]:
 def _fit_pool(pool: Any, blocking: bool) -> None:
     if not isinstance(pool._network_backend, _Wrapper):
         pool._network_backend = (_Backend if blocking else _AsyncBackend)(pool._network_backend)
+        if hasattr(pool, "_assign_requests_to_connections"):
+            intercept(pool, "_assign_requests_to_connections", partial(_drop_orphans, pool))
         for connection in pool.connections:
             if blocking and connection.is_idle():  # its socket is plain, so it must not be reused
                 connection.close()
+
+
+def _drop_orphans(pool: Any, assign: Method) -> list[Any]:
+    """A connection whose request timed out just as it was given it would keep its place for good.
+
+    This runs under the pool's lock, and gives the connections that the pool is to close.
+    """
+    wanted = {request.connection for request in pool._requests}
+    orphans = [each for each in pool._connections if not (each in wanted or each.is_idle())]
+    for orphan in orphans:
+        pool._connections.remove(orphan)
+    return [*(each for each in orphans if not each.is_closed()), *assign()]
 
 
 class _Timeouts(dict[str, float | None]):
