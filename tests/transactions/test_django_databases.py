@@ -411,6 +411,11 @@ class TestFrozen:
         run("SELECT pg_advisory_lock(14)")
         assert counts(registry) == {"success": 2}
 
+    def test_giving_up_an_advisory_lock_is_not_refused(self, pg, db):
+        run("SELECT pg_advisory_lock(15)")
+        with held_open(db):
+            assert run("SELECT pg_advisory_unlock(15)") == [(True,)]
+
     def test_a_query_that_is_cut_for_another_breaker_is_ignored(self, pg, registry):
         run("SELECT 1")
         with pytest.raises(CallTimeoutError):

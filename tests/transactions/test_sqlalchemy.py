@@ -538,6 +538,24 @@ def test_sqlite_is_interrupted(tmp_path, timed):
     engine.dispose()
 
 
+def test_an_interrupted_write_in_a_sqlite_savepoint_loses_the_whole_transaction(tmp_path, timed):
+    engine = create_engine(f"sqlite:///{tmp_path}/db")
+    Base.metadata.create_all(engine)
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n) SELECT max(i) FROM n"
+    with Session(engine) as session:
+        write(session, "first half")
+        with pytest.raises(CallTimeoutError), session.begin_nested():
+            timed.call(session.execute, text(f"INSERT INTO item (name) {endless}"))
+        write(session, "second half")
+        with pytest.raises(exc.PendingRollbackError):
+            session.commit()
+        session.rollback()
+        insert(session, "afresh")
+        session.commit()
+        assert session.scalars(select(Item.name)).all() == ["afresh"]
+    engine.dispose()
+
+
 @pytest.mark.parametrize("trouble", ["frozen", "slow step"])
 def test_a_def_endpoint_on_a_timed_route(database, engine, registry, timed, slow, trouble):
     app = FastAPI()

@@ -10,6 +10,7 @@ from sqlalchemy import Integer, create_engine, event, exc, text
 from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 from sqlalchemy.pool import StaticPool
 
+from harness import postgres as postgresql
 from harness.servers import wait_for
 from recloser import BulkheadFullError, CallTimeoutError, CircuitOpenError
 from recloser.clients import guard
@@ -238,6 +239,69 @@ def test_a_wait_for_an_advisory_lock_is_not_late(service, guarded):
     assert verdicts(breaker) == {"success": 3}
 
 
+@servers
+def test_giving_up_an_advisory_lock_is_not_refused(guarded, connected):
+    breaker = guarded()
+
+    @connected
+    def _(connection):
+        connection.execute(text("SELECT pg_advisory_lock(1)"))
+        connection.commit()
+        breaker.force_open()
+        assert connection.scalar(text("SELECT pg_advisory_unlock(1)"))
+
+
+class TestTwoPhaseCommit:
+    @pytest.fixture
+    def postgres(self, postgres, monkeypatch):
+        settings = (*postgresql._SETTINGS, "max_prepared_transactions=1")
+        monkeypatch.setattr(postgresql, "_SETTINGS", settings)
+        with postgresql.serve_postgres(postgresql.find_programs()) as server:
+            yield server
+
+    @servers
+    @pytest.mark.slow
+    def test_each_phase_is_seen_through(self, service, guarded, connected, direct):
+        breaker = warmed_up(service, guarded())
+
+        @connected
+        def _(connection):
+            for end in ("rollback", "commit"):
+                breaker.reset()
+                transaction = connection.begin_twophase()
+                connection.execute(INSERT)
+                breaker.force_open()
+                for step in ("prepare", end):
+                    service.freeze()
+                    threading.Timer(1.5 * LIMIT, service.bring_back).start()
+                    getattr(transaction, step)()
+            with pytest.raises(CircuitOpenError):
+                connection.execute(INSERT)
+
+        assert direct("SELECT count(*) FROM item") == 1
+        assert direct("SELECT count(*) FROM pg_prepared_xacts") == 0
+
+
+@databases
+def test_a_rejection_in_a_begin_listener_loses_no_later_commit(guarded, connected, direct):
+    breaker = guarded()
+
+    @connected
+    def _(connection):
+        event.listen(connection, "begin", lambda it: it.execute(SELECT))
+        connection.execute(SELECT)
+        connection.commit()
+        breaker.force_open()
+        with pytest.raises(CircuitOpenError) as caught:
+            connection.execute(INSERT)
+        assert not caught.value.detail
+        breaker.reset()
+        connection.execute(INSERT)
+        connection.commit()
+
+    assert direct("SELECT count(*) FROM item") == 1
+
+
 @only("asyncpg")
 @pytest.mark.slow
 def test_an_async_driver_that_cannot_be_cut_is_cancelled(service, guarded, connected, monkeypatch):
@@ -266,6 +330,16 @@ def test_it_stays_guarded_after_dispose(service, guarded):
     with pytest.raises((exc.OperationalError, OSError)):
         service.ask()
     assert counted(breaker) == {"failure": 1}
+
+
+@only("psycopg")
+def test_a_derived_engine_stays_guarded_when_its_source_is_disposed(service, registry):
+    source, breaker = service.make(), registry.register("it")
+    engine = guard(source.execution_options(logging_token="derived"), breaker)
+    source.dispose()
+    service.ask(client=engine)
+    source.dispose()
+    assert verdicts(breaker) == {"success": 1}
 
 
 @only("sqlite")

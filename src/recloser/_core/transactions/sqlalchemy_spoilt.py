@@ -45,7 +45,8 @@ def spoil(owner: Any, around: list[Any]) -> None:
 
 def cut(connection: Any) -> None:
     with suppress(AttributeError, TypeError):  # another thread has just found it broken
-        _cut.add(connection.get_transaction())
+        _cut.add(whole := connection.get_transaction())
+        _spoilt.add(whole)  # SQLite's connection lives on, and would commit what comes after
         drivers.cut(connection._dbapi_connection.dbapi_connection)
 
 
@@ -81,14 +82,15 @@ def _in_time(roll_back: Method) -> Method:
 
     @wraps(roll_back)
     def bounded(connection: Any, *savepoint: str) -> None:
-        whole = connection.get_transaction() if _spoilt or _cut else None
-        if whole is None or not (whole in _cut or _holds_spoilt(whole)):
+        whole = connection.get_transaction() if _spoilt else None
+        if whole is None or not _holds_spoilt(whole):
             roll_back(connection, *savepoint)
             return
         if savepoint:
             _forget_savepoints_inside(connection, *savepoint)
         if connection.dialect.is_async or connection.dialect.name == "sqlite":
-            roll_back(connection, *savepoint)
+            if not (savepoint and whole in _cut):  # else the savepoint may be gone
+                roll_back(connection, *savepoint)
             return
         alarm = Alarm(drivers.ROLLBACK_WAIT, lambda: cut(connection))
         try:

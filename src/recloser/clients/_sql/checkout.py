@@ -19,7 +19,7 @@ _KEY = "recloser.checkout"
 _latest: ContextVar[BegunCall | None] = ContextVar("recloser_checkout", default=None)
 
 
-def fit_pool(gate: Gate, dialect: Any, pool: Any) -> None:
+def fit_pool(gate: Gate, dialect: Any, pool: Any) -> Any:
     # The pool's events all come after a wait, and none around one.
     require(pool, "_invoke_creator", RELEASES)
     if isinstance(pool, QueuePool):
@@ -27,6 +27,8 @@ def fit_pool(gate: Gate, dialect: Any, pool: Any) -> None:
         intercept(pool._pool, "get", _wait)
     intercept(pool, "_invoke_creator", _open)
     intercept(pool, "connect", partial(_check_out, gate, dialect))
+    intercept(pool, "recreate", lambda recreate: fit_pool(gate, dialect, recreate()))
+    return pool
 
 
 def _check_out(gate: Gate, dialect: Any, unguarded: Method) -> Any:

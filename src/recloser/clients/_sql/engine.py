@@ -25,7 +25,9 @@ def adapt(given: Any, breaker: CircuitBreaker, _library: object) -> Any:
         intercept(dialect, name, transactions.execute)
     intercept(dialect, "do_commit", transactions.commit)
     intercept(dialect, "do_rollback", transactions.rollback)
-    event.listen(engine, "engine_disposed", lambda new: fit_pool(gate, dialect, new.pool))
+    intercept(dialect, "do_prepare_twophase", transactions.take_phase)
+    intercept(dialect, "do_commit_twophase", transactions.take_phase)
+    intercept(dialect, "do_rollback_twophase", transactions.rollback_twophase)
     event.listen(engine, "handle_error", partial(_handle_error, dialect))
     return given
 
@@ -36,5 +38,8 @@ def _handle_error(dialect: Any, context: Any) -> None:
         # SQLite is only interrupted, and its connection may be all there is of the database.
         context.is_disconnect = dialect.name != "sqlite"
         context.invalidate_pool_on_disconnect = False
+    if isinstance(error, BreakerError) and context.connection is not None:
+        # An error in a `begin` listener leaves this set, and each later commit then does nothing.
+        context.connection._Connection__in_begin = False
     if isinstance(error, BreakerError) and context.sqlalchemy_exception is not None:
         raise error  # which SQLAlchemy 2.0 would wrap, when it comes from connecting again

@@ -19,6 +19,7 @@ class DatabaseUnavailable(exc.OperationalError):
     """With the attributes that SQLAlchemy's constructor would have set."""
 
     connection_invalidated = hide_parameters = False
+    detail = ()  # type: ignore[assignment]
 
     def add_detail(self, msg: str) -> None:
         """Our message needs none. A session adds one to an error from an autoflush."""

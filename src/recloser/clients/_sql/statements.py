@@ -20,7 +20,7 @@ _KINDS = re.compile(
         |(?P<commit>(?:COMMIT|END)(?:\s+(?:WORK|TRANSACTION))?[\s;]*$)
         |(?P<rollback>ROLLBACK(?:\s+(?:WORK|TRANSACTION))?[\s;]*$)
         |(?P<undo>ROLLBACK\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b)
-        |(?P<release>RELEASE\s)
+        |(?P<release>RELEASE\s|SELECT\s+(?:pg_advisory_unlock|RELEASE_(?:ALL_)?LOCK)\w*\s*\()
         |(?P<lock>SELECT\s+(?:pg_advisory(?:_xact)?_lock(?:_shared)?|GET_LOCK)\s*\()
     )""",
     re.IGNORECASE | re.VERBOSE,
@@ -28,7 +28,7 @@ _KINDS = re.compile(
 
 
 def kind_of(sql: object) -> str | None:
-    """`undo` and `release` end a savepoint. A `lock` is meant to wait."""
+    """`undo` ends a savepoint, and `release` one or a lock. A `lock` is meant to wait."""
     found = _KINDS.match(sql) if isinstance(sql, str) else None
     return found.lastgroup if found else None
 

@@ -78,17 +78,18 @@ class Transactions:
                 connection.info.setdefault(_KEY, _State.OPEN)
             return work()
 
-        result = self.statement(connection, send, patience_for(kind))
+        result = self.statement(connection, send, kind)
         streams = context.execution_options.get("stream_results")
         if streams and self._dialect.supports_server_side_cursors and context.cursor is cursor:
             context.cursor = _ServerCursor(self, connection, cursor)
         return result
 
-    def statement(self, connection: Any, send: Callable[[], Any], patience: float = 0.0) -> Any:
+    def statement(self, connection: Any, send: Callable[[], Any], kind: str | None = None) -> Any:
         if (state := connection.info.get(_KEY)) is _State.SPOILT:
             raise _must_roll_back()
         statement = _Statement(self._gate, self._dialect, connection, send)
-        statement.refusable, statement.patience = state is None, patience
+        statement.refusable = state is None and kind != "release"
+        statement.patience = patience_for(kind)
         try:
             return statement.perform()
         except CallTimeoutError:
@@ -101,6 +102,19 @@ class Transactions:
 
     def rollback(self, unguarded: Method, connection: Any) -> None:
         self._roll_back(connection, partial(unguarded, connection))
+
+    def take_phase(self, unguarded: Method, owner: Any, *args: Any, **named: Any) -> None:
+        """Each is as a COMMIT. A transaction that is left prepared keeps its locks for good."""
+        owner.connection.info.setdefault(_KEY, _State.OPEN)
+        self._commit(owner.connection, partial(unguarded, owner, *args, **named))
+
+    def rollback_twophase(
+        self, unguarded: Method, owner: Any, xid: Any, is_prepared: bool = True, **named: Any
+    ) -> None:
+        if is_prepared:
+            self.take_phase(unguarded, owner, xid, True, **named)
+        else:
+            unguarded(owner, xid, False, **named)
 
     def _commit(self, connection: Any, work: Callable[[], Any]) -> Any:
         if is_inside_operation(self._dialect):
