@@ -282,6 +282,21 @@ def test_an_async_grpc_stub_works_under_call_timeout(grpc_target, registry, how)
     assert calls(registry) == {"success": 1}
 
 
+@pytest.mark.parametrize(
+    ("limits", "metadata", "expected"),
+    [
+        ([("grpc.max_send_message_length", 1)], (), "success"),
+        ((), [("user", "x" * 20_000)], "success"),
+        ((), [("user", "a\nb")], "ignored"),
+    ],
+    ids=["large message", "large metadata", "bad metadata"],
+)
+def test_a_request_that_grpc_cannot_carry(grpc_target, limits, metadata, expected):
+    with grpc.insecure_channel(grpc_target, limits) as channel:
+        error = raised_by(channel.unary_unary("/Test/Abort"), b"INTERNAL", metadata=metadata)
+    assert outcome(error) == expected
+
+
 @pytest.mark.parametrize(("code", "expected"), GRPC.items())
 def test_grpc_and_googles_errors_for_it(grpc_target, code, expected):
     async def call_async():

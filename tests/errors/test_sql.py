@@ -110,6 +110,36 @@ def test_postgresql(postgres, driver, case):
     assert outcome(raised_by(DRIVERS[driver], postgres.url, statements)) == expected
 
 
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_list_that_is_too_long_to_bind(postgres, driver):
+    async def ask():
+        url = postgres.url.replace(":", f"+{driver}:", 1)
+        async with create_async_engine(url, poolclass=sa.NullPool).connect() as connection:
+            await connection.execute(sa.select(sa.literal(1).in_(range(66_000))))
+
+    error = raised_by(asyncio.run, ask())
+    assert outcome(error) == outcome(error.orig) == "ignored"
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda connection: connection.fetch("select $1::int"),
+        lambda connection: asyncio.gather(*map(connection.fetch, ["select 1", "select 2"])),
+    ],
+    ids=["too few arguments", "two at once"],
+)
+def test_a_misused_asyncpg_connection(postgres, misuse):
+    async def ask():
+        connection = await asyncpg.connect(postgres.url)
+        try:
+            await misuse(connection)
+        finally:
+            connection.terminate()
+
+    assert outcome(raised_by(asyncio.run, ask())) == "ignored"
+
+
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_a_dead_server_is_a_failure(dead_url, driver):
     assert outcome(raised_by(DRIVERS[driver], dead_url, [])) == "failure"

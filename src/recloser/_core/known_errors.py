@@ -30,7 +30,8 @@ class Row:
         libraries: The top-level modules that define the classes. Empty for any error at all.
         classes: Their names. Subclasses match too.
         reader: Finds the error's codes, if its class is not enough.
-        codes: One of these must be among them. A last `*` stands for any ending.
+        codes: One of these must be among them. A last `*` stands for any ending, and with a first
+            one too, the text may be anywhere.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Row:
         self.meaning, self.reader = meaning, reader
         self.libraries, self.classes, self.codes = map(_split, (libraries, classes, codes))
         self._prefixes = tuple(code[:-1] for code in self.codes if code.endswith("*"))
+        self._parts = tuple(prefix[1:] for prefix in self._prefixes if prefix.startswith("*"))
 
     def covers(self, kind: type) -> bool:
         return not self.libraries or any(
@@ -51,6 +53,8 @@ class Row:
         )
 
     def has(self, code: str) -> bool:
+        if self._parts and any(part in code for part in self._parts):
+            return True
         return code in self.codes or code.startswith(self._prefixes)
 
 
@@ -124,6 +128,9 @@ TABLE = (
     Row(ANSWERED, "", "", read.postgres_function, "exec_stmt_raise"),  # RAISE, with the app's code
     Row(ANSWERED, "psycopg2", "TransactionRollbackError, LockNotAvailable, RaiseException"),
     Row(ANSWERED, "asyncpg", "DataError"),
+    Row(NOT_ASKED, "asyncpg", "InterfaceError", read.message,
+        "the number of query arguments*, the server expects*, *another operation is in progress*"),
+    Row(NOT_ASKED, "psycopg", "OperationalError", read.message, "*number of parameters must be*"),
     # An unknown table or bad syntax, which sqlite3 calls an `OperationalError`.
     Row(ANSWERED, "sqlite3", "Error", read.sqlite_code, "SQLITE_ERROR"),
     Row(ANSWERED, PEP_249, "IntegrityError, DataError, ProgrammingError, NotSupportedError"),
@@ -156,7 +163,10 @@ TABLE = (
 
     # gRPC
     Row(NOT_ASKED, "grpc", "RpcError", read.grpc_details,
-        "Exception serializing request!, Exception iterating requests!"),
+        "Exception serializing request!, Exception iterating requests!, Invalid metadata"),
+    # A limit on one message, which has the code of an overload.
+    Row(ANSWERED, "grpc", "RpcError", read.grpc_details,
+        "*message larger than max*, *message exceeds maximum size*, *metadata size exceeds*"),
     Row(ANSWERED, "grpc", "RpcError", read.grpc_code,
         "INVALID_ARGUMENT, NOT_FOUND, ALREADY_EXISTS, PERMISSION_DENIED, UNAUTHENTICATED, "
         "FAILED_PRECONDITION, ABORTED, OUT_OF_RANGE"),

@@ -61,6 +61,24 @@ def test_a_subscription_may_be_silent(service, guarded, how):
 
 @both
 @pytest.mark.slow
+@pytest.mark.parametrize(("method", "outcome"), [("Watch", "success"), ("Many", "failure")])
+def test_a_subscription_may_end_at_its_callers_timeout(service, guarded, method, outcome):
+    breaker = guarded()
+    with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+        service.read(service.open("stall", method=method, timeout=3 * LIMIT))
+    assert counted(breaker) == {outcome: 1}
+
+
+@both
+def test_a_message_that_is_too_large_is_no_failure(service, guarded):
+    breaker = guarded()
+    with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+        service.ask("x" * 5_000_000)
+    assert counted(breaker) == {"success": 1}
+
+
+@both
+@pytest.mark.slow
 def test_a_stream_of_requests_goes_at_the_callers_pace(service, guarded):
     breaker = warmed_up(service, guarded())
 
@@ -154,6 +172,10 @@ def test_an_async_call_can_be_written_to_asked_about_and_cancelled(service, guar
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(slow := one(b"slow"), 0.05)
         assert slow.cancelled()
+        assert (unsent := one(b"ok")).cancel()
+        assert unsent.cancelled()
+        assert unsent.done()
+        assert await unsent.code() is grpc.StatusCode.CANCELLED
         breaker.force_open()
         assert await one(b"ok").code() is grpc.StatusCode.UNAVAILABLE
 

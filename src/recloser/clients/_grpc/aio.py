@@ -108,7 +108,14 @@ class _Call:
     def _if_begun(self) -> Any:
         return self._rpc.begun.result() if self._rpc.begun.done() else None
 
+    def _is_withdrawn(self) -> bool:
+        """Whether it was cancelled before gRPC had it."""
+        return self._if_begun() is None and self._rpc.task.cancelling() > 0
+
     async def _status(self, part: str) -> Any:
+        if self._is_withdrawn():
+            metadata, why = (aio.Metadata(), aio.Metadata()), "Locally cancelled by application!"
+            return getattr(aio.AioRpcError(grpc.StatusCode.CANCELLED, *metadata, why), part)()
         try:
             call = await self._own()
         except _Error as error:
@@ -137,10 +144,10 @@ class _Call:
         return self._rpc.cancel()
 
     def cancelled(self) -> bool:
-        return bool((self._if_begun() or self._rpc.task).cancelled())
+        return self._is_withdrawn() or (self._if_begun() or self._rpc.task).cancelled()
 
     def done(self) -> bool:
-        return bool((self._if_begun() or self._rpc.task).done())
+        return self._is_withdrawn() or (self._if_begun() or self._rpc.task).done()
 
     def time_remaining(self) -> float | None:
         call = self._if_begun()

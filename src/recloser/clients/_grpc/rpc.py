@@ -10,7 +10,7 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 
 from ..._core.gate import Gate
-from ..._core.outcomes import IGNORED, judge_result
+from ..._core.outcomes import IGNORED, SUCCESS, judge_result
 from .._operation import Operation
 
 # gRPC's clock is not ours, and its deadline must not pass first.
@@ -50,7 +50,8 @@ class Rpc(Operation):
         self.streamed = method.shape.endswith("stream")
         self.own_timeout = None if timeout == math.inf else timeout  # which gRPC cannot take
         self._ending = threading.RLock()  # a call's reader and gRPC's own thread both see it end
-        subscribes = self.streamed and (timeout is not None or _SUBSCRIBES.search(method.name))
+        self._watches = self.streamed and _SUBSCRIBES.search(method.name)
+        subscribes = self._watches or (self.streamed and timeout is not None)
         # Where the caller sends a stream, the server's silence may be a wait for the caller.
         self.patience = math.inf if subscribes or method.shape.startswith("stream") else 0.0
 
@@ -76,6 +77,9 @@ class Rpc(Operation):
 
     def ended(self, error: BaseException | None) -> None:
         with self._ending:
+            code = error.code() if isinstance(error, grpc.RpcError) else None
+            if self._watches and code is grpc.StatusCode.DEADLINE_EXCEEDED:
+                self.settle(SUCCESS if self._answered else IGNORED)  # a long poll has had its time
             self.finish() if error is None else self.broke(error)
 
     def cancelled(self) -> None:
