@@ -72,7 +72,8 @@ def _errors(sdk: Any, httpx: Any) -> Errors:
 class _Call(Operation):
     def prepare(self, sdk: Any, client: Any, options: Any, blocking: bool) -> None:
         self.sdk, self.client, self.blocking = sdk, client, blocking
-        self.errors = _errors(sdk, httpx_of(client._client))
+        self.errors = _errors(sdk, httpx := httpx_of(client._client))
+        self.request = httpx.Request(options.method, client.base_url.join(options.url.lstrip("/")))
         self.repeatable = options.method.upper() == "GET"
 
     def run(self) -> Any:

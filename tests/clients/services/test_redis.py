@@ -127,6 +127,7 @@ def test_a_command_that_blocks_is_not_a_slow_call(service, guarded, clock):
         ("XREAD COUNT 1 BLOCK 2000 STREAMS a $", 2),
         ("XREAD STREAMS block 5", 0),
         ("XREADGROUP GROUP block 7 BLOCK 0 STREAMS a >", math.inf),
+        ("XREAD BLOCK 9007199254740992 STREAMS a $", math.inf),
         ("BLPOP a soon", 0),
         ("BLPOP a -1", 0),
         ("LPOP a 5", 0),
@@ -179,6 +180,13 @@ def test_its_other_kinds_of_client_are_guarded(service, guarded):
         for work in (single.ping, lambda: json.get("a"), json.pipeline().get("a").execute):
             with pytest.raises(CircuitOpenError):
                 work()
+
+
+@both
+def test_a_pipeline_made_from_a_pipeline_is_guarded(service, guarded):
+    guarded().force_open()
+    with pytest.raises(CircuitOpenError):
+        service.run(service.client.pipeline().pipeline().get("a").execute())
 
 
 @only("redis")

@@ -90,9 +90,10 @@ def test_retry_after_sets_how_long_it_stays_open(service, guarded):
     with pytest.raises(service.sdk.RateLimitError):
         service.ask("429")
     with pytest.raises(CircuitOpenError) as caught:
-        service.ask()
+        service.ask("429")
     assert caught.value.retry_after >= 20
     assert (caught.value.message, caught.value.body) == (str(caught.value), None)
+    assert (caught.value.request.method, caught.value.request.url.path) == service.server.seen[0]
 
 
 @only("openai")

@@ -22,6 +22,7 @@ _TIMEOUTS = {
     **dict.fromkeys(("WAIT", "WAITAOF"), (-1, 0.001)),
 }
 _OPTIONS_BEGIN = {"XREAD": 1, "XREADGROUP": 4}  # after the group's name and the consumer's
+_FOR_EVER = 2e6  # seconds; a socket cannot take a much longer timeout on every platform
 
 
 def word(argument: object) -> str:
@@ -39,5 +40,5 @@ def blocks_for(command: Sequence[object]) -> float:
     if place:
         with suppress(ValueError, IndexError):  # the server will say what is wrong with it
             if (seconds := float(word(command[place])) * unit) >= 0:
-                return seconds or math.inf
+                return seconds if 0 < seconds < _FOR_EVER else math.inf
     return 0.0

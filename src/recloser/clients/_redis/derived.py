@@ -8,7 +8,7 @@ from redis import exceptions
 
 from ..._core.errors import BreakerError, CallTimeoutError
 from ..._core.gate import Gate
-from .._intercept import Mixin
+from .._intercept import Mixin, mix_in
 from .commands import blocks_for, word
 from .operation import Batch, Command, Housekeeping, releasing
 
@@ -25,6 +25,11 @@ class _Pipeline(_Derived):
     command_stack: list[Any]
     explicit_transaction: bool
     _executing = False
+
+    def pipeline(self, *args: Any, **kwargs: Any) -> Any:
+        kind = Pipeline if isinstance(self, Pipeline) else AsyncPipeline
+        made = self._unguarded("pipeline", *args, **kwargs)()
+        return mix_in(kind, made, _recloser_gate=self._recloser_gate)
 
     def _command(self, *args: Any, **options: Any) -> Command:
         send = self._unguarded("immediate_execute_command", *args, **options)
