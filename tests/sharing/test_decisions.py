@@ -9,7 +9,7 @@ from recloser._core.settings import Settings
 from recloser._core.stats import Counts
 from recloser._sharing.journal import Claim
 from recloser._sharing.merge import Batch, Sender, merge_fleet, merge_host
-from recloser._sharing.orders import Given, Orders, numbered, obey
+from recloser._sharing.orders import OrderBook, Orders, obey
 from recloser._sharing.record import FleetRecord, HostRecord
 
 SETTINGS = Settings(open_timeout=10.0)
@@ -77,8 +77,8 @@ def test_a_batch_that_is_sent_twice_counts_once():
 
 
 def test_an_order_follows_the_one_that_its_giver_knew_whatever_the_clock_says():
-    first = numbered([Given(5000, FORCED, 0)], lead=0)
-    second = numbered([Given(10, None, first.number)], lead=0)
+    first = Orders().then(5000, FORCED)
+    second = first.then(10, None)
     assert first.merged(second) == second.merged(first) == second
 
 
@@ -86,13 +86,15 @@ def test_a_later_override_does_not_undo_a_reset():
     circuit = Circuit(since=0)
     for at in range(5):
         circuit.take(Sample(at, FAILURE), SETTINGS)
-    orders = numbered([Given(6, None, 0), Given(7, FORCED, 0)], lead=0)
-    assert obey(circuit, 0, orders, now=8) == 7
+    book = OrderBook()
+    book.give(6, None)
+    book.give(7, FORCED)
+    assert obey(circuit, 0, book.latest(lead=0), now=8) == 7
     assert (circuit.state, circuit.override) == (CLOSED, FORCED)
 
 
 def test_an_order_is_obeyed_once():
-    circuit, orders = Circuit(since=0), numbered([Given(1, None, 0)], lead=0)
+    circuit, orders = Circuit(since=0), Orders().then(1, None)
     obeyed = obey(circuit, 0, orders, now=1)
     for at in range(2, 7):
         circuit.take(Sample(at, FAILURE), SETTINGS)

@@ -1,170 +1,153 @@
-"""One worker's dealings with one record: packing a batch, merging it, and taking the result."""
+"""One gate's dealings with one record: packing a batch, merging it, and adopting the result."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Generic, Protocol, TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 
 from .._core.gate import Gate
 from .._core.log import label, log
+from .._core.outcomes import SUCCESS
 from .._core.replication import Wait
-from .._core.rules.circuit import CLOSED, Circuit
-from .._core.rules.fleet import Fleet
+from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
+from .._core.rules.fleet import Fleet, settings_for
 from .._core.rules.latency import TRUSTED, Lessons
 from . import encoding
 from .encoding import DamagedRecordError, NewerRecordError
-from .journal import Entry, is_routine
+from .journal import SKEW, Entry, is_routine, replay
 from .keys import Keys
 from .merge import Batch, Merged, Sender, merge_fleet, merge_host
-from .orders import Orders
-from .record import FleetRecord, HostRecord
-from .stores.protocol import HOST_LIFE, IDLE_LIFE, Swap
+from .orders import OrderBook, obey
+from .record import FleetRecord, HostRecord, keeps_slot, shifted
+from .stores.protocol import Swap
 
 R = TypeVar("R", HostRecord, FleetRecord)
 Stored = Mapping[str, bytes | None]
+Imported = tuple[HostRecord, FleetRecord] | None
 
 SUCCESSES_WAIT = 3.0  # how long they may, while nothing in the host's record needs them
-# Keys of a family share a bounded number of slots. These say how long one keeps its slot.
-KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
 
 
 class NotOursError(Exception):
     """The record must be left as it is."""
 
 
-class Owner(Protocol):
-    """The replica that a channel belongs to."""
-
-    gate: Gate
-    keys: Keys
-
-    def orders_at(self, lead: float) -> Orders: ...
-
-    def adopt(self, now: float, record: HostRecord | FleetRecord, lead: float) -> None: ...
-
-
 class Channel(ABC, Generic[R]):
-    """The gate's lock guards it.
+    """The gate's lock guards it. An exchange is `pack`, `merge`, and if that holds, `arrived`.
 
     Attributes:
         last: The record as the store last had it.
         journal: What has yet to be packed.
         waits: Those who want to know when that has arrived.
-        batch: What has been packed, and is not yet known to have arrived.
-        is_due: Whether its next batch takes what is routine too.
+        is_pressing: Whether it should go without waiting for the round.
+        is_due: Whether the next batch takes the totals too.
     """
 
-    __slots__ = (
-        "__weakref__", "_complaint", "_packed_waits", "_tries", "batch", "is_due", "journal",
-        "last", "owner", "waits",
-    )  # fmt: skip
+    _decode: Callable[[bytes], R]
+    _merge: Callable[..., Merged]
 
-    def __init__(self, owner: Owner) -> None:
-        self.owner, self.is_due, self._tries = owner, False, 0
+    def __init__(self, gate: Gate, keys: Keys, key: str, orders: OrderBook) -> None:
+        self._gate, self._keys, self._key, self._orders = gate, keys, key, orders
         self.last: R | None = None
         self.journal: list[Entry] = []
         self.waits: list[Wait] = []
-        self.batch: Batch | None = None
+        self.is_pressing = self.is_due = self._was_pressing = False
+        self._batch: Batch | None = None  # packed, and not yet known to have arrived
         self._packed_waits: list[Wait] = []
+        self._merged: R | None = None
         self._complaint: str | None = None
 
-    @property
     @abstractmethod
-    def key(self) -> str: ...
+    def _has_routine_news(self) -> bool: ...
 
     @abstractmethod
     def _pack(self, number: int, entries: list[Entry]) -> Batch: ...
 
     @abstractmethod
-    def _decode(self, stored: bytes) -> R: ...
+    def _first_record(self, imported: Imported, now: float) -> R: ...
 
     @abstractmethod
-    def _start(self, imported: tuple[HostRecord, FleetRecord] | None, now: float) -> R: ...
-
-    @abstractmethod
-    def _merge(self, record: R, batch: Batch, orders: Orders, me: Sender, now: float) -> Merged: ...
-
-    @abstractmethod
-    def _circuit_and_life(self, record: R, now: float) -> tuple[Circuit, float | None]: ...
+    def _adopt(self, now: float, record: R, lead: float) -> None: ...
 
     def has_news(self) -> bool:
-        """A family's key has none, and no record, until it has trouble."""
-        with self.owner.gate.lock.mutex:
-            is_wanted = self.owner.gate.head is None or self.last is not None
-            return bool(self.batch) or any(is_wanted or not is_routine(x) for x in self.journal)
+        with self._gate.lock.mutex:
+            if self.is_pressing or self._batch or not all(map(is_routine, self.journal)):
+                return True
+            # A family's key has no record until it has trouble.
+            return (self._gate.head is None or self.last is not None) and self._has_routine_news()
 
     @property
     def is_awaited(self) -> bool:
-        """Whether its batch holds more than counts, or a call is waiting for the answer."""
-        entries = self.batch.entries if self.batch else ()
-        return bool(self._packed_waits or self.waits) or not all(map(is_routine, entries))
+        return self.is_pressing or self._was_pressing
 
-    def wanted_keys(self) -> list[str]:
-        keys = self.owner.keys
-        return [self.key] if self.last else [self.key, keys.fleet, keys.version_1]
+    def pack(self, number: int) -> list[str]:
+        """Make a batch, unless one has yet to arrive. Gives the keys that `merge` needs read."""
 
-    def pack(self, number: int) -> Batch:
-        def step(_now: float) -> Batch:
-            if self.batch is None:
-                entries, self.journal = self.journal, []
-                self._packed_waits, self.waits = self.waits, []
-                self.batch, self.is_due, self._tries = self._pack(number, entries), False, 0
-            self._tries += 1
-            return self.batch
+        def step(_now: float) -> None:
+            entries, self.journal = self.journal, []
+            self._packed_waits, self.waits = self.waits, []
+            self._batch, self._was_pressing = self._pack(number, entries), self.is_pressing
+            self.is_pressing = self.is_due = False
 
-        return self.owner.gate.update(step)
+        if self._batch is None:
+            self._gate.update(step)
+        return [self._key] if self.last else [self._key, self._keys.fleet, self._keys.version_1]
 
-    def merge(self, batch: Batch, stored: Stored, me: Sender) -> tuple[R | None, Swap | None]:
-        """The record with the batch in it, and the write that makes it so, if one is needed."""
-        gate, old, orders = self.owner.gate, stored[self.key], self.owner.orders_at(me.lead)
-        now = gate.clock() + me.lead
-        record = self._read(old, now, is_forcing=orders.override is not None)
-        if is_made := record is None:
+    def merge(self, stored: Stored, me: Sender) -> Swap | None:
+        """The write that puts the batch into the record, if one is needed."""
+        gate, batch, old, self._merged = self._gate, self._batch, stored[self._key], None
+        assert batch is not None
+        with gate.lock.mutex:
+            orders, now = self._orders.latest(me.lead), gate.clock() + me.lead
+        try:
+            found = self._read(old, now, is_forcing=orders.override is not None)
+        except NotOursError:
+            with gate.lock.mutex:
+                gate.recorder.unsent.add(batch.counts)
+                self.last = None
+            return None
+        if (record := found) is None:
             imported = self._version_1(stored)
             has_trouble = not all(map(is_routine, batch.entries)) or orders.number
             has_calls = gate.head is None and (batch.entries or batch.counts.calls)
             is_damaged = old is not None and gate.head is None
             if not (imported or has_trouble or has_calls or self.last or is_damaged):
-                return None, None
-            record = self._start(imported, now)
-        assert record is not None
-        write, announce = self._merge(record, batch, orders, me, now)
-        if not (write or is_made):
-            return record, None
-        record.written, life = now, self._circuit_and_life(record, now)[1]
-        return record, Swap(self.key, old, encoding.encode(record), life, announce or is_made)
+                return None
+            record = self._first_record(imported, now)
+        write, announce = self._merge(record, batch, self.last, orders, gate.settings, me, now)
+        self._merged = record
+        if found and not write:
+            return None
+        record.written = now
+        return Swap(self._key, old, encoding.encode(record), record.life, announce or not found)
 
-    def arrived(self, record: R | None, lead: float) -> bool:
-        """Take the record that the batch went into. Says whether more is waiting to go."""
+    def arrived(self, lead: float) -> bool:
+        """Adopt the record that the batch went into. Says whether more is waiting to go."""
 
-        def step(now: float) -> list[Wait]:
-            self.batch, self.last = None, record or self.last
-            if record is not None:
-                self.owner.adopt(now, record, lead)
-            waits, self._packed_waits = self._packed_waits, []
-            return waits
+        def step(now: float) -> None:
+            self._batch = None
+            if (record := self._merged) is not None:
+                self.last = record
+                self._adopt(now, record, lead)
 
-        was_old = self._tries > 1  # so what was noted meanwhile has missed its turn
-        for wait in self.owner.gate.update(step):
+        self._gate.update(step)
+        for wait in self._packed_waits:
             wait.answer()
-        return (
-            bool(self.waits) or self.is_due or (was_old and not all(map(is_routine, self.journal)))
-        )
+        return self.is_pressing or self.is_due
 
-    def go_without(self) -> None:
-        """Carry on locally, because the record is not this gate's to write."""
-        with (gate := self.owner.gate).lock.mutex:
-            if self.batch:
-                gate.recorder.unsent.add(self.batch.counts)
-            self.last = None
-        self.arrived(None, 0.0)
+    def _obey(self, circuit: Circuit, obeyed: float, now: float, lead: float) -> None:
+        before = self._orders.obeyed
+        self._orders.obeyed = obey(circuit, obeyed, self._orders.latest(lead), now, lead)
+        if self._orders.obeyed > before:
+            self._gate.limit.forget_trouble()
 
-    def _version_1(self, stored: Stored) -> tuple[HostRecord, FleetRecord] | None:
+    def _version_1(self, stored: Stored) -> Imported:
         """It is imported once, by whoever first finds no record for the fleet."""
-        keys = self.owner.keys
-        if (old := stored.get(keys.version_1)) and stored.get(keys.fleet) is None:
+        if (old := stored.get(self._keys.version_1)) and stored.get(self._keys.fleet) is None:
             with suppress(DamagedRecordError, NewerRecordError):
-                if (both := encoding.decode_version_1(old))[0].key == self.owner.gate.key:
+                if (both := encoding.decode_version_1(old))[0].key == self._gate.key:
                     return both
         return None
 
@@ -178,12 +161,9 @@ class Channel(ABC, Generic[R]):
             self._complain(f"is from a newer Recloser ({error}); this worker goes by its own")
             raise NotOursError from None
         self._complaint = None
-        if record is None or record.key == self.owner.gate.key:
+        if record is None or record.key == self._gate.key:
             return record
-        circuit, life = self._circuit_and_life(record, now)
-        kept = KEPT_WHILE_CLOSED if circuit.state is CLOSED else KEPT_WHILE_OPEN
-        is_forced = life is None or life > IDLE_LIFE
-        if self.owner.gate.head and (is_forced or (now - record.written < kept and not is_forcing)):
+        if self._gate.head and keeps_slot(record, now, against_override=is_forcing):
             if is_forcing:
                 self._complain("has another key's override in it; this one holds in this worker")
             raise NotOursError
@@ -191,91 +171,90 @@ class Channel(ABC, Generic[R]):
 
     def _complain(self, complaint: str) -> None:
         if complaint != self._complaint:
-            self._complaint, gate = complaint, self.owner.gate
+            self._complaint, gate = complaint, self._gate
             log.error("The shared record of breaker %s %s", label(gate.name, gate.key), complaint)
 
 
 class HostChannel(Channel[HostRecord]):
-    __slots__ = ("_is_shadow",)
+    _decode, _merge = staticmethod(encoding.decode_host), staticmethod(merge_host)
 
-    def __init__(self, owner: Owner) -> None:
-        super().__init__(owner)
-        self._is_shadow = owner.gate.settings.shadow
+    def __init__(self, gate: Gate, keys: Keys, orders: OrderBook) -> None:
+        super().__init__(gate, keys, keys.host(gate.settings.shadow), orders)
+        self.own_run = 0  # this worker's failures since its last success
 
     @property
-    def key(self) -> str:
-        return self.owner.keys.shadow if self._is_shadow else self.owner.keys.host
+    def sees_run(self) -> bool:
+        last = self.last
+        return last is not None and last.circuit.state is CLOSED and last.circuit.evidence.run > 0
 
-    def has_news(self) -> bool:
-        if not super().has_news():
-            return False
-        gate, last = self.owner.gate, self.last
-        if last is None or self.batch or not all(map(is_routine, self.journal[:2])):
-            return True
-        needs_them = gate.settings.failure_rate or last.latency.weight < TRUSTED
-        return (
-            bool(needs_them) or gate.clock() + gate.recorder.offset > last.written + SUCCESSES_WAIT
-        )
+    def _has_routine_news(self) -> bool:
+        gate, last = self._gate, self.last
+        if last is None or gate.settings.failure_rate or last.latency.weight < TRUSTED:
+            return bool(self.journal)
+        is_old = gate.clock() + gate.recorder.offset > last.written + SUCCESSES_WAIT
+        return is_old and bool(self.journal)
 
     def _pack(self, number: int, entries: list[Entry]) -> Batch:
-        gate = self.owner.gate
-        if gate.settings.shadow != self._is_shadow:  # what it saw belongs to the other circuit
-            self._is_shadow, self.last, entries = gate.settings.shadow, None, []
+        gate = self._gate
+        if (key := self._keys.host(gate.settings.shadow)) != self._key:
+            self._key, self.last, entries = key, None, []  # they belong to the other circuit
         return Batch(number, entries, Lessons() if gate.head else gate.limit.take_lessons())
 
-    def _decode(self, stored: bytes) -> HostRecord:
-        return encoding.decode_host(stored)
+    def _first_record(self, imported: Imported, now: float) -> HostRecord:
+        gate = self._gate
+        circuit = Circuit(since=min(now, gate.circuit.since + now - gate.clock()))
+        return imported[0] if imported else HostRecord(key=gate.key, written=now, circuit=circuit)
 
-    def _start(self, imported: tuple[HostRecord, FleetRecord] | None, now: float) -> HostRecord:
-        if imported:
-            return imported[0]
-        gate = self.owner.gate
-        since = min(now, gate.circuit.since + now - gate.clock())
-        return HostRecord(key=gate.key, written=now, circuit=Circuit(since=since))
-
-    def _merge(
-        self, record: HostRecord, batch: Batch, orders: Orders, me: Sender, now: float
-    ) -> Merged:
-        return merge_host(record, batch, self.last, orders, self.owner.gate.settings, me, now)
-
-    def _circuit_and_life(self, record: HostRecord, now: float) -> tuple[Circuit, float | None]:
-        return record.circuit, HOST_LIFE + max(0.0, record.circuit.probe_at - now)
+    def _adopt(self, now: float, record: HostRecord, lead: float) -> None:
+        gate, own, shared = self._gate, self._gate.circuit, shifted(record.circuit, -lead)
+        self._obey(shared, record.obeyed, now, lead)
+        replay(self.journal, shared, gate.settings, 0.0)
+        shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
+        # The others' failures trip it by way of the store, which knows if their run has ended.
+        shared.evidence.run = min(shared.evidence.run, self.own_run)
+        is_same = (shared.state, shared.shown) == (own.state, own.shown)
+        is_same = is_same and (shared.override is None) == (own.override is None)
+        shared.generation = own.generation + (not is_same)
+        gate.circuit = shared
+        if gate.head is None:
+            gate.limit.latency = record.latency.shifted(-lead)
 
 
 class FleetChannel(Channel[FleetRecord]):
-    __slots__ = ()
+    _decode, _merge = staticmethod(encoding.decode_fleet), staticmethod(merge_fleet)
 
-    @property
-    def key(self) -> str:
-        return self.owner.keys.fleet
-
-    def has_news(self) -> bool:
-        gate = self.owner.gate
-        return super().has_news() or (gate.head is None and gate.recorder.has_unsent)
+    def _has_routine_news(self) -> bool:
+        return bool(self.journal) or (self._gate.head is None and self._gate.recorder.has_unsent)
 
     def _pack(self, number: int, entries: list[Entry]) -> Batch:
-        gate = self.owner.gate
-        if gate.head or not self.is_due:
+        if self._gate.head or not self.is_due:
             return Batch(number, entries)
-        return Batch(number, entries, counts=gate.recorder.take_unsent())
+        return Batch(number, entries, counts=self._gate.recorder.take_unsent())
 
-    def _decode(self, stored: bytes) -> FleetRecord:
-        return encoding.decode_fleet(stored)
+    def _first_record(self, imported: Imported, now: float) -> FleetRecord:
+        key, fleet = self._gate.key, Fleet(Circuit(since=now))
+        return imported[1] if imported else FleetRecord(key=key, written=now, born=now, fleet=fleet)
 
-    def _start(self, imported: tuple[HostRecord, FleetRecord] | None, now: float) -> FleetRecord:
-        if imported:
-            return imported[1]
-        fleet = Fleet(Circuit(since=now))
-        return FleetRecord(key=self.owner.gate.key, written=now, born=now, fleet=fleet)
+    def _adopt(self, now: float, record: FleetRecord, lead: float) -> None:
+        gate, orders = self._gate, self._orders
+        orders.known = orders.latest(lead).merged(record.orders)
+        self._obey(gate.circuit, orders.obeyed, now, lead)
+        is_open = record.circuit.state is not CLOSED and not gate.settings.shadow
+        gate.fleet = self._still_open(record.fleet, lead) if is_open else None
+        if gate.head is None:
+            recorder = gate.recorder
+            recorder.file()
+            recorder.stats, recorder.offset = record.stats.copy(), lead
+            recorder.stats.add(now + lead, recorder.unsent)
 
-    def _merge(
-        self, record: FleetRecord, batch: Batch, orders: Orders, me: Sender, now: float
-    ) -> Merged:
-        return merge_fleet(record, batch, self.last, orders, self.owner.gate.settings, me, now)
-
-    def _circuit_and_life(self, record: FleetRecord, now: float) -> tuple[Circuit, float | None]:
-        override = record.orders.override
-        if record.permanent or (override and override.until is None):
-            return record.fleet.circuit, None
-        ends = override.until if override and override.until else now
-        return record.fleet.circuit, IDLE_LIFE + max(0.0, ends - now)
+    def _still_open(self, stored: Fleet, lead: float) -> Circuit | None:
+        """The fleet's circuit, unless a success that the store has yet to hear of closes it."""
+        failing = {host: at - lead for host, at in stored.failing.items()}
+        fleet = Fleet(shifted(stored.circuit, -lead), failing)
+        last_success = self._gate.circuit.evidence.last_success
+        if last_success > min(failing.values(), default=math.inf):
+            self.journal.append(Sample(last_success, SUCCESS))
+            self.is_pressing = True
+        settings = settings_for(self._gate.settings)
+        replay(self.journal, fleet.circuit, settings, 0.0, partial(fleet.take, ""))
+        return None if fleet.circuit.state is CLOSED else fleet.circuit

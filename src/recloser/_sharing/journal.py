@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .._core.outcomes import SUCCESS
-from .._core.rules.circuit import HALF_OPEN, OPEN, Circuit, Sample
+from .._core.outcomes import FAILURE, SUCCESS
+from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
+from .._core.rules.fleet import is_followed_by
 from .._core.rules.trip import WINDOW_SLICES
 from .._core.settings import Settings
 
@@ -41,12 +42,26 @@ def add(journal: list[Entry], entry: Entry, settings: Settings) -> None:
     del journal[:-LONGEST]
 
 
+def for_fleet(sample: Sample, host: Circuit, fleet: Circuit | None) -> Sample | None:
+    """What the fleet should hear of a sample that its host has taken. `fleet` is None if closed."""
+    if sample.outcome is SUCCESS:
+        return sample if fleet else sample._replace(lease=None)
+    if (fleet and sample.lease in fleet.leases) or not sample.calls:
+        return sample
+    if fleet or sample.outcome is not FAILURE:
+        return None
+    if sample.lease or is_followed_by(host, sample.at):
+        return sample
+    # The failures of a host that has had successes say little, until they trip it.
+    return None if host.state is CLOSED else sample._replace(calls=max(1, host.evidence.run))
+
+
 def replay(
     entries: Iterable[Entry],
     circuit: Circuit,
     settings: Settings,
     lead: float,
-    take: Callable[[Sample], object] | None = None,
+    take: Callable[[Sample, Settings], object] | None = None,
 ) -> None:
     """Apply entries to a circuit whose clock is `lead` seconds ahead of theirs.
 
@@ -60,7 +75,7 @@ def replay(
         if isinstance(entry, Claim):
             _claim(circuit, entry, settings, was_reopened=circuit.generation != generation)
         elif take:
-            take(entry)
+            take(entry, settings)
         elif circuit.changes and entry.at + SKEW < circuit.since:  # it has been overtaken
             circuit.leases.pop(entry.lease or "", None)
         else:

@@ -34,14 +34,9 @@ class Keys(NamedTuple):
     def fleet(self) -> str:
         return f"fleet:{self.tail}"
 
-    @property
-    def host(self) -> str:
-        return f"{OF_HOST}circuit:{self.tail}"
-
-    @property
-    def shadow(self) -> str:
+    def host(self, is_shadow: bool) -> str:
         """A host's shadow workers have a circuit of their own."""
-        return f"{OF_HOST}shadow:{self.tail}"
+        return f"{OF_HOST}{'shadow' if is_shadow else 'circuit'}:{self.tail}"
 
     @property
     def version_1(self) -> str:

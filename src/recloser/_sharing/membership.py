@@ -72,8 +72,6 @@ class Membership:
             self._gates[Keys.of(gate.name)] = gate
         self._replicate(gate)
         self.start_in_server()
-        for channel in gate.replica.channels if isinstance(gate.replica, Replica) else ():
-            self.hurry(channel)
 
     def add_family(self, head: Gate, max_keys: int, find: FindMember) -> None:
         self._families[Keys.of(head.name)] = max_keys, find
@@ -141,7 +139,8 @@ class Membership:
     def noted(self) -> dict[str, tuple[State, Activity]]:
         noted, heard = {}, 0.0
         for gate in list(self._gates.values()):
-            heard += replica.orders.number if isinstance(replica := gate.replica, Replica) else 0
+            if isinstance(replica := gate.replica, Replica):
+                heard += replica.orders.known.number
             circuit, in_flight = gate.circuit, gate.in_flight
             is_busy = in_flight.seated or in_flight.abandoned or gate.members is not tuple
             is_tripped = circuit.state is not CLOSED or circuit.override or gate.fleet

@@ -90,8 +90,7 @@ def merge_fleet(
     circuit, settings = record.fleet.circuit, fleet.settings_for(settings)
     before, run = _outline(circuit), circuit.evidence.run
     if is_new := _is_unseen(record, batch, me):
-        take = partial(record.fleet.take, me.host, settings=settings)
-        replay(batch.entries, circuit, settings, me.lead, take)
+        replay(batch.entries, circuit, settings, me.lead, partial(record.fleet.take, me.host))
         record.stats.add(now, batch.counts)
     is_news = mended or known != record.orders or before != _outline(circuit)
     # Once it is open, every host reports failures that change nothing.

@@ -4,7 +4,7 @@ An order's number is its time on the store's clock, or later if it follows one w
 So the later of two orders can be told with no store to ask.
 """
 
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._core.rules.circuit import Circuit, Override
@@ -21,32 +21,48 @@ class Orders(NamedTuple):
         latest = self if self.number >= other.number else other
         return latest._replace(reset=max(self.reset, other.reset))
 
-
-class Given(NamedTuple):
-    """An order on its worker's own clock. `after` is the latest number that the worker knew."""
-
-    at: float
-    override: Override | None
-    after: float
+    def then(self, at: float, override: Override | None) -> "Orders":
+        """With one more order. No override is a reset."""
+        number = max(at, self.number + 0.001)
+        return Orders(number, override, self.reset if override else number)
 
 
-def numbered(given: Iterable[Given], lead: float) -> Orders:
-    orders = Orders()
-    for at, override, after in given:
-        number = max(at + lead, after + 0.001, orders.number + 0.001)
-        orders = Orders(
-            number, override and override.shifted(lead), orders.reset if override else number
-        )
-    return orders
+@dataclass(slots=True)
+class OrderBook:
+    """One gate's orders.
+
+    Attributes:
+        given: This worker's, on its own clock, until it knows the store's and can number them.
+        obeyed: The number of the last that the gate has carried out.
+    """
+
+    known: Orders = field(default_factory=Orders)
+    given: list[tuple[float, Override | None]] = field(default_factory=list)
+    obeyed: float = 0.0
+
+    def give(self, at: float, override: Override | None) -> None:
+        resets = [each for each in self.given if override and not each[1]]
+        self.given = [*resets, (at, override)]
+
+    def latest(self, lead: float) -> Orders:
+        for at, override in self.given:
+            self.known = self.known.then(at + lead, override and override.shifted(lead))
+            self.obeyed = self.known.number
+        self.given = []
+        return self.known
 
 
-def obey(circuit: Circuit, obeyed: float, orders: Orders, now: float) -> float:
-    """Carry out what is newer than the order numbered `obeyed`, and give the latest number."""
+def obey(circuit: Circuit, obeyed: float, orders: Orders, now: float, lead: float = 0.0) -> float:
+    """Carry out what is newer than the order numbered `obeyed`, and give the latest number.
+
+    The store's clock is `lead` seconds ahead of the circuit's.
+    """
+    reset_at = orders.reset - lead
     is_blank = not circuit.changes and circuit.evidence.is_clean
-    if orders.reset > obeyed and not (is_blank and orders.reset < circuit.since):
-        circuit.force(None, min(max(orders.reset, circuit.since), now))
-    if orders.number > obeyed and (override := orders.override):
-        has_ended = override.until is not None and override.until <= now
-        if circuit.override or not has_ended:
-            circuit.force(override, min(orders.number, now))
+    if orders.reset > obeyed and not (is_blank and reset_at < circuit.since):
+        circuit.force(None, min(max(reset_at, circuit.since), now))
+    if orders.number > obeyed and orders.override:
+        override = orders.override.shifted(-lead)
+        if circuit.override or override.until is None or override.until > now:
+            circuit.force(override, min(orders.number - lead, now))
     return max(obeyed, orders.number)

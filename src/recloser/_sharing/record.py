@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
-from .._core.rules.circuit import Circuit
+from .._core.rules.circuit import CLOSED, Circuit
 from .._core.rules.fleet import Fleet
 from .._core.rules.latency import Latency
 from .._core.stats import Counts, Stats
 from .orders import Orders
+from .stores.protocol import HOST_LIFE, IDLE_LIFE
+
+# Keys of a family share a bounded number of slots. These say how long one keeps its slot.
+KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,6 +36,10 @@ class HostRecord(Record):
     latency: Latency = field(default_factory=Latency)
     obeyed: float = 0.0
 
+    @property
+    def life(self) -> float:
+        return HOST_LIFE + max(0.0, self.circuit.probe_at - self.written)
+
 
 @dataclass(slots=True, kw_only=True)
 class FleetRecord(Record):
@@ -48,6 +56,23 @@ class FleetRecord(Record):
     stats: Stats = field(default_factory=Stats)
     carried: Counts = field(default_factory=Counts)
     permanent: bool = False
+
+    @property
+    def circuit(self) -> Circuit:
+        return self.fleet.circuit
+
+    @property
+    def life(self) -> float | None:
+        ends = self.orders.override.until if self.orders.override else self.written
+        return None if self.permanent or ends is None else IDLE_LIFE + max(0.0, ends - self.written)
+
+
+def keeps_slot(record: HostRecord | FleetRecord, now: float, *, against_override: bool) -> bool:
+    """Whether another key of its family has to go without a record."""
+    if (life := record.life) is None or life > IDLE_LIFE + max(0.0, now - record.written):
+        return True  # it has an override
+    kept = KEPT_WHILE_CLOSED if record.circuit.state is CLOSED else KEPT_WHILE_OPEN
+    return now - record.written < kept and not against_override
 
 
 def shifted(circuit: Circuit, by: float) -> Circuit:

@@ -1,6 +1,5 @@
-"""One gate's side of sharing: what it has to tell, and how it takes in what it hears."""
+"""One gate's side of sharing: what it has to tell each record, and how soon."""
 
-import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, Protocol
@@ -9,13 +8,12 @@ from .._core.gate import Gate
 from .._core.outcomes import FAILURE, SUCCESS
 from .._core.replication import Wait
 from .._core.rules import fleet
-from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Override, Sample
+from .._core.rules.circuit import CLOSED, Override, Sample
 from . import journal
 from .channel import Channel, FleetChannel, HostChannel
-from .journal import SKEW, Claim, Entry, replay
+from .journal import Claim, Entry, is_routine
 from .keys import Keys
-from .orders import Given, Orders, numbered, obey
-from .record import FleetRecord, HostRecord, shifted
+from .orders import OrderBook
 
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
 # In the store a probe has its slot for this long at a time, so that a killed worker's comes free.
@@ -39,34 +37,22 @@ class Syncer(Protocol):
 
 
 class Replica:
-    """The `Replication` of a gate. The gate's lock guards all of it.
-
-    Attributes:
-        orders: The latest that it knows of.
-        given: Those from this worker that have no number yet.
-    """
-
-    __slots__ = (
-        "_allowance", "_failures", "_joining", "_obeyed", "_probes", "_syncer", "fleet", "gate",
-        "given", "host", "keys", "orders",
-    )  # fmt: skip
+    """The `Replication` of a gate. The gate's lock guards all of it."""
 
     def __init__(self, gate: Gate, keys: Keys, syncer: Syncer) -> None:
-        self.gate, self.keys, self._syncer = gate, keys, syncer
-        self.host, self.fleet = HostChannel(self), FleetChannel(self)
-        self.orders, self._obeyed = Orders(), 0.0
-        self.given: list[Given] = []
+        self.gate, self._syncer, self.orders = gate, syncer, OrderBook()
+        if isinstance(before := gate.replica, Replica):  # in the parent process, or another store
+            self.orders = before.orders
+        elif override := gate.circuit.override:  # as one made at import, under `--preload`
+            self.orders.give(gate.circuit.since, override)
+        self.fleet = FleetChannel(gate, keys, keys.fleet, self.orders)
+        self.host = HostChannel(gate, keys, self.orders)
+        self.channels = self.fleet, self.host
         self._joining: Wait | None = None
         self._probes: dict[str, tuple[float, float]] = {}  # when each was last renewed, and ends
-        self._allowance, self._failures = BURST, 0
-        if isinstance(before := gate.replica, Replica):  # in the parent process, or another store
-            self.orders, self.given, self._obeyed = before.orders, before.given, before._obeyed
-        elif override := gate.circuit.override:  # as one made at import, under `--preload`
-            self.given = [Given(gate.circuit.since, override, 0.0)]
-
-    @property
-    def channels(self) -> tuple[FleetChannel, HostChannel]:
-        return self.fleet, self.host
+        self._allowance = BURST
+        if gate.head is None or self.orders != OrderBook():
+            self._ask(None, self.channels)
 
     # What the gate says
 
@@ -92,29 +78,19 @@ class Replica:
         return None if self.joined else self._joining
 
     def sampled(self, sample: Sample) -> None:
-        gate, own = self.gate, self.gate.circuit
+        gate, host, is_success = self.gate, self.host, sample.outcome is SUCCESS
         self._probes.pop(sample.lease or "", None)
-        is_failure = sample.outcome is FAILURE
-        self._failures = 0 if sample.outcome is SUCCESS else self._failures + is_failure
-        is_change = sample.lease is not None or own.state is not CLOSED
-        self._note(self.host, sample, is_change or self._may_hurry(sample))
+        host.own_run = 0 if is_success else host.own_run + (sample.outcome is FAILURE)
+        is_change = sample.lease is not None or gate.circuit.state is not CLOSED
+        self._note(host, sample, is_change or self._may_hurry(sample))
         if not self._syncer.has_fleet or gate.settings.shadow:
             return
-        is_probe = gate.fleet is not None and sample.lease in gate.fleet.leases
-        if gate.fleet is not None and (is_probe or sample.outcome is SUCCESS):
-            gate.fleet.take(sample, fleet.settings_for(gate.settings))
-            gate.fleet = None if sample.outcome is SUCCESS else gate.fleet
-            self._note(self.fleet, sample, True)
-        elif sample.outcome is SUCCESS:
-            self._note(self.fleet, sample._replace(lease=None), False)
-        elif is_failure and gate.fleet is None:
-            # The failures of a host that has had successes say little, until they trip it.
-            if fleet.is_followed_by(own, sample.at) or sample.lease:
-                self._note(self.fleet, sample, True)
-            elif is_change:
-                self._note(self.fleet, sample._replace(calls=max(1, own.evidence.run)), True)
-        elif sample.lease and not sample.calls:
-            self._note(self.fleet, sample, True)
+        if report := journal.for_fleet(sample, gate.circuit, gate.fleet):
+            self._note(self.fleet, report, gate.fleet is not None or not is_routine(report))
+            if is_success:
+                gate.fleet = None
+            elif gate.fleet:
+                gate.fleet.take(report, fleet.settings_for(gate.settings))
 
     def claim(self, at: float, lease: str, term: float) -> Wait | None:
         self._probes[lease] = at, at + term
@@ -132,8 +108,7 @@ class Replica:
             self._note(channel, Claim(at), True)
 
     def forced(self, at: float, override: Override | None) -> None:
-        resets = [each for each in self.given if override and not each.override]
-        self.given = [*resets, Given(at, override, self.orders.number)]
+        self.orders.give(at, override)
         if override is None:
             self.host.journal, self.gate.fleet = [], None
         self._ask(None, self.channels)
@@ -149,14 +124,9 @@ class Replica:
             return False
         if self.gate.circuit.evidence.expects_runs(self.gate.settings):
             return False
-        is_pressing = sample.outcome is FAILURE or self._sees_run
+        is_pressing = sample.outcome is FAILURE or self.host.sees_run
         payer._allowance -= is_pressing
         return is_pressing
-
-    @property
-    def _sees_run(self) -> bool:
-        last = self.host.last
-        return last is not None and last.circuit.state is CLOSED and last.circuit.evidence.run > 0
 
     def _note(self, channel: Channel[Any], entry: Entry, is_pressing: bool) -> None:
         journal.add(channel.journal, entry, self.gate.settings)
@@ -165,6 +135,7 @@ class Replica:
 
     def _ask(self, wait: Wait | None, channels: Iterable[Channel[Any]]) -> None:
         for channel in channels:
+            channel.is_pressing = True
             if wait is not None:
                 channel.waits = [*(each for each in channel.waits if not each.overdue), wait]
             self.gate.lock.afterwards(partial(self._syncer.hurry, channel))
@@ -173,8 +144,8 @@ class Replica:
 
     @property
     def is_delivered(self) -> bool:
-        last = self.fleet.last
-        return last is not None and not self.given and last.orders.number >= self.orders.number
+        last, orders = self.fleet.last, self.orders
+        return last is not None and not orders.given and last.orders.number >= orders.known.number
 
     def begin_round(self) -> None:
         self._allowance = min(BURST, self._allowance + 1)
@@ -184,7 +155,7 @@ class Replica:
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
         gate = self.gate
-        is_wanted = gate.uncounted.latest is not None and (self._sees_run or gate.fleet)
+        is_wanted = gate.uncounted.latest is not None and (self.host.sees_run or gate.fleet)
         if self._probes:
             gate.update(self._renew_leases)
         elif is_wanted or gate.has_late_call:
@@ -207,54 +178,3 @@ class Replica:
             joining.answer()
         if self.gate.fleet is not None:
             self.gate.update(lambda _now: setattr(self.gate, "fleet", None))
-
-    def orders_at(self, lead: float) -> Orders:
-        with self.gate.lock.mutex:
-            if self.given:
-                self.orders, self.given = self.orders.merged(numbered(self.given, lead)), []
-                self._obeyed = self.orders.number
-            return self.orders
-
-    def adopt(self, now: float, record: HostRecord | FleetRecord, lead: float) -> None:
-        gate = self.gate
-        if isinstance(record, HostRecord):
-            return self._adopt_host(now, record, lead)
-        self.orders = self.orders_at(lead).merged(record.orders)
-        if self.orders.number > self._obeyed:
-            circuit = shifted(gate.circuit, lead)
-            self._obeyed = obey(circuit, self._obeyed, self.orders, now + lead)
-            gate.circuit = shifted(circuit, -lead)
-            gate.limit.forget_trouble()
-        self._adopt_fleet(now, record, lead)
-        if gate.head is None:
-            recorder = gate.recorder
-            recorder.file()
-            recorder.stats, recorder.offset = record.stats.copy(), lead
-            recorder.stats.add(now + lead, recorder.unsent)
-
-    def _adopt_fleet(self, now: float, record: FleetRecord, lead: float) -> None:
-        gate, settings = self.gate, fleet.settings_for(self.gate.settings)
-        failing = {host: at - lead for host, at in record.fleet.failing.items()}
-        shared = fleet.Fleet(shifted(record.fleet.circuit, -lead), failing)
-        last_success = gate.circuit.evidence.last_success
-        is_open = shared.circuit.state is not CLOSED and not gate.settings.shadow
-        if is_open and last_success > min(failing.values(), default=math.inf):
-            self._note(self.fleet, Sample(last_success, SUCCESS), True)
-        take = partial(shared.take, "", settings=settings)
-        replay(self.fleet.journal, shared.circuit, settings, 0.0, take)
-        gate.fleet = shared.circuit if is_open and shared.circuit.state is not CLOSED else None
-
-    def _adopt_host(self, now: float, record: HostRecord, lead: float) -> None:
-        gate, own, shared = self.gate, self.gate.circuit, shifted(record.circuit, 0.0)
-        self._obeyed = obey(shared, record.obeyed, self.orders_at(lead), now + lead)
-        shared = shifted(shared, -lead)
-        replay(self.host.journal, shared, gate.settings, 0.0)
-        shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
-        # The others' failures trip it by way of the store, which knows if their run has ended.
-        shared.evidence.run = min(shared.evidence.run, self._failures)
-        is_same = (shared.state, shared.shown) == (own.state, own.shown)
-        is_same = is_same and (shared.override is None) == (own.override is None)
-        shared.generation = own.generation + (not is_same)
-        gate.circuit = shared
-        if gate.head is None:
-            gate.limit.latency = record.latency.shifted(-lead)

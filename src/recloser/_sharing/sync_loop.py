@@ -17,7 +17,7 @@ from .._core.log import log
 from .._core.permit import Clock
 from .._core.replication import Wait
 from . import presence
-from .channel import Channel, NotOursError
+from .channel import Channel
 from .listener_thread import ListenerThread
 from .merge import Sender
 from .replica import Replica
@@ -205,8 +205,11 @@ class SyncLoop:
             if replica.gate.has_uncounted:
                 replica.gate.refresh()
             for channel in replica.channels:
-                is_known = with_records and (channel.last or replica.orders.number)
-                if replica.gate.head is None or replica.given or is_known or channel.has_news():
+                if (
+                    replica.gate.head is None
+                    or (with_records and channel.last)
+                    or channel.has_news()
+                ):
                     channel.is_due = True
                     channels.append(channel)
         return channels
@@ -289,30 +292,23 @@ class SyncLoop:
     def _try(self, channels: list[AnyChannel]) -> list[AnyChannel]:
         """Read, merge and write back each record. Gives those where another worker came between."""
         me = Sender(self._id, self._host, self._lead)
-        batches = [channel.pack(next(self._batch_numbers)) for channel in channels]
-        keys = list({key: None for channel in channels for key in channel.wanted_keys()})
+        keys = list({key for each in channels for key in each.pack(next(self._batch_numbers))})
         with self._asking():
             stored = dict(zip(keys, self._store.read(keys), strict=True))
-        writes = []
-        for channel, batch in zip(channels, batches, strict=True):
-            try:
-                record, swap = channel.merge(batch, stored, me)
-            except NotOursError:
-                channel.go_without()
-                continue
-            if swap is None:
-                self._arrived(channel, record)
+        swaps = {}
+        for channel in channels:
+            if swap := channel.merge(stored, me):
+                swaps[channel] = swap
             else:
-                writes.append((channel, record, swap))
+                self._arrived(channel)
         with self._asking():
-            done = self._store.swap([swap for _, _, swap in writes]) if writes else []
-        for (channel, record, _), won in zip(writes, done, strict=True):
-            if won:
-                self._arrived(channel, record)
-        return [channel for (channel, _, _), won in zip(writes, done, strict=True) if not won]
+            done = self._store.swap([*swaps.values()]) if swaps else []
+        for channel in itertools.compress(swaps, done):
+            self._arrived(channel)
+        return [channel for channel, won in zip(swaps, done, strict=True) if not won]
 
-    def _arrived(self, channel: AnyChannel, record: object) -> None:
-        if channel.arrived(record, self._lead):
+    def _arrived(self, channel: AnyChannel) -> None:
+        if channel.arrived(self._lead):
             self._due[weakref.ref(channel)] = 0.0
 
     @contextmanager
