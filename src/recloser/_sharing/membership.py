@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 from .._core.gate import Gate
 from .._core.permit import Clock
 from .._core.replication import Wait
-from .._core.rules.circuit import CLOSED, State
-from .._core.snapshot import Activity, Snapshot, activity_of
+from .._core.rules.circuit import CLOSED
+from .._core.snapshot import Snapshot, activity_of
 from .._core.stats import Stats
 from . import encoding, servers
 from .channel import Channel
 from .encoding import DamagedRecordError, NewerRecordError
 from .keys import Keys
+from .presence import Noted
 from .replica import Replica
 from .stores.location import MEMORY, Location
 from .stores.protocol import HEARTBEAT, OF_HOST, Store
@@ -50,6 +51,10 @@ class Coverage(NamedTuple):
 
 
 class Membership:
+    _started: bool
+    _may_share: bool  # until it is known that this process has nobody to share with
+    _sync_loop: SyncLoop
+
     def __init__(
         self, location: Location, namespace: str | None, host: str | None, clock: Clock
     ) -> None:
@@ -59,8 +64,8 @@ class Membership:
         self._families: dict[Keys, tuple[int, FindMember]] = {}
         self._members: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._started, self._process = False, os.getpid()
-        self._sync_loop: SyncLoop | None = None
+        self._process = os.getpid()
+        self._begin_anew()
         self._order_given, self._orders_heard = object(), 0.0
         _memberships.add(self)
         servers.when_uwsgi_forks(self.start_in_server)
@@ -76,8 +81,7 @@ class Membership:
     def add_family(self, head: Gate, max_keys: int, find: FindMember) -> None:
         self._families[Keys.of(head.name)] = max_keys, find
         self.add(head)
-        if self._sync_loop:
-            self._sync_loop.look_again()
+        self._sync_loop.look_again()
 
     def add_member(self, gate: Gate) -> None:
         if self._may_share:
@@ -90,10 +94,6 @@ class Membership:
             self._gates.pop(Keys.of(gate.name), None)
         gate.replica = None
 
-    @property
-    def _may_share(self) -> bool:
-        return self._location is not MEMORY and (self._sync_loop is not None or not self._started)
-
     def _all_gates(self) -> list[Gate]:
         with self._lock:
             return [*self._gates.values(), *self._members]
@@ -104,8 +104,8 @@ class Membership:
             keys = Keys.of(gate.name, gate.key, self._families[keys][0])
 
         def link(_now: float) -> None:
-            gate.replica = Replica(gate, keys, self) if self._may_share else None
-            gate.fleet = None
+            replica = Replica(gate, keys, self._sync_loop, self.start) if self._may_share else None
+            gate.replica, gate.fleet = replica, None
             # These are a parent process's, or from before this store.
             gate.limit.take_lessons()
             if gate.head is None:
@@ -114,9 +114,7 @@ class Membership:
         gate.update(link)
 
     def replicas(self) -> list[Replica]:
-        return [
-            replica for gate in self._all_gates() if isinstance(replica := gate.replica, Replica)
-        ]
+        return _replicas_of(self._all_gates())
 
     def named_by(self, news: Sequence[str], store: Store) -> list[Channel[Any]]:
         gates = [(key, self._gates.get(Keys.named_by(key))) for key in news]
@@ -136,7 +134,7 @@ class Membership:
             for channel in ([replica.host] if key.startswith(OF_HOST) else replica.channels)
         ]
 
-    def noted(self) -> dict[str, tuple[State, Activity]]:
+    def noted(self) -> Noted:
         noted, heard = {}, 0.0
         for gate in list(self._gates.values()):
             if isinstance(replica := gate.replica, Replica):
@@ -161,7 +159,7 @@ class Membership:
 
     def move(self, location: Location | None, namespace: str | None, host: str | None) -> None:
         """Share somewhere else from now on."""
-        self.stop()
+        self._sync_loop.stop(EXIT_PATIENCE)
         self._location, self._namespace = location or self._location, namespace or self._namespace
         self._host = host or self._host
         self._begin_anew()
@@ -169,35 +167,37 @@ class Membership:
 
     def start_in_server(self) -> None:
         """A server's worker takes part from the start. Any other process waits for a call."""
-        if (not self._started or self._process != os.getpid()) and servers.master_pid() is not None:
+        is_new = (self._may_share and not self._started) or self._process != os.getpid()
+        if is_new and servers.master_pid() is not None:
             self.start()
 
-    def start(self) -> bool:
-        """Start sharing if this process should, and say whether it does."""
+    def start(self) -> None:
+        """Start sharing, if this process should."""
         if self._process != os.getpid():  # uWSGI runs no fork hooks
             self.after_fork()
         with self._lock:
-            if is_first := not (self._started or servers.is_about_to_fork()):
-                default = self._birthplace if self._location.private else DEFAULT_NAMESPACE
-                host = (self._host or socket.gethostname()) if self.has_fleet else ""
-                if (store := self._location.open(self._namespace or default, host)) is not None:
-                    self._sync_loop = SyncLoop(store, self._location, host, self._clock)
-                self._started = True
-            if (sync_loop := self._sync_loop) is not None:
-                sync_loop.start(self)
-                return True
-        for gate in self._all_gates() if is_first else ():
+            if not self._started:
+                if not self._may_share or servers.is_about_to_fork():
+                    return
+                has_store = not self._location.private or servers.master_pid() is not None
+                self._started = self._may_share = has_store
+            if self._started:
+                return self._sync_loop.start(self)
+        for gate in self._all_gates():
             self._replicate(gate)
-        return False
 
     def stop(self) -> None:
         """Send what is left and leave the store. The next call joins it again."""
-        if (sync_loop := self._sync_loop) is not None:
-            sync_loop.stop(EXIT_PATIENCE)
+        if self._started:
+            self._sync_loop.stop(EXIT_PATIENCE)
             self._begin_anew()
 
     def _begin_anew(self) -> None:
-        self._started, self._sync_loop = False, None
+        default = self._birthplace if self._location.private else DEFAULT_NAMESPACE
+        namespace, host = self._namespace or default, self._host or socket.gethostname()
+        with self._lock:
+            self._started, self._may_share = False, self._location is not MEMORY
+            self._sync_loop = SyncLoop(self._location, namespace, host, self._clock)
         for gate in self._all_gates():
             self._replicate(gate)
 
@@ -207,55 +207,33 @@ class Membership:
             self._begin_anew()
             servers.when_gunicorn_worker_runs(self.start_in_server)
 
-    # The sync loop
-
-    @property
-    def has_fleet(self) -> bool:
-        return self._location.scope == "fleet"
-
-    @property
-    def healthy(self) -> bool:
-        return (sync_loop := self._sync_loop) is not None and sync_loop.healthy
-
-    @property
-    def is_cut_off(self) -> bool:
-        return (sync_loop := self._sync_loop) is None or sync_loop.is_cut_off
-
-    def patience(self, *, is_vital: bool) -> float:
-        """A claim may have to wait out a poll and an exchange, and then lose a race."""
-        return sync_loop.patience(7 * is_vital) if (sync_loop := self._sync_loop) else 0.0
-
-    def hurry(self, channel: Channel[Any]) -> None:
-        if (sync_loop := self._sync_loop) is not None:
-            sync_loop.hurry(channel)
+    # Reading
 
     def sync(self, only: Gate | None = None) -> Wait | None:
         """Ask for an exchange of one breaker or all. Without a good store there is no wait."""
         self.start()
-        gates = [only, *only.members()] if only else ()
-        replicas = [gate.replica for gate in gates if isinstance(gate.replica, Replica)]
-        sync_loop = self._sync_loop
-        return sync_loop.sync(SYNC_PATIENCE, replicas if only else None) if sync_loop else None
+        gates = [only, *only.members()] if only else self._all_gates()
+        return self._sync_loop.sync(SYNC_PATIENCE, _replicas_of(gates))
 
     def coverage(self) -> Coverage:
-        if (sync_loop := self._sync_loop) is None:
+        if not self._started:
             return Coverage(MEMORY.scope, 1, MEMORY.kind, healthy=True)
-        location, healthy = self._location, sync_loop.healthy
-        scope, workers = (location.scope, sync_loop.workers) if healthy else (MEMORY.scope, 1)
+        location, healthy = self._location, self._sync_loop.healthy
+        scope, workers = (location.scope, self._sync_loop.workers) if healthy else (MEMORY.scope, 1)
         return Coverage(scope, workers, location.kind, healthy, not location.private)
 
     def shared_stats(self, gate: Gate) -> Stats | None:
         """The store's counts alone. With a worker's own on top, the next answer could be lower."""
         last = gate.replica.fleet.last if isinstance(gate.replica, Replica) else None
-        return last.stats if last and self.healthy else None
+        return last.stats if last and self._sync_loop.healthy else None
 
     def with_others(self, snapshot: Snapshot) -> Snapshot:
         """With what the other workers said of themselves, when it last asked."""
-        if (sync_loop := self._sync_loop) is None or not sync_loop.healthy:
+        if not (sync_loop := self._sync_loop).healthy:
             return snapshot
         others, name = sync_loop.presence, snapshot.name
         state = CLOSED if snapshot.settings.shadow else snapshot.state  # as in its note
-        hosts = others.hosts(name, state) if self.has_fleet else None
+        hosts = others.hosts(name, state) if sync_loop.has_fleet else None
         own, activity = snapshot.activity, others.activity(name, snapshot.activity)
         if snapshot.changes and snapshot.at - snapshot.since < 2 * HEARTBEAT:
             # Their notes may be from before an order, and tell of what it has ended.
@@ -267,7 +245,11 @@ class Membership:
     def is_delivered(self, gate: Gate) -> bool:
         """Whether the gate's record is in use, and the store has every override given to it."""
         replica = gate.replica
-        return isinstance(replica, Replica) and self.healthy and replica.is_delivered
+        return isinstance(replica, Replica) and self._sync_loop.healthy and replica.is_delivered
+
+
+def _replicas_of(gates: list[Gate]) -> list[Replica]:
+    return [replica for gate in gates if isinstance(replica := gate.replica, Replica)]
 
 
 def _birthplace() -> str:

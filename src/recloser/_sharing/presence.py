@@ -4,43 +4,32 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, State
-from .._core.snapshot import Activity
+from .._core.snapshot import IDLE, Activity
+from .stores.protocol import HEARTBEAT
 
 MOST_NOTED = 200
 _WORST_FIRST = (OPEN, HALF_OPEN, CLOSED)
 
-
-class Note(NamedTuple):
-    """A worker's breakers that are not both closed and idle."""
-
-    worker: str
-    host: str
-    breakers: dict[str, tuple[State, Activity]]
+Noted = dict[str, tuple[State, Activity]]  # a worker's breakers that are not both closed and idle
 
 
-def states(breakers: dict[str, tuple[State, Activity]]) -> dict[str, State]:
-    return {name: state for name, (state, _) in breakers.items() if state is not CLOSED}
+def is_news(noted: Noted, before: Noted | None, age: float) -> bool:
+    """At once for a change of state. Calls in flight change all the time, and can wait."""
+    if before is None or _states(noted) != _states(before):
+        return True
+    return noted != before and age > HEARTBEAT
 
 
-def encode(note: Note) -> bytes:
-    worst = sorted(note.breakers.items(), key=lambda each: _WORST_FIRST.index(each[1][0]))
-    return json.dumps([note.worker, note.host, dict(worst[:MOST_NOTED])]).encode()
+def _states(noted: Noted) -> dict[str, State]:
+    return {name: state for name, (state, _) in noted.items() if state is not CLOSED}
 
 
-def decode(stored: Iterable[bytes]) -> list[Note]:
-    """Without any that cannot be read: they only go into the status."""
-    notes = []
-    for each in stored:
-        with suppress(
-            ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
-        ):
-            worker, host, noted = json.loads(each)
-            breakers = {name: (State(it[0]), _activity(*it[1])) for name, it in noted.items()}
-            notes.append(Note(str(worker), str(host), breakers))
-    return notes
+def encode(worker: str, host: str, noted: Noted) -> bytes:
+    worst = sorted(noted.items(), key=lambda each: _WORST_FIRST.index(each[1][0]))
+    return json.dumps([worker, host, dict(worst[:MOST_NOTED])]).encode()
 
 
 def _activity(in_flight: int, *others: Any) -> Activity:
@@ -52,23 +41,26 @@ def _activity(in_flight: int, *others: Any) -> Activity:
 class Presence:
     """The other workers' notes, from one host's point of view."""
 
-    def __init__(self, notes: Iterable[Note], worker: str, host: str) -> None:
+    def __init__(self, notes: Iterable[bytes], worker: str, host: str) -> None:
         self._host, self._hosts = host, {host}
         self._states: dict[str, dict[str, State]] = {}
         self._activity: dict[str, Activity] = {}
         for note in notes:
-            self._hosts.add(note.host)
-            for name, (state, activity) in note.breakers.items() if note.worker != worker else ():
-                states = self._states.setdefault(name, {})
-                states[note.host] = min(
-                    state, states.get(note.host, CLOSED), key=_WORST_FIRST.index
-                )
-                if note.host == host:
-                    self._activity[name] = activity.plus(self._activity.get(name, Activity()))
+            with suppress(Exception):  # one that cannot be read is only missing from the status
+                its_worker, its_host, noted = json.loads(note)
+                self._hosts.add(its_host)
+                for name, (state, activity) in noted.items() if its_worker != worker else ():
+                    self._add(its_host, name, State(state), _activity(*activity))
+
+    def _add(self, host: str, name: str, state: State, activity: Activity) -> None:
+        states = self._states.setdefault(name, {})
+        states[host] = min(state, states.get(host, CLOSED), key=_WORST_FIRST.index)
+        if host == self._host:
+            self._activity[name] = self.activity(name, activity)
 
     def activity(self, name: str, own: Activity) -> Activity:
         """Of this host's workers together."""
-        return own.plus(self._activity.get(name, Activity()))
+        return own.plus(self._activity.get(name, IDLE))
 
     def hosts(self, name: str, own: State) -> dict[State, int]:
         counts = Counter((self._states.get(name, {}) | {self._host: own}).values())

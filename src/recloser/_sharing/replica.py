@@ -1,6 +1,6 @@
 """One gate's side of sharing: what it has to tell each record, and how soon."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
@@ -18,20 +18,18 @@ from .orders import OrderBook
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
 # In the store a probe has its slot for this long at a time, so that a killed worker's comes free.
 LEASE_TERM = 3.0
+CLAIM_TRIPS = 7  # a claim may have to wait out a poll and an exchange, and then lose a race
 
 
 class Syncer(Protocol):
     """Who carries a replica's news."""
 
-    @property
-    def has_fleet(self) -> bool: ...
+    has_fleet: bool
 
     @property
     def is_cut_off(self) -> bool: ...
 
-    def start(self) -> bool: ...
-
-    def patience(self, *, is_vital: bool) -> float: ...
+    def patience(self, round_trips: int) -> float: ...
 
     def hurry(self, channel: Channel[Any]) -> None: ...
 
@@ -39,15 +37,15 @@ class Syncer(Protocol):
 class Replica:
     """The `Replication` of a gate. The gate's lock guards all of it."""
 
-    def __init__(self, gate: Gate, keys: Keys, syncer: Syncer) -> None:
-        self.gate, self._syncer, self.orders = gate, syncer, OrderBook()
+    def __init__(self, gate: Gate, keys: Keys, syncer: Syncer, start: Callable[[], None]) -> None:
+        self.gate, self._syncer, self._start, self.orders = gate, syncer, start, OrderBook()
         if isinstance(before := gate.replica, Replica):  # in the parent process, or another store
             self.orders = before.orders
         elif override := gate.circuit.override:  # as one made at import, under `--preload`
             self.orders.give(gate.circuit.since, override)
         self.fleet = FleetChannel(gate, keys, keys.fleet, self.orders)
         self.host = HostChannel(gate, keys, self.orders)
-        self.channels = self.fleet, self.host
+        self.channels: list[Channel[Any]] = [self.fleet, self.host]
         self._joining: Wait | None = None
         self._probes: dict[str, tuple[float, float]] = {}  # when each was last renewed, and ends
         self._allowance = BURST
@@ -69,11 +67,11 @@ class Replica:
     def join(self) -> Wait | None:
         if self.gate.head is not None:
             return replica.join() if (replica := self.gate.head.replica) else None
-        is_sharing = self._syncer.start()
+        self._start()
         if self.gate.replica is not self:  # the process has just found that it was forked
             return self.gate.replica.join() if self.gate.replica else None
         if self._joining is None:
-            self._joining = Wait(self._syncer.patience(is_vital=False) * is_sharing, 2)
+            self._joining = Wait(self._syncer.patience(0), len(self.channels))
             self.gate.lock.run(self._ask, self._joining, self.channels)
         return None if self.joined else self._joining
 
@@ -99,7 +97,7 @@ class Replica:
             self._note(channel, Claim(at, lease, min(term, LEASE_TERM)), True)
         if self.is_cut_off:
             return None
-        wait = Wait(self._syncer.patience(is_vital=True), len(channels), is_vital=True)
+        wait = Wait(self._syncer.patience(CLAIM_TRIPS), len(channels), is_vital=True)
         self._ask(wait, channels)
         return wait
 
@@ -147,10 +145,24 @@ class Replica:
         last, orders = self.fleet.last, self.orders
         return last is not None and not orders.given and last.orders.number >= orders.known.number
 
-    def begin_round(self) -> None:
+    def begin_round(self) -> list[Channel[Any]]:
         self._allowance = min(BURST, self._allowance + 1)
+        return self.make_due()
+
+    def make_due(self, *, to_read: bool = False, to_restore: bool = False) -> list[Channel[Any]]:
+        """The channels with news, whose next batches will take all their counts.
+
+        Args:
+            to_read: Whether to give those with no news too, unless this is a family's key.
+            to_restore: Whether to give any that has seen a record, which the store may have lost.
+        """
         if self.gate.has_uncounted:
             self.gate.refresh()
+        is_read = to_read and self.gate.head is None
+        due = [x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()]
+        for channel in due:
+            channel.is_due = True
+        return due
 
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
@@ -22,7 +22,7 @@ from .listener_thread import ListenerThread
 from .merge import Sender
 from .replica import Replica
 from .stores.location import Location
-from .stores.protocol import HEARTBEAT, Store
+from .stores.protocol import Store
 
 POLL = 0.1  # seconds between looks for news
 REST = 0.002  # the least between two exchanges
@@ -49,7 +49,7 @@ class Roster(Protocol):
 
     def named_by(self, news: Sequence[str], store: Store) -> list[AnyChannel]: ...
 
-    def noted(self) -> dict[str, Any]: ...
+    def noted(self) -> presence.Noted: ...
 
 
 class SyncLoop:
@@ -59,59 +59,67 @@ class SyncLoop:
         workers: How many share the store, this one included.
     """
 
-    def __init__(self, store: Store, location: Location, host: str, clock: Clock) -> None:
-        self._store, self._location, self._clock = store, location, clock
-        self._id, self._host = os.urandom(6).hex(), host
-        self.workers, self.presence = 1, presence.Presence((), self._id, host)
+    _store: Store
+
+    def __init__(self, location: Location, namespace: str, host: str, clock: Clock) -> None:
+        self._location, self._namespace, self._clock = location, namespace, clock
+        self.has_fleet = location.scope == "fleet"
+        self._id, self._host = os.urandom(6).hex(), host if self.has_fleet else ""
+        self.workers, self.presence = 1, presence.Presence((), self._id, self._host)
         self._batch_numbers = itertools.count(1)
         self._cursor = 0
         self._lead = math.inf
         self._round_trips: deque[float] = deque(maxlen=10)
         self._polled = self._round_ends = self._noted_at = self._started_at = -math.inf
         self._failing = self._stopping = self._rereads = False
-        self._noted: dict[str, Any] = {}
+        self._noted: presence.Noted | None = None  # what the store has
         self._asked_at: float | None = None
         self._wake = threading.Event()
         self._due: dict[weakref.ref[AnyChannel], float] = {}
         self._routine: list[weakref.ref[AnyChannel]] = []
-        self._sync_waits: list[tuple[Wait, Collection[Replica] | None]] = []
+        self._sync_waits: list[tuple[Wait, list[Replica]]] = []
         self._thread: threading.Thread | None = None
 
     @property
     def healthy(self) -> bool:
-        return not self._failing and self._lateness < STALL
+        return self._thread is not None and not self._failing and self._lateness < STALL
 
     @property
     def is_cut_off(self) -> bool:
-        return self._failing or self._lateness > PATIENCE / 2
+        return not self.healthy or self._lateness > PATIENCE / 2
 
     def patience(self, round_trips: int) -> float:
         """How long a call may wait for an exchange, less what the store has already taken."""
         if not self.healthy:
             return 0.0
-        return PATIENCE + round_trips * min(self._round_trips, default=0.0) - self._lateness
+        return PATIENCE + round_trips * self._round_trip - self._lateness
+
+    @property
+    def _round_trip(self) -> float:
+        return min(self._round_trips, default=0.0)
 
     @property
     def _lateness(self) -> float:
         """By how much the store is overdue with an answer."""
         if (asked_at := self._asked_at) is None:
             return 0.0
-        return max(0.0, time.monotonic() - asked_at - min(self._round_trips, default=0.0))
+        return max(0.0, time.monotonic() - asked_at - self._round_trip)
 
     def start(self, roster: Roster) -> None:
         """Start the thread, unless it runs or has just failed to."""
         if self._thread is not None or time.monotonic() < self._started_at + RETRY:
             return
-        # The thread must not keep alive a registry that its program has dropped.
         self._started_at = time.monotonic()
+        # The thread must not keep alive a registry that its program has dropped.
         thread = threading.Thread(
             target=self._run, args=(weakref.ref(roster),), name="recloser-sharing", daemon=True
         )
         try:
+            self._store = self._location.open(self._namespace, self._host)
             thread.start()
             self._thread = thread
-        except RuntimeError as error:
-            self._fail(error, [])
+        except Exception as error:  # as from a Python that was built without SQLite
+            self._fail(error)
 
     def hurry(self, channel: AnyChannel) -> None:
         if not self._failing:
@@ -122,12 +130,12 @@ class SyncLoop:
         """Hear all announcements anew, for a family that was not there to hear them."""
         self._rereads = True
 
-    def sync(self, patience: float, only: Collection[Replica] | None) -> Wait | None:
-        """Ask for these breakers' news to be sent, or all, and their records to be read."""
+    def sync(self, patience: float, replicas: list[Replica]) -> Wait | None:
+        """Ask for these replicas' news to be sent, and their records to be read."""
         if not self.healthy:
             return None
-        wait = Wait(patience + 4 * min(self._round_trips, default=0.0))
-        self._sync_waits.append((wait, only))
+        wait = Wait(patience + 4 * self._round_trip)
+        self._sync_waits.append((wait, replicas))
         self._wake.set()
         return wait
 
@@ -178,41 +186,28 @@ class SyncLoop:
             # Few at a time in a crowd, so that there is little time for another to come between.
             size = min(RECORDS_AT_ONCE, max(4, 4 * RECORDS_AT_ONCE // self.workers))
             due = self._take_due(now, size)
-            if insist := bool(waits) or is_last or self._failing:
-                wants_all = not waits or any(only is None for _, only in waits)
-                wanted = roster.replicas() if wants_all else [x for _, y in waits for x in y or ()]
-                due += self._all_of(wanted, with_records=self._failing)
+            is_all = is_last or self._failing
+            for replica in roster.replicas() if is_all else {x for _, some in waits for x in some}:
+                due += replica.make_due(to_read=True, to_restore=self._failing)
             due = list(dict.fromkeys(due))
             for start in range(0, len(due), size):
-                self._exchange(due[start : start + size], insist=insist)
+                self._exchange(due[start : start + size], insist=is_all or bool(waits))
             if waits:
                 with self._asking():
                     notes = self._store.notes()
-                self.presence = presence.Presence(presence.decode(notes), self._id, self._host)
+                self.presence = presence.Presence(notes, self._id, self._host)
             if self._failing:
                 self._failing = False
                 log.warning("The %s store is back, and breakers share again", self._location.kind)
         except Exception as error:
-            self._fail(error, roster.replicas())
+            self._fail(error)
+            for replica in roster.replicas():
+                replica.go_alone()
+            with suppress(Exception):
+                self._store.close()
         finally:
             for wait, _ in waits:
                 wait.answer()
-
-    def _all_of(self, replicas: Iterable[Replica], *, with_records: bool) -> list[AnyChannel]:
-        """Their channels, with all their counts. A family's quiet keys are left out."""
-        channels: list[AnyChannel] = []
-        for replica in replicas:
-            if replica.gate.has_uncounted:
-                replica.gate.refresh()
-            for channel in replica.channels:
-                if (
-                    replica.gate.head is None
-                    or (with_records and channel.last)
-                    or channel.has_news()
-                ):
-                    channel.is_due = True
-                    channels.append(channel)
-        return channels
 
     def _take_due(self, now: float, most: int) -> list[AnyChannel]:
         """The urgent channels, and up to `most` of the round's."""
@@ -224,50 +219,34 @@ class SyncLoop:
         return [channel for ref in urgent + routine if (channel := ref()) is not None]
 
     def _poll(self, roster: Roster) -> None:
-        note = self._new_note(roster)
+        noted, note, now = roster.noted(), None, time.monotonic()
+        if self._failing or presence.is_news(noted, self._noted, now - self._noted_at):
+            note = presence.encode(self._id, self._host, noted)
+            self._noted, self._noted_at = noted, now
         self._polled, asked = time.monotonic(), self._clock()
-        if self._failing or self._rereads:
-            self._cursor, self._rereads = 0, False
+        cursor, self._rereads = 0 if self._failing or self._rereads else self._cursor, False
         with self._asking():
-            poll = self._store.poll(self._id, self._cursor, note)
+            poll = self._store.poll(self._id, cursor, note)
             answered = self._clock()
         self._round_trips.append(time.monotonic() - self._polled)
-        if not poll.remembered and self._cursor:
-            with self._asking():
-                poll = self._store.poll(self._id, 0)._replace(now=poll.now, remembered=False)
         # The store's clock was read between `asked` and `answered`. Move only as far as that
         # proves necessary, so that the estimate closes in and deadlines do not wobble.
         self._lead = min(max(self._lead, poll.now - answered), poll.now - asked)
         self._cursor, self.workers = poll.cursor, poll.workers
         with self._asking():
             channels = roster.named_by(poll.news, self._store)
-        replicas = roster.replicas()
         if not poll.remembered:
-            channels += self._all_of(replicas, with_records=True)
-            self._noted_at = self._noted_at if note else -math.inf
+            self._rereads |= cursor > 0  # its announcements may be numbered anew
+            self._noted = noted if note else None
+        for replica in roster.replicas():
+            replica.look_in()
+            if not poll.remembered:
+                channels += replica.make_due(to_read=True, to_restore=True)
         for channel in channels:
             self._due[weakref.ref(channel)] = 0.0
-        for replica in replicas:
-            replica.look_in()
-
-    def _new_note(self, roster: Roster) -> bytes | None:
-        """At once for a change of state. Calls in flight change all the time, and can wait."""
-        now, noted, before = time.monotonic(), roster.noted(), self._noted
-        is_first = self._noted_at == -math.inf or self._failing
-        is_due = noted != before and now - self._noted_at > HEARTBEAT
-        if not (is_first or is_due or presence.states(noted) != presence.states(before)):
-            return None
-        self._noted, self._noted_at = noted, now
-        return presence.encode(presence.Note(self._id, self._host, noted))
 
     def _begin_round(self, roster: Roster) -> None:
-        self._routine = []
-        for replica in roster.replicas():
-            replica.begin_round()
-            for channel in replica.channels:
-                if channel.has_news():
-                    channel.is_due = True
-                    self._routine.append(weakref.ref(channel))
+        self._routine = [weakref.ref(x) for each in roster.replicas() for x in each.begin_round()]
         random.shuffle(self._routine)
         crowd = self.workers * max(len(self._routine) / WRITES, 1 / WRITES_PER_RECORD)
         # Workers that start together must not stay in step.
@@ -319,7 +298,7 @@ class SyncLoop:
         finally:
             self._asked_at = None
 
-    def _fail(self, error: Exception, replicas: Sequence[Replica]) -> None:
+    def _fail(self, error: Exception) -> None:
         if not self._failing:
             self._failing = True
             log.warning(
@@ -327,7 +306,3 @@ class SyncLoop:
                 self._location.kind,
                 self._location.explain(error),
             )
-        for replica in replicas:
-            replica.go_alone()
-        with suppress(Exception):
-            self._store.close()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, cast
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from .. import servers
@@ -19,14 +18,14 @@ class Location:
     """Where to share.
 
     Attributes:
-        open: Gives this process's store for a namespace and a host, or None if it should not share.
+        open: Gives this process's store for a namespace and a host.
         hints: For a pattern in an error's text, what it means.
         private: Whether it belongs to one server, so that nothing else can be meant to use it.
     """
 
     kind: str
     scope: str
-    open: Callable[[str, str], Store | None] = field(repr=False)
+    open: Callable[[str, str], Store] = field(repr=False)
     private: bool = False
     secrets: tuple[str, ...] = field(default=(), repr=False)
     hints: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -40,7 +39,11 @@ class Location:
         return "; ".join([text, *meant])
 
 
-MEMORY = Location("memory", "process", lambda namespace, host: None)
+def _open_nothing(_namespace: str, _host: str) -> Store:
+    raise LookupError("there is no store")
+
+
+MEMORY = Location("memory", "process", _open_nothing)
 
 
 def locate(store: object) -> Location:
@@ -72,27 +75,14 @@ def sqlite_path(rest: str) -> str:
     return re.sub("^/+", "/", rest)
 
 
-class _Unavailable:
-    """A store whose every use fails, so that it is reported like any other that is down."""
-
-    def __init__(self, error: Exception) -> None:
-        self._error = error
-
-    def __getattr__(self, method: str) -> NoReturn:
-        raise self._error.with_traceback(None)
-
-
 def _open_file(find: Callable[[], Path], namespace: str, _host: str) -> Store:
-    try:
-        from .sqlite import SQLiteStore
-    except ImportError as error:  # a Python built without SQLite
-        return cast("Store", _Unavailable(error))
+    from .sqlite import SQLiteStore
+
     return SQLiteStore(find, namespace)
 
 
-def _open_servers_file(namespace: str, host: str) -> Store | None:
-    master = servers.master_pid()
-    return None if master is None else _open_file(partial(servers.file_of, master), namespace, host)
+def _open_servers_file(namespace: str, host: str) -> Store:
+    return _open_file(partial(servers.file_of, servers.master_pid() or 0), namespace, host)
 
 
 def _redis_url(url: str) -> Location:
