@@ -1,5 +1,6 @@
 """What both stores must do."""
 
+import itertools
 import json
 import threading
 import time
@@ -356,6 +357,60 @@ def test_an_override_that_was_reset_long_ago_never_comes_back(workers, store, cl
     store.lose_everything()
     exchange(stale, a, stale)
     assert (a.breaker.state, stale.breaker.state) == ("closed", "closed")
+
+
+@pytest.mark.parametrize("key", [None, "acme"])
+def test_a_worker_that_was_away_puts_no_override_back_into_an_empty_store(workers, store, key):
+    def breaker_of(worker):
+        return worker.registry.family("tenants")[key] if key else worker.breaker
+
+    stale, a = workers(2)
+    stales, given = breaker_of(stale), breaker_of(a)
+    given.force_open()
+    exchange(a, stale)
+    assert stales.state == "open"
+    stale.registry.close()
+    given.reset()
+    a.registry.close()
+    store.lose_everything()
+    exchange(stale)
+    [new] = workers(1)
+    news = breaker_of(new)
+    exchange(new)
+    assert (stales.state, news.state) == ("closed", "closed")
+
+
+def test_a_worker_that_was_away_keeps_an_override_that_still_holds(workers):
+    [a] = workers(1)
+    a.order("open")
+    a.registry.close()
+    with collect_events(a.registry, "close") as closed:
+        exchange(a)
+    assert (a.breaker.state, closed) == ("open", [])
+
+
+def test_an_order_given_while_the_store_comes_back_is_sent(workers, store, monkeypatch):
+    a, b = workers(2)
+    kind = type(locate(store.url).open("default", "here"))
+    a.registry.close()
+    read, calls = kind.read, itertools.count()
+
+    def read_unsteadily(self, keys):
+        if (call := next(calls)) == 0:
+            raise TimeoutError
+        stored = read(self, keys)
+        if call == 1:
+            monkeypatch.setattr(kind, "read", read)
+            family["acme"].force_open()
+        return stored
+
+    b.registry.close()
+    family = a.registry.family("tenants")
+    monkeypatch.setattr(kind, "read", read_unsteadily)
+    assert a.breaker.state == "closed"
+    wait_for(lambda: kind.read is read)
+    theirs = b.registry.family("tenants")
+    wait_for(lambda: theirs["acme"].state == "open", 5)
 
 
 def test_a_shadow_worker_adds_to_the_totals_and_changes_nobodys_state(workers):

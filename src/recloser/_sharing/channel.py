@@ -110,7 +110,8 @@ class Channel(ABC, Generic[R]):
             return None
         if (record := found) is None:
             imported = self._version_1(stored)
-            has_trouble = not all(map(is_routine, batch.entries)) or orders.number
+            has_orders = orders.number or gate.circuit.override
+            has_trouble = has_orders or not all(map(is_routine, batch.entries))
             has_calls = gate.head is None and (batch.entries or batch.counts.calls)
             is_damaged = old is not None and gate.head is None
             if not (imported or has_trouble or has_calls or self.last or is_damaged):

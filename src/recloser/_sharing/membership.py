@@ -23,6 +23,7 @@ from . import encoding, servers
 from .channel import Channel
 from .encoding import DamagedRecordError, NewerRecordError
 from .keys import Keys
+from .orders import Orders
 from .presence import Noted
 from .replica import Replica
 from .stores.location import MEMORY, Location
@@ -190,7 +191,14 @@ class Membership:
         """Send what is left and leave the store. The next call joins it again."""
         if self._started:
             self._sync_loop.stop(EXIT_PATIENCE)
-            self._begin_anew()
+            self._leave()
+
+    def _leave(self) -> None:
+        """It may miss an order while it is away, so it must not put back those that it heard."""
+        for replica in self.replicas():
+            if replica.is_delivered:
+                replica.orders.known = Orders()
+        self._begin_anew()
 
     def _begin_anew(self) -> None:
         default = self._birthplace if self._location.private else DEFAULT_NAMESPACE
@@ -204,7 +212,7 @@ class Membership:
     def after_fork(self) -> None:
         self._lock, self._process = threading.RLock(), os.getpid()
         if self._location is not MEMORY:
-            self._begin_anew()
+            self._leave()
             servers.when_gunicorn_worker_runs(self.start_in_server)
 
     # Reading
