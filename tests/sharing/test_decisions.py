@@ -100,3 +100,11 @@ def test_an_order_is_obeyed_once():
         circuit.take(Sample(at, FAILURE), SETTINGS)
     obey(circuit, obeyed, orders, now=8)
     assert circuit.state is OPEN
+
+
+def test_a_reset_from_long_before_a_trip_does_not_close_a_worker_that_hears_of_it_late():
+    circuit = Circuit(since=1000)
+    for at in range(1001, 1006):
+        circuit.take(Sample(at, FAILURE), SETTINGS)
+    assert obey(circuit, 0, Orders(7, None, 7), now=1006) == 7
+    assert circuit.state is OPEN

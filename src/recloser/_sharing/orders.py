@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from .._core.rules.circuit import Circuit, Override
 
+# A reset this long before a circuit's history began is not about it, however its clock errs.
+LONG_BEFORE = 2.0
+
 
 class Orders(NamedTuple):
     """The latest order, and the latest reset, which a later override does not undo."""
@@ -58,8 +61,8 @@ def obey(circuit: Circuit, obeyed: float, orders: Orders, now: float, lead: floa
     The store's clock is `lead` seconds ahead of the circuit's.
     """
     reset_at = orders.reset - lead
-    is_blank = not circuit.changes and circuit.evidence.is_clean
-    if orders.reset > obeyed and not (is_blank and reset_at < circuit.since):
+    began = circuit.changes[0].at if circuit.changes else circuit.since
+    if orders.reset > obeyed and (circuit.override or reset_at > began - LONG_BEFORE):
         circuit.force(None, min(max(reset_at, circuit.since), now))
     if orders.number > obeyed and orders.override:
         override = orders.override.shifted(-lead)
