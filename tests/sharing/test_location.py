@@ -120,3 +120,13 @@ def test_a_sqlite_url_with_a_drive_letter():
 def test_a_bad_host_is_refused(host):
     with pytest.raises(ValueError, match="host takes a name"):
         Registry(host=host)
+
+
+def test_a_key_that_was_made_before_the_app_named_its_store_shares(store, hire):
+    worker, other = hire(None), hire(store.url)
+    family = worker.registry.family("tenants")
+    early = family["acme"]
+    worker.registry._share(store.url, None, None)
+    early.force_open()
+    theirs = other.registry.family("tenants")
+    wait_for(lambda: theirs["acme"].state == "open", 5)

@@ -63,7 +63,6 @@ class Membership:
         self._birthplace = _birthplace()
         self._gates: dict[Keys, Gate] = {}
         self._families: dict[Keys, tuple[int, FindMember]] = {}
-        self._members: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._begin_anew()
@@ -76,7 +75,8 @@ class Membership:
     def add(self, gate: Gate) -> None:
         with self._lock:
             self._gates[Keys.of(gate.name)] = gate
-        self._replicate(gate)
+        for each in (gate, *gate.members()):  # a key's slot depends on its family's size
+            self._replicate(each)
         self.start_in_server()
 
     def add_family(self, head: Gate, max_keys: int, find: FindMember) -> None:
@@ -86,8 +86,6 @@ class Membership:
 
     def add_member(self, gate: Gate) -> None:
         if self._may_share:
-            with self._lock:
-                self._members.add(gate)
             self._replicate(gate)
 
     def remove(self, gate: Gate) -> None:
@@ -97,7 +95,8 @@ class Membership:
 
     def _all_gates(self) -> list[Gate]:
         with self._lock:
-            return [*self._gates.values(), *self._members]
+            heads = list(self._gates.values())
+        return [*heads, *(member for head in heads for member in head.members())]
 
     def _replicate(self, gate: Gate) -> None:
         keys = Keys.of(gate.name)
