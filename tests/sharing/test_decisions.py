@@ -7,6 +7,7 @@ from recloser._core.rules.circuit import CLOSED, OPEN, Circuit, Override, Sample
 from recloser._core.rules.fleet import Fleet
 from recloser._core.settings import Settings
 from recloser._core.stats import Counts
+from recloser._sharing import journal
 from recloser._sharing.journal import Claim
 from recloser._sharing.merge import Batch, Sender, merge_fleet, merge_host
 from recloser._sharing.orders import OrderBook, Orders, obey
@@ -108,3 +109,12 @@ def test_a_reset_from_long_before_a_trip_does_not_close_a_worker_that_hears_of_i
         circuit.take(Sample(at, FAILURE), SETTINGS)
     assert obey(circuit, 0, Orders(7, None, 7), now=1006) == 7
     assert circuit.state is OPEN
+
+
+def test_a_healthy_keys_journal_holds_about_one_window():
+    entries, settings = [], Settings(failure_rate=0.5)
+    for at in range(1000):
+        journal.add(entries, Sample(at, SUCCESS), settings)
+    assert len(entries) < 35
+    assert sum(entry.calls for entry in entries) == 1000
+    assert [entry.at for entry in entries[-30:]] == list(range(970, 1000))

@@ -1,7 +1,7 @@
 """What a worker did to its own circuit, to be done again to a shared one."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from .._core.outcomes import FAILURE, SUCCESS
 from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
@@ -26,20 +26,26 @@ class Claim(NamedTuple):
 Entry = Sample | Claim
 
 
-def is_routine(entry: Entry) -> bool:
+def is_routine(entry: Entry) -> TypeGuard[Sample]:
     return isinstance(entry, Sample) and entry.outcome is SUCCESS and entry.lease is None
 
 
 def add(journal: list[Entry], entry: Entry, settings: Settings) -> None:
     """Successes in a row become one entry. While the store is away, the oldest entries go."""
-    if journal and isinstance(entry, Sample) and isinstance(last := journal[-1], Sample):
-        width = settings.window / WINDOW_SLICES
-        is_near = settings.failure_rate is None or entry.at // width == last.at // width
-        if is_routine(entry) and is_routine(last) and is_near:
-            entry = entry._replace(calls=last.calls + entry.calls)
-            journal.pop()
     journal.append(entry)
+    if len(journal) > 1:
+        width = settings.window / WINDOW_SLICES
+        if settings.failure_rate is None or entry.at // width == journal[-2].at // width:
+            _fold(journal, len(journal) - 2)
+        elif journal[1].at < entry.at - settings.window:  # a rate no longer needs their times
+            _fold(journal, 0)
     del journal[:-LONGEST]
+
+
+def _fold(journal: list[Entry], index: int) -> None:
+    first, second = journal[index : index + 2]
+    if is_routine(first) and is_routine(second):
+        journal[index : index + 2] = [second._replace(calls=first.calls + second.calls)]
 
 
 def for_fleet(sample: Sample, host: Circuit, fleet: Circuit | None) -> Sample | None:
