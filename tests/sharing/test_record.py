@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recloser import CircuitBreaker
+from recloser._core.rules.latency import Lessons
 from recloser._core.snapshot import read
 from recloser._sharing.encoding import (
     DamagedRecordError,
@@ -53,6 +54,21 @@ def test_version_1_loses_nothing_but_its_writers():
     lost = [field for field, value in SAMPLES["version-1"].items() if kept.get(field) != value]
     assert lost == ["version", "receipts", "failing"]
     assert fleet["orders"]["override"] == SAMPLES["version-1"]["override"]
+
+
+def test_the_seconds_of_a_large_fleets_calls_are_not_taken_for_damage():
+    seconds = 10_000 * 366 * 24 * 3600.0  # so many calls at a time, for a year
+    assert decode_fleet(stored("version-2-fleet", seconds=seconds)).stats.total.seconds == seconds
+
+
+def test_a_weight_that_has_faded_to_nothing_is_not_taken_for_damage():
+    record = decode_host(stored("version-2-host"))
+    now = record.written
+    record.latency.take(now, Lessons({40: 1}))
+    for _ in range(400):
+        record.latency.take(now, Lessons({41: 50}, are_filling=True))
+    assert record.latency.newer[40] == 0
+    assert decode_host(encode(record)).latency.usual == record.latency.usual
 
 
 def test_the_docs_describe_every_field():

@@ -248,14 +248,14 @@ def _override(it: Any) -> Override:
 
 def _counts(it: Any) -> Counts:
     calls = {outcome: _count(calls) for outcome, calls in it["calls"].items()}
-    return Counts(calls, _buckets(it["latency"], len(BOUNDS), _count), _number(it["seconds"]))
+    return Counts(calls, _buckets(it["latency"], len(BOUNDS), _count), _weight(it["seconds"]))
 
 
 def _buckets(it: Any, last: int, read: Callable[[Any], T]) -> dict[int, T]:
     buckets = {int(bucket): read(calls) for bucket, calls in it.items()}
-    if not all(0 <= bucket <= last and calls for bucket, calls in buckets.items()):
+    if not all(0 <= bucket <= last for bucket in buckets):
         raise ValueError(buckets)
-    return buckets
+    return {bucket: calls for bucket, calls in buckets.items() if calls}  # a weight can fade to 0
 
 
 def _optional(read: Callable[[Any], T], value: object) -> T | None:
