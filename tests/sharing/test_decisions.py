@@ -6,12 +6,13 @@ from recloser._core.outcomes import FAILURE, SUCCESS
 from recloser._core.rules.circuit import CLOSED, OPEN, Circuit, Override, Sample
 from recloser._core.rules.fleet import Fleet
 from recloser._core.settings import Settings
+from recloser._core.snapshot import Activity
 from recloser._core.stats import Counts
-from recloser._sharing import journal
+from recloser._sharing import journal, presence
 from recloser._sharing.journal import Claim
 from recloser._sharing.merge import Batch, Sender, merge_fleet, merge_host
 from recloser._sharing.orders import OrderBook, Orders, obey
-from recloser._sharing.record import FleetRecord, HostRecord
+from recloser._sharing.record import FleetRecord, HostRecord, keeps_slot
 
 SETTINGS = Settings(open_timeout=10.0)
 FORCED = Override(OPEN, None, "maintenance")
@@ -118,3 +119,39 @@ def test_a_healthy_keys_journal_holds_about_one_window():
     assert len(entries) < 35
     assert sum(entry.calls for entry in entries) == 1000
     assert [entry.at for entry in entries[-30:]] == list(range(970, 1000))
+
+
+@pytest.mark.parametrize(
+    ("last_success", "failures", "told"), [(-100, 1, 1), (0, 4, None), (0, 5, 5)]
+)
+def test_the_fleet_hears_of_a_well_hosts_failures_only_as_a_trip(last_success, failures, told):
+    host = Circuit(since=-100)
+    host.take(Sample(last_success, SUCCESS), SETTINGS)
+    for _ in range(failures):
+        host.take(sample := Sample(1, FAILURE), SETTINGS)
+    report = journal.for_fleet(sample, host, None)
+    assert (report and report.calls) == told
+
+
+@pytest.mark.parametrize(
+    ("override", "now", "against_override", "keeps"),
+    [(None, 5, False, True), (None, 5, True, False), (None, 11, False, False),
+     (FORCED, 9000, True, True), (Override(OPEN, 60, None), 59, True, True),
+     (Override(OPEN, 60, None), 61, False, False)],
+)  # fmt: skip
+def test_a_key_keeps_its_slot_briefly_or_for_its_override(override, now, against_override, keeps):
+    record = Store().record
+    record.orders = Orders().then(0, override)
+    assert keeps_slot(record, now, against_override=against_override) is keeps
+
+
+def test_a_note_goes_at_once_for_a_state_and_later_for_calls_in_flight():
+    busy, tripped = {"a": (CLOSED, Activity(3))}, {"a": (OPEN, Activity())}
+    cases = [({}, None, 0), (tripped, {}, 0), (busy, {}, 0), (busy, {}, 2), (busy, busy, 2)]
+    assert [presence.is_news(*case) for case in cases] == [True, True, False, True, False]
+
+
+def test_a_note_that_cannot_be_read_is_left_out():
+    notes = [b"\xff", b"[]", presence.encode("b", "there", {"a": (OPEN, Activity())})]
+    hosts = presence.Presence(notes, "a", "here").hosts("a", CLOSED)
+    assert hosts == {"closed": 1, "open": 1, "half_open": 0}

@@ -223,3 +223,7 @@ def test_a_plain_url_to_a_clusters_node_is_named(program, hire, caplog):
         wait_for(lambda: node.cluster("info")["cluster_state"] == "ok", 20)
         hire(empty.url).store_becomes(healthy=False)
     assert "pass a redis.RedisCluster" in caplog.text
+
+
+def test_a_namespace_that_is_no_unicode_fails_no_call(redis_server, hire):
+    hire(redis_server.url, namespace="caf\udce9", join=False).succeed()

@@ -102,7 +102,7 @@ class Replica:
         return wait
 
     def lapsed(self, at: float) -> None:
-        for channel in self.channels:
+        for channel in self.channels if self.gate.fleet else [self.host]:
             self._note(channel, Claim(at), True)
 
     def forced(self, at: float, override: Override | None) -> None:

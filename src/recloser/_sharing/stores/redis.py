@@ -168,8 +168,9 @@ class RedisStore:
         return [bool(done) for done in self._swap(keys, arguments)]
 
     def leave(self, worker: str) -> None:
-        self._client.zrem(self._index[0], worker)
+        # The note goes first: the others clear away only those of workers that are listed.
         self._client.hdel(self._index[1], worker)
+        self._client.zrem(self._index[0], worker)
 
     def close(self) -> None:
         if self._owned:
