@@ -27,8 +27,8 @@ class Wait:
     def overdue(self) -> bool:
         return not self.answered and time.monotonic() >= self._until
 
-    def answer(self) -> None:
-        self._to_come -= 1
+    def answer(self, answers: int = 1) -> None:
+        self._to_come -= answers
         if self._to_come <= 0:
             self._answered.set()
 

@@ -85,14 +85,16 @@ class Channel(ABC, Generic[R]):
     def pack(self, number: int) -> list[str]:
         """Make a batch, unless one has yet to arrive. Gives the keys that `merge` needs read."""
 
-        def step(_now: float) -> None:
+        def step() -> None:
             entries, self.journal = self.journal, []
             self._packed_waits, self.waits = self.waits, []
             self._batch, self._was_pressing = self._pack(number, entries), self.is_pressing
             self.is_pressing = self.is_due = False
 
         if self._batch is None:
-            self._gate.update(step)
+            if self._gate.has_uncounted:
+                self._gate.refresh()
+            self._gate.lock.run(step)
         return [self._key] if self.last else [self._key, self._keys.fleet, self._keys.version_1]
 
     def merge(self, stored: Stored, me: Sender) -> Swap | None:
@@ -239,7 +241,7 @@ class FleetChannel(Channel[FleetRecord]):
     def _adopt(self, now: float, record: FleetRecord, lead: float) -> None:
         gate, orders = self._gate, self._orders
         orders.known = orders.latest(lead).merged(record.orders)
-        self._obey(gate.circuit, orders.obeyed, now, lead)
+        self._obey(gate.circuit, orders.obeyed, now, lead)  # its host's record may not be its own
         is_open = record.circuit.state is not CLOSED and not gate.settings.shadow
         gate.fleet = self._still_open(record.fleet, lead) if is_open else None
         if gate.head is None:

@@ -82,15 +82,15 @@ def merge_fleet(
 ) -> Merged:
     mended = _restore_totals(record, last, now)
     if record.written > now + STEP_BACK:
-        record.fleet = fleet.Fleet(shifted(record.fleet.circuit, now - record.written))
+        record.fleet = fleet.Fleet(shifted(record.circuit, now - record.written))
         record.stats, mended = Stats(record.stats.total), True
     known, record.orders = record.orders, record.orders.merged(orders)
     if record.orders.reset > known.reset:
         record.fleet = fleet.Fleet(Circuit(since=now))
-    circuit, settings = record.fleet.circuit, fleet.settings_for(settings)
+    circuit, take = record.circuit, partial(record.fleet.take, me.host)
     before, run = _outline(circuit), circuit.evidence.run
     if is_new := _is_unseen(record, batch, me):
-        replay(batch.entries, circuit, settings, me.lead, partial(record.fleet.take, me.host))
+        replay(batch.entries, circuit, fleet.settings_for(settings), me.lead, take)
         record.stats.add(now, batch.counts)
     is_news = mended or known != record.orders or before != _outline(circuit)
     # Once it is open, every host reports failures that change nothing.

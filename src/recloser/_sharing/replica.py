@@ -49,7 +49,7 @@ class Replica:
         self._joining: Wait | None = None
         self._probes: dict[str, tuple[float, float]] = {}  # when each was last renewed, and ends
         self._allowance = BURST
-        if gate.head is None or self.orders != OrderBook():
+        if gate.head is None or self.orders != OrderBook():  # a quiet key has no record to read
             self._ask(None, self.channels)
 
     # What the gate says
@@ -186,7 +186,6 @@ class Replica:
     def go_alone(self) -> None:
         """The store cannot be used."""
         if (joining := self._joining) is not None:
-            joining.answer()
-            joining.answer()
+            joining.answer(len(self.channels))
         if self.gate.fleet is not None:
             self.gate.update(lambda _now: setattr(self.gate, "fleet", None))
