@@ -416,6 +416,19 @@ class TestFrozen:
         with held_open(db):
             assert run("SELECT pg_advisory_unlock(15)") == [(True,)]
 
+    def test_an_abandoned_calls_cut_does_not_reach_the_next_query(
+        self, pg, db, registry, monkeypatch
+    ):
+        run("SELECT 1")
+        monkeypatch.setattr(
+            "recloser._core.transactions.drivers._cancel", lambda _: time.sleep(0.5)
+        )
+        db.configure(call_timeout=0.1)
+        with pytest.raises(CallTimeoutError):
+            registry.register("page", call_timeout=0.35).call(run, "SELECT pg_sleep(0.2)")
+        db.configure(call_timeout=30)
+        assert run("SELECT 2 FROM pg_sleep(0.5)") == [(2,)]
+
     def test_a_query_that_is_cut_for_another_breaker_is_ignored(self, pg, registry):
         run("SELECT 1")
         with pytest.raises(CallTimeoutError):

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from copy import copy
 from functools import cache, partial
 from operator import attrgetter
@@ -123,6 +123,10 @@ class _Turns:
         finally:
             while self._busy:
                 self._busy.pop().streams -= 1
+
+
+def in_use(database: Any) -> AbstractContextManager[object]:
+    return step_of_all(_Database, database, Step.CHANGE)
 
 
 def _find_on_cursor(method: Method, cursor: Any, name: str) -> Any:

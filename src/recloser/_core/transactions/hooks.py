@@ -18,7 +18,9 @@ from .loan import Borrowed, Step, current, open_loans, step_of_all
 T = TypeVar("T")
 Method = Callable[..., Any]
 
-_GIVE_BACK_WAIT = 1.0  # seconds; a finalizer may run inside the very step that the caller waits for
+_GIVE_BACK_WAIT = (
+    1.0  # seconds; a finalizer may run inside another step, which the caller waits for
+)
 
 
 def hook(owner: type, names: str, handler: Method) -> None:
@@ -58,7 +60,7 @@ def let_go(kind: type[Borrowed], thing: object, send: Callable[[], T]) -> T:
     """
     with ExitStack() as stack:
         try:
-            stack.enter_context(step_of_all(kind, thing, Step.STATEMENT))
+            stack.enter_context(step_of_all(kind, thing, Step.ROLLBACK))
         except kind.error:
             for loan in open_loans(thing):
                 if loan.revoked and loan.caller:

@@ -19,7 +19,7 @@ from .._timed_view import is_abandoned
 from . import cursors
 from .migrations import Migrations
 from .opening import open_in_time
-from .operation import DatabaseOperation, Preparation, cut_after, running
+from .operation import DatabaseOperation, Preparation, cut_after, in_use, running
 
 Send = Callable[[], Any]
 Op = TypeVar("Op", bound=DatabaseOperation)
@@ -182,16 +182,17 @@ class GuardedConnection:
         """For one of a statement's many rows. It is no call unless it fails or times out."""
         if (gate := self._gate()) is None:
             return send()
-        alarm = cut_after(gate.settings.call_timeout, self._database.connection)
-        try:
-            return send()
-        except self._database.Database.Error as error:
-            if alarm is None or alarm.cancel():
-                self._operation(DatabaseOperation, gate, send).count_apart(error)
-            raise
-        finally:
-            if alarm is not None and not alarm.cancel():
-                raise blend(self._timed_out(gate), DatabaseOperation.errors.timeout)
+        with in_use(self._database):
+            alarm = cut_after(gate.settings.call_timeout, self._database.connection)
+            try:
+                return send()
+            except self._database.Database.Error as error:
+                if alarm is None or alarm.cancel():
+                    self._operation(DatabaseOperation, gate, send).count_apart(error)
+                raise
+            finally:
+                if alarm is not None and not alarm.cancel():
+                    raise blend(self._timed_out(gate), DatabaseOperation.errors.timeout)
 
     def _timed_out(self, gate: Gate) -> CallTimeoutError:
         error = gate.admit(refusable=False).timed_out()
@@ -242,9 +243,10 @@ class GuardedConnection:
         database, gate = self._database, self._gate()
         if gate is None or database.connection is None or database.vendor == "sqlite":
             return send()
-        alarm = cut_after(gate.settings.call_timeout, database.connection)
-        try:
-            return send()
-        finally:
-            if alarm is not None and not alarm.cancel():
-                self._timed_out(gate)
+        with in_use(database):
+            alarm = cut_after(gate.settings.call_timeout, database.connection)
+            try:
+                return send()
+            finally:
+                if alarm is not None and not alarm.cancel():
+                    self._timed_out(gate)

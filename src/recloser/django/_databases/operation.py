@@ -1,6 +1,7 @@
 """Something that Django asks of its database, which is cut off at its deadline."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..._core.gate import Gate
 from ..._core.outcomes import IGNORED, Outcome
 from ..._core.permit import Permit
 from ..._core.transactions import drivers
+from ..._core.transactions.loan import open_loans
 from ...clients._errors import Errors
 from ...clients._operation import Operation
 from ...clients._sql.statements import BegunCall
@@ -46,13 +48,14 @@ class DatabaseOperation(Operation):
         if (after := self._after) is not None:
             self._after = None
             after.charge(self.deadline)
-        token = running.set(self)
-        try:
-            self.watch(self.database.connection)
-            result = self.send()
-        finally:
-            self.watch(None)
-            running.reset(token)
+        with in_use(self.database):
+            token = running.set(self)
+            try:
+                self.watch(self.database.connection)
+                result = self.send()
+            finally:
+                self.watch(None)
+                running.reset(token)
         if self.was_cut:
             raise TimeoutError("the connection was cut just as the database answered")
         return result
@@ -85,3 +88,12 @@ class Preparation(DatabaseOperation):
 
 def cut_after(seconds: float | None, connection: Any) -> Alarm | None:
     return None if seconds is None else drivers.cut_after(seconds, connection)
+
+
+def in_use(database: Any) -> AbstractContextManager[object]:
+    """Around an alarm: a timed call's caller must not get back a connection that is being cut."""
+    if not open_loans():
+        return nullcontext()
+    from ..._core.transactions import django  # to import it is to wrap Django's methods
+
+    return django.in_use(database)
