@@ -338,7 +338,16 @@ def test_a_hang_a_limit_and_a_ramp_are_trouble(page, registry, site, clock):
             "search is limiting calls; stock is coming back gradually; 1 more in trouble"
         )
         expect(row(page, "search")).to_contain_text("Limited to 1 call at a time: that is its max")
+        expect(row(page, "search")).to_contain_text("It lifts after 10 s with no refusal")
         expect(row(page, "stock")).to_contain_text("10% of calls go through, and all in")
+
+
+def test_a_shadow_breaker_only_would_limit_or_ramp(page, registry, site, clock):
+    relapse(registry.register("stock", shadow=True), clock)
+    with hang(registry.register("search", shadow=True, max_concurrency=1), 2):
+        visit(page, site)
+        expect(row(page, "search")).to_contain_text("Would be limited to 1 call at a time")
+        expect(row(page, "stock")).to_contain_text("10% of calls would go through")
 
 
 def test_the_headline_and_the_tab_tell_of_failures_behind_closed_circuits(page, registry, site):

@@ -105,6 +105,43 @@ def test_a_call_within_its_timeout_is_no_hang(registry, clock):
         assert report.status()["trouble"] is None
 
 
+def test_slow_answers_neither_hide_a_hang_nor_move_its_start(registry, clock):
+    search = registry.register("search")
+    for _ in range(200):
+        search.call(clock.advance, 0.02)
+    clock.advance(3600)
+    succeed(search)
+    older = hang(search)
+    clock.advance(10)
+    for _ in range(3):  # each call takes 20 s
+        newer = hang(search)
+        clock.advance(10)
+        assert search.status()["trouble"] == "hanging"
+        older.close()
+        older = newer
+    with search:  # and this one is answered
+        for _ in range(2):
+            clock.advance(10)
+            search.status()
+    assert (search.status()["trouble"], age(search.status())) == ("hanging", 60)
+    older.close()
+    assert search.status()["trouble"] is None
+    with hang(search):
+        clock.advance(6)
+        assert age(search.status()) == 6
+
+
+def test_a_call_as_slow_as_usual_is_no_hang_in_a_family(registry, clock):
+    models = registry.family("models")
+    for _ in range(10):
+        models["known"].call(clock.advance, 7)
+    with hang(models["known"]), hang(models["new"]):
+        clock.advance(8)
+        assert models.status()["trouble"] is None
+        clock.advance(30)
+        assert (models.status()["trouble"], age(models.status())) == ("hanging", 38)
+
+
 def test_a_limit_that_binds_is_degraded_until_it_ends(registry, site, clock):
     with hang(search := registry.register("search", max_concurrency=2), 2):
         assert (read(site)["status"], search.status()["limit"]) == ("ok", None)
@@ -125,6 +162,35 @@ def test_a_ramp_is_degraded_until_it_ends(registry, site, clock):
     assert "letting 10% of calls through, and all in 8 s" in printed(site)
     clock.advance(8)
     assert (read(site)["status"], search.status()["trouble"]) == ("ok", None)
+
+
+def test_relapses_during_a_ramp_keep_the_troubles_start(registry, clock):
+    relapse(search := registry.register("search"), clock)
+    began = clock()
+    for _ in range(3):
+        clock.advance(6)
+        while search.state == "closed":
+            fail(search)
+        assert (search.status()["trouble"], age(search.status())) == ("rejecting", clock() - began)
+        clock.advance(60)
+        while search.state != "closed":
+            succeed(search)
+        assert (search.status()["trouble"], age(search.status())) == ("ramping", clock() - began)
+    clock.advance(600)
+    while search.state == "closed":
+        fail(search)
+    assert age(search.status()) == 0
+
+
+def test_the_command_claims_no_limit_ramp_or_probe_that_is_not_there(registry, site, clock):
+    fail(registry.register("idle", failure_threshold=1, open_timeout=1))
+    clock.advance(1)
+    relapse(registry.register("stock", shadow=True), clock)
+    with hang(registry.register("search", shadow=True, max_concurrency=1), 2):
+        text = printed(site)
+    assert "idle: 1 failure; last error OSError; the next call is a probe" in text
+    assert "stock: would be letting 10% of calls through" in text
+    assert "search: would be limited to 1 at a time" in text
 
 
 def test_a_brownout_keeps_its_start_for_longer_than_the_timeline(registry, site, clock):

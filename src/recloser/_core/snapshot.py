@@ -5,14 +5,20 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from .gate import Gate
 from .rules.causes import Cause
 from .rules.circuit import Change, Circuit, Override, State
+from .rules.latency import Latency
 from .settings import Settings
 from .stats import Stats
 
 HUNG_AFTER = 5.0  # seconds, or longer for a dependency that is known or allowed to take longer
+SAME_SPELL_WITHIN = 15.0  # seconds between two looks; a tab in the background takes 10
+
+# For a gate with a limit or a hang at the last look: when that spell began, and when that look was.
+_spells: WeakKeyDictionary[Gate, tuple[float, float]] = WeakKeyDictionary()
 
 
 class Activity(NamedTuple):
@@ -21,7 +27,7 @@ class Activity(NamedTuple):
     Attributes:
         oldest: The age of the one that has waited longest for an answer, in milliseconds.
         limit: The number of calls at a time that the breaker is holding them to.
-        limited_for: For how many milliseconds.
+        held_up_for: For how many milliseconds there has been a limit or a hang, if there is one.
         why: What makes the limit bind.
         keys: For a family, how many keys it holds.
         tripped: How many of those are open or half-open.
@@ -30,7 +36,7 @@ class Activity(NamedTuple):
     in_flight: int = 0
     oldest: int | None = None
     limit: int | None = None
-    limited_for: int | None = None
+    held_up_for: int | None = None
     why: str | None = None
     keys: int | None = None
     tripped: int | None = None
@@ -57,20 +63,47 @@ def tripped_circuits(members: Iterable[Gate], now: float) -> list[Circuit]:
 def activity_of(gate: Gate) -> Activity:
     """With its family's keys, if it has any. It needs no lock."""
     members, now = list(gate.members()), gate.clock()
-    activity = IDLE
+    activity, began = IDLE, math.inf
     if gate.members is not tuple:
         activity = Activity(keys=len(members), tripped=len(tripped_circuits(members, now)))
     for each in (gate, *members):
         if (binding := each.limit.binding) and not binding.has_ended(now):
-            lasted = round((now - binding.since) * 1000)
-            activity = activity.plus(Activity(0, None, binding.calls, lasted, binding.why))
+            activity = activity.plus(Activity(limit=binding.calls, why=binding.why))
+            began = min(began, binding.since)
         if each.in_flight.seated:
             calls = each.in_flight.seated.copy()
             ages = [now - call.started for call in calls if call.is_waiting]
             oldest = round(max(ages) * 1000) if ages else None
             activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
-    abandoned = len(gate.in_flight.abandoned)
-    return activity.plus(Activity(abandoned)) if abandoned else activity
+            if ages and _is_hung(each, max(ages)):
+                began = min(began, now - max(ages))
+    abandoned, lasted = len(gate.in_flight.abandoned), _length_of_spell(gate, began, now)
+    if abandoned or lasted is not None:
+        activity = activity.plus(Activity(abandoned, held_up_for=lasted))
+    return activity
+
+
+def _is_hung(gate: Gate, age: float) -> bool:
+    """Recent answers are left out of what is usual, or the first slow one would excuse the rest."""
+    if age < max(HUNG_AFTER, gate.settings.slow_call or gate.settings.call_timeout or 0):
+        return False
+    usual = Latency(gate.limit.latency.usual).longest_expected()
+    if gate.head:  # a key may have had few answers or none
+        total = gate.recorder.stats.total
+        usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))
+    return age >= 2 * usual
+
+
+def _length_of_spell(gate: Gate, began: float, now: float) -> int | None:
+    """Hung calls and limits take over from each other, so the present ones may not be the first."""
+    if began == math.inf:
+        _spells.pop(gate, None)
+        return None
+    earlier, seen_at = _spells.get(gate, (began, now))
+    if now - seen_at < SAME_SPELL_WITHIN:
+        began = min(began, earlier)
+    _spells[gate] = began, now
+    return round((now - began) * 1000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +121,6 @@ class Snapshot:
         tripped_at: When the outage began that it is in, or is coming back from.
         share: Of the calls, how many its ramp lets through.
         failing_since: When a good share of its calls began to fail, if they still do.
-        hung_after: The age at which a call with no answer is trouble.
         members: For a family, and if asked for, the snapshots of its keys that are not closed.
         keys_tripped_at: For a family, when the first of its tripped keys tripped.
         hosts: With a fleet, how many hosts are in each state.
@@ -111,7 +143,6 @@ class Snapshot:
     share: float
     ramp_ends_in: float
     failing_since: float | None
-    hung_after: float
     members: tuple["Snapshot", ...] = ()
     keys_tripped_at: float | None = None
     activity: Activity = IDLE
@@ -165,7 +196,6 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
         if gate.head
         else gate.recorder.failing_since(stats, now + offset, _mended_at(circuit) + offset)
     )
-    usual = gate.limit.far if gate.limit.far < math.inf else 0.0
     is_tripped = circuit.state is not State.CLOSED or share < 1
     return Snapshot(
         name=gate.name,
@@ -181,13 +211,23 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
         stats=stats,
         now=now + offset,
         at=now + to_unix,
-        tripped_at=circuit.tripped_at + to_unix if is_tripped else None,
+        tripped_at=_first_trip(circuit) + to_unix if is_tripped else None,
         share=share,
         ramp_ends_in=circuit.ramp.ends - now,
-        failing_since=None if failing is None else failing - offset + to_unix,
-        hung_after=max(HUNG_AFTER, usual, settings.slow_call or settings.call_timeout or 0),
+        # It falls on a whole second, and the error in the offsets would put it on either side.
+        failing_since=None if failing is None else round(failing - offset + to_unix),
         activity=activity_of(gate),
     )
+
+
+def _first_trip(circuit: Circuit) -> float:
+    """A relapse during a ramp is the same trouble, as far back as the history goes."""
+    ramp = circuit.ramp
+    if not ramp.relapses or circuit.tripped_at >= ramp.ends:
+        return circuit.tripped_at
+    opened = (each for each in circuit.changes if each.state is State.OPEN and each.at < ramp.began)
+    trips = [each.at for each in opened if not each.probes]
+    return min([circuit.tripped_at, *trips[-ramp.relapses :]])
 
 
 def _mended_at(circuit: Circuit) -> float:

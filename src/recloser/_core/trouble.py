@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from .rules.circuit import CLOSED, OPEN
-from .snapshot import Snapshot
+from .snapshot import HUNG_AFTER, Snapshot
 
 
 class Trouble(StrEnum):
@@ -24,18 +24,19 @@ class Trouble(StrEnum):
 def troubles(it: Snapshot) -> dict[Trouble, float | None]:
     """Each that it has, worst first, with when it began in Unix time, if this host knows."""
     activity, found = it.activity, dict[Trouble, float | None]()
+    held_up_at = None if activity.held_up_for is None else it.at - activity.held_up_for / 1000
     if it.state is not CLOSED:
         found[_of_circuit(it)] = it.tripped_at or it.since
     if activity.limit is not None:
-        found[Trouble.LIMITING] = it.at - (activity.limited_for or 0) / 1000
+        found[Trouble.LIMITING] = held_up_at
     if it.share < 1:
         found[Trouble.RAMPING] = it.tripped_at
     if it.tripped:
         found[Trouble.KEYS] = it.keys_tripped_at
     if it.settings.shadow and found:  # it only pretends to do any of those
         found = {Trouble.SHADOW: _earliest(found)}
-    if (waited := (activity.oldest or 0) / 1000) >= it.hung_after:
-        found[Trouble.HANGING] = it.at - waited
+    if held_up_at is not None and (activity.oldest or 0) / 1000 >= HUNG_AFTER:
+        found[Trouble.HANGING] = held_up_at
     if it.state is CLOSED:
         if it.hosts and it.hosts[CLOSED] < sum(it.hosts.values()):
             found[Trouble.OTHER_HOSTS] = None

@@ -85,7 +85,8 @@ def notes_on(breaker: Document) -> list[str]:
         wait, error = breaker["retry_after"], breaker["last_error"]
         notes.append(breaker["cause"])
         notes.append(error and f"last error {error}")
-        notes.append("probing" if wait is None else f"next probe in {_span(math.ceil(wait))}")
+        due = "probing" if breaker.get("in_flight") else "the next call is a probe"
+        notes.append(due if wait is None else f"next probe in {_span(math.ceil(wait))}")
     notes += _held_back(breaker)
     if breaker.get("shadow"):
         notes.append(f"shadow mode, would have rejected {breaker['would_reject']:,}")
@@ -99,12 +100,14 @@ def notes_on(breaker: Document) -> list[str]:
 def _held_back(breaker: Document) -> list[str]:
     """What the state of this host's circuit does not tell."""
     notes, trouble = [], breaker.get("trouble")
+    would = "would be " if breaker.get("shadow") else ""
     if (limit := breaker.get("limit")) is not None:
-        calls = f"limited to {limit:,} at a time" if limit else "only trial calls go"
+        trials = "would be limited to trial calls" if would else "only trial calls go"
+        calls = f"{would}limited to {limit:,} at a time" if limit else trials
         notes.append(f"{calls}: {breaker['limit_cause']}")
     if ramp := breaker.get("ramp"):
         left = _span(math.ceil(ramp["ends_in"]))
-        notes.append(f"letting {ramp['share']:.0%} of calls through, and all in {left}")
+        notes.append(f"{would}letting {ramp['share']:.0%} of calls through, and all in {left}")
     if trouble and (oldest := breaker["oldest_call"] or 0) >= 1:
         notes.append(f"{breaker['in_flight']:,} in flight, the oldest for {_span(oldest)}")
     if trouble == Trouble.FAILING:

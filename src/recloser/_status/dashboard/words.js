@@ -106,22 +106,24 @@ function doing(breaker, elapsed) {
     const term = left === null ? "until reset" : `for another ${countdown(left - elapsed)}`;
     return [`Forced ${breaker.override} ${term}`, breaker.reason];
   }
-  if (breaker.ramp) return [`${percent(breaker.ramp.share)} of calls go through, and all in ${countdown(breaker.ramp.ends_in - elapsed)}`];
+  if (breaker.ramp) return [`${percent(breaker.ramp.share)} of calls ${breaker.shadow ? "would go" : "go"} through, and all in ${countdown(breaker.ramp.ends_in - elapsed)}`];
   if (breaker.state === "closed") return [];
   const left = (breaker.retry_after ?? 0) - elapsed;
   return [left > 0 ? `Next probe in ${countdown(left)}` : "The next call is a probe", breaker.cause];
 }
 
-function limited({ limit, limit_cause }) {
-  if (limit === null) return "";
-  return `${limit ? `Limited to ${counted(limit, "call")} at a time` : "Only trial calls go"}: ${limit_cause}`;
+function limited({ limit, limit_cause, shadow }) {
+  if (limit === null) return [];
+  const allowed = limit ? `${counted(limit, "call")} at a time` : "trial calls";
+  if (shadow) return [`Would be limited to ${allowed}: ${limit_cause}`];
+  return limit ? [`Limited to ${allowed}: ${limit_cause}`, "It lifts after 10 s with no refusal"] : [`Only trial calls go: ${limit_cause}`, "It lifts at the first answer"];
 }
 
 function note(breaker, elapsed) {
   const { family, shadow, trouble, in_flight, oldest_call } = breaker;
   return [
     ...doing(breaker, elapsed),
-    limited(breaker),
+    ...limited(breaker),
     oldest_call >= 1 && `${counted(in_flight, "call")} in flight, the oldest for ${countdown(oldest_call + elapsed)}`,
     capital(spread(breaker)),
     family && `${counted(family.tripped, "key")} tripped`,
