@@ -69,7 +69,7 @@ METRICS = (
            "How long the oldest of them has waited for an answer.",
            _one(lambda it: (it.activity.oldest or 0) / 1000)),
     Metric("gauge", "recloser_limit", "recloser.limit", "{call}",
-           "The limit on calls at a time on this host, while one binds.",
+           "The highest limit on calls at a time that binds in a worker of this host.",
            _one(lambda it: it.activity.limit)),
     Metric("gauge", "recloser_forced", "recloser.forced", "", "1 while an override sets the state.",
            _one(lambda it: int(it.override is not None))),
