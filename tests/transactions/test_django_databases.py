@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from operator import methodcaller
 
 import psycopg
 import pytest
@@ -593,3 +594,18 @@ def test_rows_that_stop_coming_are_one_failure(pg, db, registry, times_out, read
 def test_a_cursor_without_copy_gains_none(sqlite):
     with connection.cursor() as cursor:
         assert not hasattr(cursor, "copy")
+
+
+@pytest.mark.parametrize("read", [list, methodcaller("fetchall")], ids=["loop", "fetchall"])
+def test_a_timed_call_that_is_reading_sqlites_rows_holds_up_nobody(sqlite, registry, read):
+    def report():
+        long = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50000000)"
+        with connection.cursor() as cursor:
+            cursor.execute(f"{long} SELECT i FROM n WHERE i < 4")
+            return read(cursor)
+
+    began = time.monotonic()
+    with pytest.raises(CallTimeoutError):
+        registry.register("report", call_timeout=TIMEOUT).call(report)
+    assert run("SELECT count(*) FROM item") == [(0,)]
+    assert time.monotonic() - began < 2

@@ -1,3 +1,4 @@
+import time
 from contextlib import nullcontext, suppress
 
 import anyio
@@ -535,6 +536,27 @@ def test_sqlite_is_interrupted(tmp_path, timed):
         times_out(timed, session.execute, text(endless))
         session.rollback()
         assert session.scalar(select(1)) == 1
+    engine.dispose()
+
+
+@pytest.mark.parametrize("trouble", ["slow rows", "slow statement for a row"])
+def test_a_sqlite_result_that_is_half_read_holds_up_nobody(tmp_path, timed, trouble):
+    engine = create_engine(f"sqlite:///{tmp_path}/db", pool_size=1)
+    long = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50000000)"
+    kept = []
+
+    def report(session):
+        kept.append(rows := session.execute(text(f"{long} SELECT i FROM n WHERE i < 4")))
+        for _row in rows:
+            if trouble == "slow statement for a row":
+                session.execute(text(f"{long} SELECT max(i) FROM n"))
+
+    began = time.monotonic()
+    with Session(engine) as session:
+        times_out(timed, report, session)
+    with Session(engine) as session:
+        assert session.scalar(text("SELECT 1 + 1")) == 2
+    assert time.monotonic() - began < 2
     engine.dispose()
 
 

@@ -133,12 +133,30 @@ def _find_on_cursor(method: Method, cursor: Any, name: str) -> Any:
     found = method(cursor, name)
     if name in bulk.METHODS:
         return partial(bulk.in_turns, name, _Turns(cursor.db), found)
-    if getattr(cursor.cursor, "name", None):  # its rows are on the server
+    if _is_live(cursor):
         if name == "close":
             return partial(let_go, _Database, cursor.db, found)
         if name.startswith("fetch"):
-            return partial(_in_stream, cursor.db, found)
+            return partial(_fetch, cursor, found)
     return found
+
+
+def _is_live(cursor: Any) -> bool:
+    """Whether its rows are on the server, or are SQLite's to work out as they are fetched."""
+    return cursor.db.vendor == "sqlite" or bool(getattr(cursor.cursor, "name", None))
+
+
+def _fetch(cursor: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if cursor.db.vendor != "sqlite":
+        return _in_stream(cursor.db, method, *args, **kwargs)
+    with step_of_all(_Database, cursor.db, Step.STATEMENT) as borrowed:
+        for each in borrowed:
+            each.cursors.add(cursor.cursor)
+        return method(*args, **kwargs)
+
+
+def _iterate(method: Method, cursor: Any) -> Any:
+    return iter(cursor.fetchone, None) if cursor.db.vendor == "sqlite" else method(cursor)
 
 
 def _in_turns(name: str, method: Method, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -235,6 +253,7 @@ def _itself(thing: object) -> object:
 hook(ConnectionHandler, "__getitem__", _find_database)
 hook(BaseDatabaseWrapper, "close", _close)
 hook(CursorWrapper, "__getattr__", _find_on_cursor)
+hook(CursorWrapper, "__iter__", _iterate)
 _hook_debug_cursors()
 hook(BaseDatabaseWrapper, "on_commit", _add_commit_hook)
 hook(BaseDatabaseWrapper, "run_and_clear_commit_hooks", _run_commit_hooks)

@@ -29,6 +29,7 @@ class Borrowed:
         own: Whether the call made it. It may still leave it for its caller, as on Flask's `g`.
         used: Whether the call has talked to the database through it.
         streams: How many exchanges the call keeps open between steps, as a server-side cursor does.
+        cursors: SQLite's, which do their statement's work as their rows are fetched.
     """
 
     error: ClassVar[type[Exception]]
@@ -38,6 +39,7 @@ class Borrowed:
     def __init__(self, thing: Any, *, own: bool) -> None:
         self.thing: Any = weakref.proxy(thing)
         self.own = own
+        self.cursors: weakref.WeakSet[Any] = weakref.WeakSet()
         self.was_in_transaction = self.in_transaction()
 
     @classmethod
@@ -56,6 +58,12 @@ class Borrowed:
 
     def after_cut(self) -> None:
         """On the call's thread, as it leaves the step that was cut."""
+
+    def close_cursors(self) -> None:
+        """While one is open it keeps its lock, and an interrupt ends every later statement too."""
+        for cursor in list(self.cursors):
+            with suppress(Exception):
+                cursor.close()
 
     def spoil(self) -> None:
         """Keep the call's own open transaction from being committed, from any thread."""
@@ -154,6 +162,7 @@ class Loan:
         finally:
             with self._changed:
                 if borrowed.is_cut and all(each.borrowed is not borrowed for each in around):
+                    borrowed.close_cursors()
                     borrowed.after_cut()
                 self._steps.remove(this)
                 self._spoil_own()
@@ -222,6 +231,7 @@ class Loan:
                 # The caller may have been abandoned in turn, and then they are not its to touch.
                 kind = type(borrowed)
                 with suppress(kind.error), step_of_all(kind, thing, Step.CHANGE):
+                    borrowed.close_cursors()
                     borrowed.take_back()
             borrowed.give_back()
         if self.revoked:

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import exc
 from sqlalchemy.engine import Connection, CursorResult, Engine, RootTransaction, Transaction
-from sqlalchemy.engine.cursor import BufferedRowCursorFetchStrategy
+from sqlalchemy.engine.cursor import BufferedRowCursorFetchStrategy, CursorFetchStrategy
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.sql.elements import SavepointClause
 from sqlalchemy.util import ScopedRegistry, ThreadLocalRegistry
@@ -47,6 +47,11 @@ class _Connection(_Transacting):
         """A session sends the SAVEPOINT that its caller asked for only when it is next used."""
         if not (self._has_worked or isinstance(statement, SavepointClause)):
             self._has_worked, self.around = True, list(spoilt.savepoints(self.thing))
+
+    def note_result(self, result: Any) -> None:
+        self.streams += _is_stream(result)
+        if _is_sqlites(result) and result.cursor is not None:
+            self.cursors.add(result.cursor)
 
     def cut(self) -> None:
         connection = self.thing
@@ -125,7 +130,7 @@ def _execute(method: Method, connection: Any, /, *args: Any, **kwargs: Any) -> A
             each.note_statement(args[0] if args else None)
         result = method(connection, *args, **kwargs)
         for each in borrowed:
-            each.streams += _is_stream(result)
+            each.note_result(result)
         return result
 
 
@@ -133,17 +138,26 @@ def _is_stream(result: object) -> bool:
     return bool(getattr(getattr(result, "context", None), "_is_server_side", False))
 
 
+def _is_sqlites(result: object) -> bool:
+    """Whether it is one that SQLite works out as it is read."""
+    dialect = result.dialect if isinstance(result, CursorResult) else None
+    return dialect is not None and dialect.name == "sqlite" and not dialect.is_async
+
+
 def _fetch(method: Method, strategy: Any, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (_is_stream(result) or _is_sqlites(result)):  # the driver has all of its rows
+        return method(strategy, result, *args, **kwargs)
     with step_of_all(_Connection, result.connection, Step.STATEMENT) as borrowed:
         for each in borrowed:
             each.note_statement(None)
-            each.streams += _is_stream(result)  # which its caller may have opened
+            each.note_result(result)  # which its caller may have opened
         return method(strategy, result, *args, **kwargs)
 
 
 def _close_result(method: Method, result: Any, /, *args: Any, **kwargs: Any) -> Any:
     close = partial(method, result, *args, **kwargs)
-    return let_go(_Connection, result.connection, close) if _is_stream(result) else close()
+    is_live = _is_stream(result) or _is_sqlites(result)
+    return let_go(_Connection, result.connection, close) if is_live else close()
 
 
 def _check_out(method: Method, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -193,6 +207,7 @@ hook_steps(
 hook(Connection, "__init__", partial(_made, _Connection))
 hook(Connection, "execute exec_driver_sql scalar", _execute)
 hook(BufferedRowCursorFetchStrategy, "_buffer_rows fetchmany fetchall", _fetch)
+hook(CursorFetchStrategy, "fetchone fetchmany fetchall", _fetch)
 hook(CursorResult, "_soft_close", _close_result)
 hook_steps(Connection, _Connection, _itself, {Step.CHANGE: "begin begin_nested close invalidate"})
 hook_steps(
