@@ -165,8 +165,8 @@ def test_a_ramp_is_degraded_until_it_ends(registry, site, clock):
 
 
 def test_relapses_during_a_ramp_keep_the_troubles_start(registry, clock):
-    relapse(search := registry.register("search"), clock)
     began = clock()
+    relapse(search := registry.register("search"), clock)
     for _ in range(3):
         clock.advance(6)
         while search.state == "closed":
