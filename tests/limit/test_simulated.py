@@ -80,6 +80,12 @@ def test_a_slowdown_that_a_few_workers_have_room_for_is_not_refused(server):
     assert mean(play(lasting_slowdown(server, 5), server, n).refused for n in range(3)) <= 0.005
 
 
+@pytest.mark.parametrize("server", [THREADS_8, THREADS_40], ids=lambda server: server.name)
+def test_nor_is_one_whose_callers_slow_down_with_it(server):
+    scene = Scene(2.5 * server.size, changing(about(0.05), about(2, 0.2)), length=60, surge=0.1)
+    assert mean(play(scene, server, n).refused for n in range(6)) <= 0.005
+
+
 def test_a_cold_dependency_gets_to_warm_up():
     scene = cold_start(ASYNC, 20)
     assert play(scene, ASYNC).good > 15 > 3 * play(scene, ASYNC, open_timeout=1).good

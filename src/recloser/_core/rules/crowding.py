@@ -71,6 +71,11 @@ class Traffic:
         span = max(self._span(now), min(over, RATE_MEMORY))
         return max(0.0, self.calls - 1.5 * math.sqrt(self.calls)) / span
 
+    def rate_after(self, then: float, calls_then: float, now: float) -> float:
+        """Calls a second after a time at which `calls` was `calls_then`."""
+        calls = self.calls - calls_then * math.exp((then - self.latest) / RATE_MEMORY)
+        return calls / Traffic(then, now)._span(now)
+
     def _span(self, now: float) -> float:
         return max(1.0, -RATE_MEMORY * math.expm1(min(0.0, self.since - now) / RATE_MEMORY))
 
@@ -88,6 +93,8 @@ class Trouble:
         on_time: Whether the last call to end was not late.
         late_after: The age at which a call was late when it began.
         demand: The threads that the dependency would hold, when that was last worked out.
+        crowded_at: When the first call came that found no room.
+        calls_then: The traffic's `calls` at that time.
     """
 
     began: float = math.inf
@@ -101,6 +108,8 @@ class Trouble:
     on_time: float = 0.0
     late_after: float = math.inf
     demand: float = 0.0
+    crowded_at: float = -math.inf
+    calls_then: float = 0.0
 
     def __bool__(self) -> bool:
         return self.began < math.inf
@@ -112,6 +121,14 @@ class Trouble:
         """What to judge lateness by. A worker that knows nothing yet goes by the spell's."""
         is_new = known.late_after == math.inf > self.late_after
         return Latency.with_late_after(self.late_after) if is_new else known
+
+    def rate(self, now: float, traffic: Traffic) -> float:
+        """Calls a second since the first found no room, or infinity if it is too soon to say."""
+        if self.crowded_at < traffic.since:
+            self.crowded_at, self.calls_then = traffic.latest, traffic.calls
+        if now - self.crowded_at < HICCUP:
+            return math.inf
+        return traffic.rate_after(self.crowded_at, self.calls_then, now)
 
     def ended(self, now: float, duration: float, answered: bool, latency: Latency) -> None:
         kept = 1 - 1 / DURATION_MEMORY
@@ -236,9 +253,11 @@ def judge(
 ) -> Verdict:
     """What becomes of a call to a late dependency. It updates `trouble`."""
     takes, oldest = own.take(trouble, latency), max(own.ages, default=0.0)
-    trouble.demand = takes * traffic.least_rate(now, over=2 * takes)  # one burst is no rate
     is_refusing, is_quick = trouble.is_refusing(now), trouble.late_answer < HICCUP
     is_answering = trouble.late_answer > 0 and oldest <= 2 * trouble.late_answer
+    # One burst is no rate. And callers that wait for their answers slow down along with them.
+    rate, lately = traffic.least_rate(now, over=2 * takes), trouble.rate(now, traffic)
+    trouble.demand = takes * (min(rate, lately) if is_answering else rate)
     room = crowd.threads * (QUICK_SHARE if is_answering and is_quick else SHARE)
     keeps_up = trouble.demand + crowd.others_demand <= room
     if keeps_up and is_answering and (is_quick or not is_refusing or waiter.waited >= HICCUP):
