@@ -59,6 +59,7 @@ def main(port):
             "no row to update": raised_by(User(id=3).save, force_update=True),
             "404": raised_by(get_object_or_404, User, id=3),
             "invalid": raised_by(validate_email, "ann"),
+            "not a number": raised_by(User.objects.get, id="abc"),
             "broken transaction": raised_by(query_after_a_caught_error),
             "busy pool": raised_by(connections["pooled"].cursor),
             "dead": raised_by(connections["dead"].cursor),

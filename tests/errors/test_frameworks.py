@@ -37,6 +37,7 @@ def test_django_on_postgresql(postgres):
         "404": "success",
         "DRF's 404": "success",
         "invalid": "ignored",
+        "not a number": "ignored",
         "broken transaction": "ignored",
         "busy pool": "ignored",
         "throttled": "ignored",

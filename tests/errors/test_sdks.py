@@ -26,6 +26,7 @@ from azure.core.rest import HttpRequest
 from botocore.config import Config
 from botocore.exceptions import ClientError
 from botocore.retries import standard
+from elasticsearch.helpers import BulkIndexError, bulk
 from google.api_core import exceptions as google
 
 from harness.servers import HOST, free_port
@@ -46,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body.encode())
 
-    do_GET = do_POST = respond  # noqa: N815
+    do_GET = do_POST = do_PUT = respond  # noqa: N815
 
     def log_message(self, *_):
         pass
@@ -112,6 +113,31 @@ def test_a_cancelled_transaction_goes_by_its_reasons(api, aws, reason, expected)
     api.answer(400, {"__type": "TransactionCanceledException", "CancellationReasons": reasons})
     items = [{"Put": {"TableName": "users", "Item": {}}}]
     assert outcome(raised_by(aws["dynamodb"].transact_write_items, TransactItems=items)) == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "expected"),
+    [
+        (200, {"Table": {"TableStatus": "CREATING"}}, "success"),
+        (400, {"__type": "ResourceNotFoundException"}, "success"),
+        (400, {"__type": "ThrottlingException"}, "failure"),
+        (500, {"__type": "InternalServerError"}, "failure"),
+    ],
+)
+def test_a_waiter_that_gives_up_goes_by_its_last_response(api, aws, status, body, expected):
+    api.answer(status, body)
+    wait = aws["dynamodb"].get_waiter("table_exists").wait
+    assert outcome(raised_by(wait, TableName="users", WaiterConfig={"MaxAttempts": 1})) == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected"),
+    [(400, "KeyTooLongError", "success"), (503, "SlowDown", "failure")],
+)
+def test_a_managed_upload_goes_by_its_code(api, aws, tmp_path, status, code, expected):
+    api.answer(status, f"<Error><Code>{code}</Code></Error>")
+    (file := tmp_path / "empty").touch()
+    assert outcome(raised_by(aws["s3"].upload_file, str(file), "files", "a")) == expected
 
 
 def test_s3(api, aws):
@@ -223,6 +249,15 @@ def test_elasticsearch(api):
         assert outcome(missing, fail_on=elasticsearch.NotFoundError) == "failure"
         api.answer(429, {}, {"Retry-After": "17"})
         assert wait_after(raised_by(client.get, index="a", id="1")) == 17
+
+
+@pytest.mark.parametrize(("status", "expected"), [(400, "success"), (429, "failure")])
+def test_a_bulk_index_goes_by_its_worst_item(api, status, expected):
+    items = [{"index": {"status": each}} for each in (409, status)]
+    api.answer(200, {"errors": True, "items": items}, {"X-Elastic-Product": "Elasticsearch"})
+    with elasticsearch.Elasticsearch(api.url, max_retries=0) as client:
+        error = raised_by(bulk, client, [{"_index": "a", "n": 1}] * 2)
+    assert (type(error), outcome(error)) == (BulkIndexError, expected)
 
 
 @pytest.mark.parametrize(("status", "expected"), [(404, "success"), (503, "failure")])

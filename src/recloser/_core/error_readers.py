@@ -61,7 +61,9 @@ def http_status(error: Any) -> Codes:
 
 
 def _statuses(error: Any) -> Codes:
-    for place in (None, "response"):
+    if _is(error, "elasticsearch", "BulkIndexError"):  # the worst of its items'
+        yield max(result["status"] for item in error.errors for result in item.values())
+    for place in (None, "response", "last_response"):
         holder = getattr(error, place, None) if place else error
         if isinstance(holder, dict):  # botocore
             yield holder["ResponseMetadata"]["HTTPStatusCode"]
@@ -171,9 +173,15 @@ def llm_code(error: Any) -> Codes:
 
 def aws_code(error: Any) -> Codes:
     """Code, also as `Operation:Code`, and the reasons why a transaction was cancelled."""
-    yield (name := error.response["Error"]["Code"])
+    response = error.last_response if _is(error, "botocore", "WaiterError") else error.response
+    yield (name := response["Error"]["Code"])
     yield f"{error.operation_name}:{name}"
-    yield from (reason.get("Code") for reason in error.response.get("CancellationReasons", ()))
+    yield from (reason.get("Code") for reason in response.get("CancellationReasons", ()))
+
+
+def aws_code_in_message(error: Any) -> Codes:
+    """Code, which only its message has."""
+    yield error.args[0].rpartition("An error occurred (")[2].partition(")")[0]
 
 
 def smtp_code(error: Any) -> Codes:

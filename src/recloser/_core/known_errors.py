@@ -176,7 +176,7 @@ TABLE = (
 
     # AWS. These are the codes that botocore retries, less two. `TransactionInProgressException` is
     # about one request, and `LimitExceededException` mostly about one user or one quota.
-    Row(IN_TROUBLE, "botocore", "ClientError", read.aws_code,
+    Row(IN_TROUBLE, "botocore", "ClientError, WaiterError", read.aws_code,
         "Throttling*, ThrottledException, RequestThrottled*, TooManyRequestsException, "
         "ProvisionedThroughputExceeded*, RequestLimitExceeded, BandwidthLimitExceeded, SlowDown, "
         "EC2ThrottledException, RequestTimeout*, PriorRequestNotComplete, "
@@ -186,6 +186,8 @@ TABLE = (
         "validationException, ValidationException, accessDeniedException, "
         "resourceNotFoundException, ResourceNotFoundException, BadRequestException"),
     Row(IN_TROUBLE, "botocore", "EventStreamError"),
+    Row(ANSWERED, "boto3", "S3UploadFailedError", read.aws_code_in_message,
+        "AccessDenied, NoSuchBucket, EntityToo*, Invalid*, KeyTooLong*, MetadataTooLarge"),
 
     # Other SDKs
     Row(ANSWERED, "stripe", "StripeError", read.stripe_code, "lock_timeout"),  # one object's 429
@@ -215,6 +217,7 @@ TABLE = (
         "request_too_large, context_length_exceeded, content_filter, content_policy_violation"),
 
     # Answers whose class has no status. They mean this with a status or without one.
+    Row(ANSWERED, "botocore", "WaiterError"),  # what it waits for is late, or has failed
     Row(ANSWERED, "stripe", "CardError, InvalidRequestError, IdempotencyError"),
     Row(ANSWERED, "elasticsearch", "NotFoundError, ConflictError, BadRequestError"),
     Row(ANSWERED, "azure",
@@ -224,6 +227,8 @@ TABLE = (
     # A value that cannot be sent, for which psycopg2, sqlite3 and codecs have no class of their own
     Row(NOT_ASKED, "builtins", "ValueError, OverflowError", read.message,
         "A string literal cannot contain NUL*, Python int too large to convert to SQLite INTEGER"),
+    Row(NOT_ASKED, "builtins", "ValueError, TypeError", read.message,
+        "*' expected a number but got *"),  # Django's, as for `filter(id="abc")`
     Row(NOT_ASKED, "builtins", "UnicodeEncodeError", read.encoding_reason,
         "surrogates not allowed"),
 
