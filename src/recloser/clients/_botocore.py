@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from botocore import exceptions, parsers  # type: ignore[import-untyped]
+from botocore.awsrequest import AWSRequest  # type: ignore[import-untyped]
 from botocore.eventstream import EventStream, ParserError  # type: ignore[import-untyped]
 from urllib3.exceptions import HTTPError, ProtocolError, ReadTimeoutError
 
@@ -37,10 +38,11 @@ def adapt(client: Any, breaker: CircuitBreaker, _library: object) -> Any:
         raise TypeError(
             "guard takes boto3's clients, not aiobotocore's; use the breaker around them"
         )
-    gate = gate_of(breaker)
+    gate, request = gate_of(breaker), AWSRequest(url=client.meta.endpoint_url)
 
     def call(unguarded: Method, operation_name: str, api_params: dict[str, Any]) -> Any:
         operation = _Call(gate, partial(unguarded, operation_name, api_params))
+        operation.request = request
         operation.prepare(client.meta.service_model.operation_model(operation_name), api_params)
         return operation.call()
 
@@ -65,10 +67,23 @@ def _shorten_backoff(emit: Method, event_name: str, **kwargs: Any) -> Any:
     ]
 
 
+def _kwargs(error: Any) -> dict[str, Any]:
+    """What botocore's constructor would have set."""
+    return {"endpoint_url": error.request and error.request.url}
+
+
+class _Refusal(exceptions.EndpointConnectionError):  # type: ignore[misc]
+    kwargs = property(_kwargs)
+
+
+class _Timeout(exceptions.ReadTimeoutError):  # type: ignore[misc]
+    kwargs = property(_kwargs)
+
+
 class _Call(Operation):
     errors = Errors(
-        refusal=exceptions.EndpointConnectionError,
-        timeout=exceptions.ReadTimeoutError,
+        refusal=_Refusal,
+        timeout=_Timeout,
         faults=(
             exceptions.ClientError,
             exceptions.ConnectionError,

@@ -143,6 +143,20 @@ def test_a_cancelled_future_is_ignored(service, guarded):
     assert counted(breaker) == {"ignored": 1}
 
 
+@only("grpc-async")
+def test_a_hang_that_its_caller_gives_up_on_is_a_failure(service, guarded, clock):
+    breaker = guarded()
+    service.freeze()
+
+    async def give_up():
+        asyncio.get_running_loop().call_later(0.05, clock.advance, 2)
+        await asyncio.wait_for(service.client.unary_unary("/test.Act/One")(b"ok"), 0.1)
+
+    with pytest.raises(TimeoutError):
+        service.run(give_up())
+    assert counted(breaker) == {"failure": 1}
+
+
 @only("grpc")
 def test_an_interceptor_can_go_on_top(service, guarded):
     class Passing(grpc.UnaryUnaryClientInterceptor):

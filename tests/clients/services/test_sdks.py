@@ -1,5 +1,6 @@
 """What is particular to boto3, and to the LLMs' SDKs."""
 
+import pickle
 import threading
 
 import httpx2
@@ -54,6 +55,15 @@ def test_signing_a_url_and_aborting_an_upload_are_not_refused(service, guarded):
     with pytest.raises(CircuitOpenError):
         list(service.client.get_paginator("list_objects_v2").paginate(Bucket="bucket"))
     assert counted(breaker) == {"success": 1, "rejected": 1}
+
+
+@aws
+def test_a_rejection_names_the_endpoint_as_botocores_own_error_does(service, guarded):
+    guarded().force_open()
+    with pytest.raises(CircuitOpenError) as caught:
+        service.ask()
+    assert caught.value.kwargs == {"endpoint_url": service.client.meta.endpoint_url}
+    assert pickle.loads(pickle.dumps(caught.value)).kwargs == {"endpoint_url": None}
 
 
 @aws

@@ -63,8 +63,8 @@ class _Rpc(Rpc):
             metadata = await call.initial_metadata(), await call.trailing_metadata()
             error = aio.AioRpcError(code, *metadata, await call.details())
             self.ended(None if code is grpc.StatusCode.OK else error)
-        except asyncio.CancelledError:
-            self.cancelled()
+        except asyncio.CancelledError as error:
+            self.cancelled(error)
             call.cancel()
             raise
         except Exception as error:

@@ -82,10 +82,10 @@ class Rpc(Operation):
                 self.settle(SUCCESS if self._answered else IGNORED)  # a long poll has had its time
             self.finish() if error is None else self.broke(error)
 
-    def cancelled(self) -> None:
+    def cancelled(self, cause: BaseException | None = None) -> None:
         """By its caller, who if it has had some of a stream, has had as much as it wants."""
         with self._ending:
-            self.closed() if self._answered else self.settle(IGNORED)
+            self.closed() if self._answered else self.settle(IGNORED, cause)
 
     def timed_out(self) -> BaseException:
         with self._ending:
