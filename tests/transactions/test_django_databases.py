@@ -359,6 +359,25 @@ class TestFrozen:
             raise KeyError
         assert connection.connection is None
 
+    @pytest.mark.parametrize("then", [lambda: insert("bob"), int], ids=["statement", "commit"])
+    def test_a_freeze_as_a_cursor_closes_ends_its_transaction(self, pg, times_out, then):
+        connection.ensure_connection()
+        pg.relay.freeze_at = b"CLOSE"
+        with times_out(), atomic():
+            insert("ada")
+            with connection.chunked_cursor() as cursor:
+                cursor.execute("SELECT 1")
+            then()
+        assert pg.rows == []
+
+    def test_a_retry_after_a_connections_set_up_was_cut_gets_one(self, pg, configure, db):
+        configure(TIME_ZONE="Asia/Tokyo")
+        db.configure(call_timeout=0.5, retry=Retry(attempts=2))
+        db.on("failure", lambda _event: pg.relay.thaw())
+        pg.relay.freeze_at = b"set_config"
+        insert("ada")
+        assert pg.rows == ["ada"]
+
     def test_a_commit_is_seen_through_and_counted_late(self, pg, db, registry):
         connection.ensure_connection()
         db.configure(call_timeout=TIMEOUT)

@@ -12,7 +12,7 @@ from sqlalchemy.pool import StaticPool
 
 from harness import postgres as postgresql
 from harness.servers import wait_for
-from recloser import BulkheadFullError, CallTimeoutError, CircuitOpenError
+from recloser import BulkheadFullError, CallTimeoutError, CircuitOpenError, Retry
 from recloser.clients import guard
 from recloser.flask import Recloser
 from tests.clients.counts import counted
@@ -225,6 +225,34 @@ def test_each_fetch_of_a_streamed_result_has_its_own_time(service, guarded, conn
             rows.fetchmany(500)
 
     assert verdicts(breaker)["failure"] == 1
+
+
+@only("psycopg", "psycopg2")
+@pytest.mark.slow
+@pytest.mark.parametrize("then", ["statement", "commit"])
+def test_a_freeze_as_a_cursor_closes_ends_its_transaction_as_a_timeout(
+    service, guarded, direct, then
+):
+    breaker = warmed_up(service, guarded())
+    with Session(service.client) as session:
+        session.execute(INSERT)
+        rows = session.execute(SELECT.execution_options(yield_per=10))
+        service.freeze()
+        with at_the_deadline(service):
+            rows.close()
+            session.commit() if then == "commit" else session.execute(SELECT)
+    assert (direct("SELECT count(*) FROM item"), verdicts(breaker)["failure"]) == (0, 1)
+    assert service.client.pool.checkedout() == 0
+
+
+@servers
+@pytest.mark.slow
+def test_a_retry_after_a_ping_was_cut_gets_a_connection(service, guarded):
+    breaker = warmed_up(service, guarded({"pool_pre_ping": True}, retry=Retry(attempts=2)), 0.5)
+    breaker.on("failure", lambda _event: service.link.relay.thaw())
+    service.freeze()
+    service.ask()
+    assert verdicts(breaker) == {"success": 2, "failure": 1}
 
 
 @only("psycopg")

@@ -29,6 +29,7 @@ def adapt(given: Any, breaker: CircuitBreaker, _library: object) -> Any:
     intercept(dialect, "do_commit_twophase", transactions.take_phase)
     intercept(dialect, "do_rollback_twophase", transactions.rollback_twophase)
     event.listen(engine, "handle_error", partial(_handle_error, dialect))
+    event.listen(engine, "handle_error", partial(_blame_the_cut, transactions))
     return given
 
 
@@ -43,3 +44,14 @@ def _handle_error(dialect: Any, context: Any) -> None:
         context.connection._Connection__in_begin = False
     if isinstance(error, BreakerError) and context.sqlalchemy_exception is not None:
         raise error  # which SQLAlchemy 2.0 would wrap, when it comes from connecting again
+
+
+def _blame_the_cut(transactions: Transactions, context: Any) -> None:
+    """The driver may refuse to make a cursor on a connection that was cut, before any statement."""
+    owner = context.connection
+    if context.is_disconnect and owner is not None and not (owner.closed or owner.invalidated):
+        try:
+            transactions.raise_if_lost(owner.connection)
+        except CallTimeoutError:
+            context.invalidate_pool_on_disconnect = False
+            raise

@@ -56,7 +56,8 @@ class SqlOperation(Operation):
         finally:
             self.watch(None)
             running.reset(token)
-        if self._was_cut:
+            was_cut, self._was_cut = self._was_cut, False  # another attempt may follow
+        if was_cut:
             self.discard(result)
             raise TimeoutError("the connection was cut just as the database answered")
         return result

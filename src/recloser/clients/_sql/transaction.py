@@ -11,6 +11,7 @@ from sqlalchemy import exc
 from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
 from ..._core.permit import Permit
+from .._errors import blend
 from .._intercept import Method
 from .checkout import take_checkout
 from .cutting import cut_after
@@ -87,6 +88,7 @@ class Transactions:
     def statement(self, connection: Any, send: Callable[[], Any], kind: str | None = None) -> Any:
         if (state := connection.info.get(_KEY)) is _State.SPOILT:
             raise _must_roll_back()
+        self.raise_if_lost(connection)
         statement = _Statement(self._gate, self._dialect, connection, send)
         statement.refusable = state is None and kind != "release"
         statement.patience = patience_for(kind)
@@ -122,6 +124,7 @@ class Transactions:
         if connection.info.get(_KEY) is _State.SPOILT:
             self._dialect.do_rollback(connection)  # SQLAlchemy will not, once a commit has failed
             raise _must_roll_back()
+        self.raise_if_lost(connection)
         if self._end(connection) is None:
             return work()  # the driver has nothing to send
         commit = SqlOperation(self._gate, self._dialect, work)
@@ -134,6 +137,13 @@ class Transactions:
         elif connection.info.get(_KEY) is not _State.LOST:
             self._end(connection)
             self.clean_up(connection, work)
+
+    def raise_if_lost(self, connection: Any) -> None:
+        """A clean-up's timeout is raised only once something needs the connection that it cut."""
+        if connection.info.get(_KEY) is _State.LOST:
+            gate = self._gate
+            error = CallTimeoutError(gate.name, gate.settings.call_timeout, key=gate.key)
+            raise blend(error, SqlOperation.errors.timeout)
 
     def _end(self, connection: Any) -> _State | None:
         if (checkout := take_checkout(connection)) is not None:
@@ -184,7 +194,7 @@ class _ServerCursor:
     def close(self) -> None:
         if self._connection.is_valid:
             self._transactions.clean_up(self._connection, self._cursor.close)
-        else:
+        with suppress(Exception):  # one whose close was cut is open still
             self._cursor.close()
 
 

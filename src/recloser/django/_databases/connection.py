@@ -31,6 +31,7 @@ class GuardedConnection:
     _has_begun = False  # whether a statement has been admitted for the present transaction
     _prepared: BegunCall | None = None
     _lost: Any = None  # the driver's connection that was cut last
+    _lost_to: Gate  # whose deadline that was
     _lock_wait: float | None = None  # what SQLite's has been shortened to
 
     def __init__(self, database: Any) -> None:
@@ -41,6 +42,7 @@ class GuardedConnection:
             "get_new_connection": self._open,
             "close_if_health_check_failed": self._check_health,
             "is_usable": self.clean_up,
+            "create_cursor": self._unless_lost,
             "make_cursor": self._make_cursor,
             "make_debug_cursor": self._make_cursor,
             "set_autocommit": self._set_autocommit,
@@ -70,10 +72,10 @@ class GuardedConnection:
             return operation.call()
         finally:
             if operation.was_cut and not is_abandoned():
-                self._after_cut()
+                self._after_cut(operation.gate)
 
-    def _after_cut(self) -> None:
-        database = self._database
+    def _after_cut(self, gate: Gate) -> None:
+        database, self._lost_to = self._database, gate
         if database.vendor == "sqlite":  # only interrupted, but that may have rolled all back
             database.needs_rollback |= self._has_begun and not database.autocommit
         elif database.connection is not None:
@@ -81,6 +83,14 @@ class GuardedConnection:
             with suppress(Exception):
                 database.connection.close()
             self._drop_if_lost()
+
+    def _unless_lost(self, send: Method, *args: Any, **kwargs: Any) -> Any:
+        """The rest of a transaction that was cut is a timeout, whatever the driver calls it."""
+        if self._lost is None or self._database.connection is not self._lost:
+            return send(*args, **kwargs)
+        gate = self._lost_to
+        error = CallTimeoutError(gate.name, gate.settings.call_timeout, key=gate.key)
+        raise blend(error, DatabaseOperation.errors.timeout)
 
     def _drop_if_lost(self) -> None:
         """Not in a transaction, whose other statements would go on without it on a new one."""
@@ -164,7 +174,7 @@ class GuardedConnection:
             return send()
 
         if (gate := self._gate()) is None:
-            return admitted()
+            return self._unless_lost(admitted)
         statement = self._operation(DatabaseOperation, gate, admitted)
         statement.refusable = not self._has_begun and kind != "release"
         statement.patience = patience_for(kind)
@@ -196,7 +206,7 @@ class GuardedConnection:
 
     def _timed_out(self, gate: Gate) -> CallTimeoutError:
         error = gate.admit(refusable=False).timed_out()
-        self._after_cut()
+        self._after_cut(gate)
         return error
 
     def _limit_lock_wait(self, seconds: float | None) -> None:
@@ -218,7 +228,7 @@ class GuardedConnection:
         self._end()
         self._limit_lock_wait(None)
         if gate is None:
-            return self._then_drop_if_lost(send)
+            return self._then_drop_if_lost(partial(self._unless_lost, send))
         commit = self._operation(DatabaseOperation, gate, send)
         commit.refusable = commit.interruptible = False  # the caller must learn if it took effect
         return commit.call()

@@ -85,7 +85,12 @@ def _server_cursor(base: Any) -> Any:
 
         def close(self) -> None:
             # Django closes it as an error leaves, which another must not replace.
-            with suppress(self.db.Database.OperationalError, self.db.Database.InterfaceError):
-                self._recloser.clean_up(super().__getattr__("close"))
+            lost = self.db.Database.OperationalError, self.db.Database.InterfaceError
+            close = super().__getattr__("close")
+            try:
+                self._recloser.clean_up(close)
+            except lost:
+                with suppress(*lost):  # one whose close was cut is open still
+                    close()
 
     return GuardedServerCursor

@@ -48,6 +48,7 @@ class DatabaseOperation(Operation):
         if (after := self._after) is not None:
             self._after = None
             after.charge(self.deadline)
+        self.was_cut = False  # by an earlier attempt
         with in_use(self.database):
             token = running.set(self)
             try:
