@@ -543,6 +543,43 @@ def test_a_familys_key_is_one_breaker_across_workers(workers):
     wait_for(lambda: is_rejected(hosts_b["never seen"]))
 
 
+def test_a_familys_reset_reaches_every_key_once(workers, store, hire):
+    fleet = [*workers(2), hire(store.url, host="elsewhere")]
+    settings = {"max_keys": 100, "failure_threshold": 2, "open_timeout": 600}
+    families = [worker.registry.family("hooks", **settings) for worker in fleet]
+    keys = [f"{number * 7919}.example" for number in range(90)]  # some have one slot
+
+    def become(tripped):
+        exchange(*fleet)
+        wait_for(lambda: sum(busy[key].state == "open" for key in keys) == tripped, 10)
+
+    for busy, resetting in ((families[0], families[1]), (families[2], families[0])):
+        for _ in range(2):  # the second time, straight after a reset
+            for key in keys:
+                with suppress(CircuitOpenError):
+                    fail(busy[key], 2)
+            become(90)
+            time.sleep(0.3)
+            become(90)
+            resetting.reset()
+            become(0)
+            wait_for(lambda: [each.status()["family"]["tripped"] for each in families] == [0] * 3)
+
+
+def test_a_familys_reset_lifts_its_keys_overrides_but_no_later_one(workers):
+    a, b = workers(2)
+    ours, theirs = (worker.registry.family("hooks") for worker in (a, b))
+    ours["earlier"].force_open()
+    ours.force_closed()
+    ours.reset()
+    ours["later"].force_open()
+    exchange(a, b)
+    [late] = workers(1)
+    for hooks in (ours, theirs, late.registry.family("hooks")):
+        exchange(a, b, late)
+        assert (hooks["earlier"].state, hooks["later"].state) == ("closed", "open")
+
+
 def test_a_familys_records_are_bounded(workers, store):
     [a] = workers(1)
     hosts = a.registry.family("hosts", max_keys=10, failure_threshold=1, open_timeout=30)

@@ -227,3 +227,40 @@ def test_a_plain_url_to_a_clusters_node_is_named(program, hire, caplog):
 
 def test_a_namespace_that_is_no_unicode_fails_no_call(redis_server, hire):
     hire(redis_server.url, namespace="caf\udce9", join=False).succeed()
+
+
+def expire_all_within(store, seconds):
+    """What so long with no worker does to the keys."""
+    for key in store.client.scan_iter():
+        if 0 <= store.client.ttl(key) <= seconds:
+            store.client.delete(key)
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+@pytest.mark.parametrize("duration", [None, 7 * 86400])
+def test_a_keys_override_is_found_after_days_with_no_worker(workers, store, duration):
+    [a] = workers(1)
+    hooks = a.registry.family("hooks")
+    hooks["acme"].force_open(duration=duration)
+    exchange(a)
+    a.registry.close()
+    expire_all_within(store, 3 * 86400)
+    [b] = workers(1)
+    hooks = b.registry.family("hooks")
+    wait_for(lambda: hooks["acme"].state == "open", 5)
+    hooks.reset()
+    b.registry.close()
+    expire_all_within(store, 400 * 86400)
+    assert store.client.keys() == []
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_a_keys_override_is_found_behind_any_amount_of_news(workers, store, hire):
+    [a] = workers(1)
+    a.registry.family("hooks")["acme"].force_open()
+    exchange(a)
+    later = time.time() * 1e6
+    store.client.zadd(f"{store.PREFIX}news", {f"fleet:other:{n}": later for n in range(20000)})
+    a.order("open")
+    hooks = hire(store.url, host="elsewhere").registry.family("hooks")
+    wait_for(lambda: hooks["acme"].state == "open", 5)

@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
@@ -36,6 +36,7 @@ class Gate(GateState):
     """
 
     __slots__ = ()
+    members: "Callable[[], Iterable[Gate]]"
 
     def __init__(
         self,
@@ -227,7 +228,7 @@ class Gate(GateState):
             joining.block()
 
     def force(self, state: State | None, reason: str | None, duration: float | None) -> None:
-        """Put an override in force, or with no state lift it and close."""
+        """Put an override in force, or with no state lift it and close, keys and all."""
 
         def step(now: float) -> None:
             until = None if duration is None else now + duration
@@ -236,9 +237,24 @@ class Gate(GateState):
             self.limit.forget_trouble()
             if self.replica:
                 self.replica.forced(now, override)
+            for member in () if override else self.members():
+                member.follow_reset()
 
         self.join()
         self.update(step)
+
+    def follow_reset(self) -> None:
+        """For a key: carry out its family's reset, if it has anything to forget."""
+
+        def step(now: float) -> None:
+            self.circuit.force(None, now)
+            self.limit.forget_trouble()
+            if self.replica:
+                self.replica.followed_reset()
+
+        has_history = self.circuit.changes or not self.circuit.evidence.is_clean
+        if has_history or self.fleet or self.limit.binding or self.has_late_call:
+            self.update(step)
 
     def use(self, settings: Settings) -> None:
         def step(_now: float) -> None:

@@ -63,3 +63,6 @@ class Replication(Protocol):
     def lapsed(self, at: float) -> None: ...
 
     def forced(self, at: float, override: Override | None) -> None: ...
+
+    def followed_reset(self) -> None:
+        """A key has carried out its family's reset, which is no order of its own."""

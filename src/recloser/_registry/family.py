@@ -47,8 +47,8 @@ class _Retirement:
 class Family(Controls):
     """Breakers with the same settings, one for each key: `family[tenant]`.
 
-    They share a name, totals and listeners. An override on the family holds for every key.
-    `Registry.family` makes one.
+    They share a name, totals and listeners. An override or a reset of the family holds for every
+    key. `Registry.family` makes one.
     """
 
     __slots__ = ("_alive", "_coded_max_keys", "_max_keys", "_membership", "_ranks")
@@ -104,15 +104,6 @@ class Family(Controls):
             return isinstance(key, Key) and any(_text(key) in rank for rank in self._ranks)
 
     __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
-
-    def reset(self) -> None:
-        """Lift every override, and close every key's breaker."""
-        super().reset()
-        for gate in self._gate.members():
-            gate.refresh()
-            if not gate.circuit.is_running(CLOSED) or not gate.circuit.evidence.is_clean:
-                gate.force(None, None, None)
-        self._membership.note_order()  # again, now that the keys have obeyed
 
     def _renew(self) -> None:
         super()._renew()

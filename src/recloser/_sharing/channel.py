@@ -112,7 +112,7 @@ class Channel(ABC, Generic[R]):
             return None
         if (record := found) is None:
             imported = self._version_1(stored)
-            has_orders = orders.number or gate.circuit.override
+            has_orders = self._orders.known.number or gate.circuit.override
             has_trouble = has_orders or not all(map(is_routine, batch.entries))
             has_calls = gate.head is None and (batch.entries or batch.counts.calls)
             is_damaged = old is not None and gate.head is None
@@ -141,8 +141,8 @@ class Channel(ABC, Generic[R]):
         return self.is_pressing or self.is_due
 
     def _obey(self, circuit: Circuit, obeyed: float, now: float, lead: float) -> None:
-        before = self._orders.obeyed
-        self._orders.obeyed = obey(circuit, obeyed, self._orders.latest(lead), now, lead)
+        orders, before = self._orders.latest(lead), self._orders.obeyed
+        self._orders.obeyed = obey(circuit, obeyed, orders, now, lead)
         if self._orders.obeyed > before:
             self._gate.limit.forget_trouble()
 
@@ -204,8 +204,10 @@ class HostChannel(Channel[HostRecord]):
         return Batch(number, entries, Lessons() if gate.head else gate.limit.take_lessons())
 
     def _first_record(self, imported: Imported, now: float) -> HostRecord:
-        gate = self._gate
-        circuit = Circuit(since=min(now, gate.circuit.since + now - gate.clock()))
+        gate, entries = self._gate, self._batch.entries if self._batch else []
+        # It begins before its first entries, or a reset from before them would overtake them.
+        since = min([gate.circuit.since, *(entry.at for entry in entries)])
+        circuit = Circuit(since=min(now, since + now - gate.clock()))
         return imported[0] if imported else HostRecord(key=gate.key, written=now, circuit=circuit)
 
     def _adopt(self, now: float, record: HostRecord, lead: float) -> None:
@@ -225,6 +227,17 @@ class HostChannel(Channel[HostRecord]):
 
 class FleetChannel(Channel[FleetRecord]):
     _decode, _merge = staticmethod(encoding.decode_fleet), staticmethod(merge_fleet)
+
+    def __init__(
+        self, gate: Gate, keys: Keys, orders: OrderBook, on_reset: Callable[[float, float], None]
+    ) -> None:
+        super().__init__(gate, keys, keys.fleet, orders)
+        self._on_reset = on_reset
+
+    def arrived(self, lead: float) -> bool:
+        if self._merged and self._merged.orders.reset > self._orders.known.reset:
+            self._on_reset(self._merged.orders.reset, lead)  # with no lock: keys may be many
+        return super().arrived(lead)
 
     def _has_routine_news(self) -> bool:
         return bool(self.journal) or (self._gate.head is None and self._gate.recorder.has_unsent)

@@ -145,6 +145,7 @@ def _split(it: Any) -> tuple[HostRecord, FleetRecord]:
     override, changes = it["override"], it["changes"]
     given = [at for at, _, why in changes if why in ("forced open", "forced closed", "reset")]
     number = max(given, default=it["since"] if override else 0)
+    reset = max((at for at, _, why in changes if why == "reset"), default=0)
     it = it | {
         "changes": [[*each, 0] for each in changes],
         "tripped_at": it["outage_began"],
@@ -156,7 +157,7 @@ def _split(it: Any) -> tuple[HostRecord, FleetRecord]:
         "usual": [{}, {}, {}],
         "learning": [0, 0],
         "failing": {},
-        "orders": {"number": number, "override": override, "reset": 0 if override else number},
+        "orders": {"number": number, "override": override, "reset": reset},
         "permanent": bool(override) and override["until"] is None,
         "receipts": {},
     }

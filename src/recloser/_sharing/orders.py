@@ -11,6 +11,7 @@ from .._core.rules.circuit import Circuit, Override
 
 # A reset this long before a circuit's history began is not about it, however its clock errs.
 LONG_BEFORE = 2.0
+TICK = 0.001  # the least between two orders' numbers
 
 
 class Orders(NamedTuple):
@@ -26,7 +27,7 @@ class Orders(NamedTuple):
 
     def then(self, at: float, override: Override | None) -> "Orders":
         """With one more order. No override is a reset."""
-        number = max(at, self.number + 0.001)
+        number = max(at, self.number + TICK)
         return Orders(number, override, self.reset if override else number)
 
 
@@ -37,22 +38,40 @@ class OrderBook:
     Attributes:
         given: This worker's, on its own clock, until it knows the store's and can number them.
         obeyed: The number of the last that the gate has carried out.
+        family: For a key, its family's. A reset there is an order to the key too, with the same
+            number, and the key has carried it out by the time that it is known there.
+        floor: The least number for the next order, so that it comes after those of its keys.
     """
 
     known: Orders = field(default_factory=Orders)
     given: list[tuple[float, Override | None]] = field(default_factory=list)
     obeyed: float = 0.0
+    family: "OrderBook | None" = None
+    floor: float = 0.0
 
     def give(self, at: float, override: Override | None) -> None:
         resets = [each for each in self.given if override and not each[1]]
         self.given = [*resets, (at, override)]
 
-    def latest(self, lead: float) -> Orders:
-        for at, override in self.given:
-            self.known = self.known.then(at + lead, override and override.shifted(lead))
-            self.obeyed = self.known.number
+    def follow_reset(self) -> None:
         self.given = []
-        return self.known
+        if self.family:
+            self.family.floor = max(self.family.floor, self.known.number + TICK)
+
+    def latest(self, lead: float) -> Orders:
+        reset = self.family.latest(lead).reset if self.family else 0.0
+        latest = self.known.merged(Orders(reset, None, reset))
+        self.obeyed = max(self.obeyed, reset)
+        for at, override in self.given:
+            latest = latest.then(max(at + lead, self.floor), override and override.shifted(lead))
+            self.known, self.obeyed = latest, latest.number
+        self.given = []
+        return latest
+
+
+def is_reset_by(circuit: Circuit, reset_at: float) -> bool:
+    began = circuit.changes[0].at if circuit.changes else circuit.since
+    return circuit.override is not None or reset_at > began - LONG_BEFORE
 
 
 def obey(circuit: Circuit, obeyed: float, orders: Orders, now: float, lead: float = 0.0) -> float:
@@ -61,8 +80,7 @@ def obey(circuit: Circuit, obeyed: float, orders: Orders, now: float, lead: floa
     The store's clock is `lead` seconds ahead of the circuit's.
     """
     reset_at = orders.reset - lead
-    began = circuit.changes[0].at if circuit.changes else circuit.since
-    if orders.reset > obeyed and (circuit.override or reset_at > began - LONG_BEFORE):
+    if orders.reset > obeyed and is_reset_by(circuit, reset_at):
         circuit.force(None, min(max(reset_at, circuit.since), now))
     if orders.number > obeyed and orders.override:
         override = orders.override.shifted(-lead)

@@ -13,7 +13,7 @@ from . import journal
 from .channel import Channel, FleetChannel, HostChannel
 from .journal import Claim, Entry, is_routine
 from .keys import Keys
-from .orders import OrderBook
+from .orders import OrderBook, is_reset_by
 
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
 # In the store a probe has its slot for this long at a time, so that a killed worker's comes free.
@@ -43,13 +43,15 @@ class Replica:
             self.orders = before.orders
         elif override := gate.circuit.override:  # as one made at import, under `--preload`
             self.orders.give(gate.circuit.since, override)
-        self.fleet = FleetChannel(gate, keys, keys.fleet, self.orders)
+        if gate.head and isinstance(family := gate.head.replica, Replica):
+            self.orders.family = family.orders
+        self.fleet = FleetChannel(gate, keys, self.orders, partial(_reset_keys, gate))
         self.host = HostChannel(gate, keys, self.orders)
         self.channels: list[Channel[Any]] = [self.fleet, self.host]
         self._joining: Wait | None = None
         self._probes: dict[str, tuple[float, float]] = {}  # when each was last renewed, and ends
         self._allowance = BURST
-        if gate.head is None or self.orders != OrderBook():  # a quiet key has no record to read
+        if gate.head is None or self.orders.given or self.orders.obeyed:  # a quiet key has none
             self._ask(None, self.channels)
 
     # What the gate says
@@ -109,6 +111,11 @@ class Replica:
         self.orders.give(at, override)
         if override is None:
             self.host.journal, self.gate.fleet = [], None
+        self._ask(None, self.channels)
+
+    def followed_reset(self) -> None:
+        self.orders.follow_reset()
+        self.host.journal, self.fleet.journal, self.gate.fleet = [], [], None
         self._ask(None, self.channels)
 
     def _probed_channels(self) -> list[Channel[Any]]:
@@ -189,3 +196,16 @@ class Replica:
             joining.answer(len(self.channels))
         if self.gate.fleet is not None:
             self.gate.update(lambda _now: setattr(self.gate, "fleet", None))
+
+
+def _reset_keys(head: Gate, number: float, lead: float) -> None:
+    """Pass another worker's reset on to this one's keys, whether or not they have records."""
+
+    def reset(key: Gate) -> None:
+        if isinstance(replica := key.replica, Replica):
+            is_new = number > max(replica.orders.latest(lead).number, replica.orders.obeyed)
+            if is_new and is_reset_by(key.circuit, number - lead):
+                key.follow_reset()
+
+    for key in head.members():
+        head.lock.run(reset, key)

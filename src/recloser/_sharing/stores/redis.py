@@ -22,7 +22,7 @@ DOUBT = 1.0  # seconds for which a worker goes on by its own clock then
 
 # The namespace's clock is Redis's plus `skew`, which makes up for steps of that.
 _CLOCK = """
-local workers, notes, clock, news, host_news = unpack(KEYS, 1, 5)
+local workers, notes, clock, news, host_news, lasting = unpack(KEYS, 1, 6)
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 """
@@ -47,14 +47,16 @@ end
 return {{time, redis.call('HGET', clock, 'skew') or '0', seen and 1 or 0,
         redis.call('ZCARD', workers),
         redis.call('ZRANGEBYSCORE', news, '(' .. cursor, '+inf', 'WITHSCORES'),
-        redis.call('ZRANGEBYSCORE', host_news, '(' .. cursor, '+inf', 'WITHSCORES')}}
+        redis.call('ZRANGEBYSCORE', host_news, '(' .. cursor, '+inf', 'WITHSCORES'),
+        cursor == '0' and redis.call('ZRANGE', lasting, 0, -1, 'WITHSCORES') or {{}}}}
 """
 
 # MGET, because GET would fail for ever on a key of the wrong type.
+# News expires and is trimmed, so a record that outlives it is also listed in `lasting`.
 _SWAP = f"""{_CLOCK}
 local done = {{}}
-for i = 1, #KEYS - 5 do
-    local key = KEYS[i + 5]
+for i = 1, #KEYS - 6 do
+    local key = KEYS[i + 6]
     local digest, record, life, announced = unpack(ARGV, i * 4 - 3, i * 4)
     local old = redis.call('MGET', key)[1]
     done[i] = (old and redis.sha1hex(old) or '') == digest and 1 or 0
@@ -71,6 +73,17 @@ for i = 1, #KEYS - 5 do
             redis.call('ZADD', heard, serial, announced)
             redis.call('ZREMRANGEBYRANK', heard, 0, -20001)
             redis.call('EXPIRE', heard, is_own and {HOST_LIFE:.0f} or {IDLE_LIFE:.0f})
+            if life ~= '' and tonumber(life) <= {IDLE_LIFE * 1000:.0f} or is_own then
+                redis.call('ZREM', lasting, announced)
+            else
+                local left = redis.call('PTTL', lasting)
+                redis.call('ZADD', lasting, serial, announced)
+                if life == '' then
+                    redis.call('PERSIST', lasting)
+                elseif left ~= -1 and left < tonumber(life) then
+                    redis.call('PEXPIRE', lasting, life)
+                end
+            end
         end
     end
 end
@@ -107,7 +120,7 @@ class RedisStore:
         # The braces keep a namespace in one slot of a cluster, as the scripts require.
         self._prefix = f"recloser:{{{quote(namespace, safe='')}}}:"
         self._host = f"{OF_HOST}{quote(host, safe='', errors='backslashreplace')}:"
-        names = "workers", "notes", "clock", "news", f"{OF_HOST}news"
+        names = "workers", "notes", "clock", "news", f"{OF_HOST}news", "lasting"
         self._index = [self._name(each) for each in names]
         self._poll = client.register_script(_POLL)
         self._swap = client.register_script(_SWAP)
@@ -122,13 +135,13 @@ class RedisStore:
     def poll(self, worker: str, cursor: int, note: bytes | None = None) -> Poll:
         asked = time.monotonic()
         answer = self._poll(self._index, [worker, cursor, note or ""])
-        (seconds, micros), skew, seen, workers, news, host_news = answer
+        (seconds, micros), skew, seen, workers, news, host_news, lasting = answer
         now = int(seconds) + int(micros) / 1e6
-        news += host_news
+        news += host_news + lasting
         return Poll(
             now=self._steadied(now, float(skew), asked, is_alone=workers == 1),
             cursor=max([cursor, *(int(float(serial)) for serial in news[1::2])]),
-            news=[_as_bytes(key).decode() for key in news[::2]],
+            news=[_as_bytes(key).decode() for key in dict.fromkeys(news[::2])],
             workers=workers,
             remembered=bool(seen),
         )
