@@ -4,7 +4,7 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from operator import methodcaller
 
 import psycopg
@@ -349,6 +349,34 @@ class TestFrozen:
             with pytest.raises(Error):
                 step()
         assert pg.rows == []
+
+    @pytest.mark.parametrize("autocommit", [True, False])
+    def test_the_end_of_a_manual_transaction_frees_its_connection(
+        self, pg, configure, times_out, autocommit
+    ):
+        configure(AUTOCOMMIT=autocommit)
+        transaction.set_autocommit(False)
+        insert("ada")
+        with times_out():
+            run("SELECT pg_sleep(5)")
+        with pytest.raises(CallTimeoutError):
+            insert("bob")
+        with suppress(Error):
+            transaction.rollback()
+        if autocommit:
+            transaction.set_autocommit(True)
+        insert("cy")
+        assert pg.rows == ["cy"] * autocommit
+        transaction.commit()
+        assert pg.rows == ["cy"]
+
+    def test_a_fetch_after_a_cut_is_a_timeout(self, pg, times_out):
+        with suppress(CallTimeoutError), atomic(), connection.chunked_cursor() as cursor:
+            cursor.execute("SELECT 1")
+            with times_out():
+                run("SELECT pg_sleep(5)")
+            with pytest.raises(CallTimeoutError):
+                cursor.fetchone()
 
     def test_a_rollback_ends_in_time_and_keeps_the_programs_error(self, pg, db):
         connection.ensure_connection()

@@ -93,9 +93,10 @@ class GuardedConnection:
         raise blend(error, DatabaseOperation.errors.timeout)
 
     def _drop_if_lost(self) -> None:
-        """Not in a transaction, whose other statements would go on without it on a new one."""
+        """Not in a transaction, nor in a mode of commit that a new connection would not have."""
         database = self._database
-        if database.connection is self._lost and database.autocommit and not self._has_begun:
+        is_usual = database.autocommit == database.settings_dict["AUTOCOMMIT"]
+        if database.connection is self._lost and is_usual and not self._has_begun:
             with suppress(Error):
                 database.close()
 
@@ -142,10 +143,11 @@ class GuardedConnection:
     def _set_autocommit(self, unguarded: Method, autocommit: bool, *args: Any, **named: Any) -> Any:
         """`atomic()` ends with this. If it lost its connection, it must not wait for another."""
         database = self._database
-        if database.connection is None and autocommit and database.settings_dict["AUTOCOMMIT"]:
+        is_gone = database.connection is None or database.connection is self._lost
+        if is_gone and autocommit and database.settings_dict["AUTOCOMMIT"]:
             database.validate_no_atomic_block()
             database.autocommit = True
-            return None
+            return self._drop_if_lost()
         return unguarded(autocommit, *args, **named)
 
     def _close(self, unguarded: Method) -> Any:
@@ -183,7 +185,7 @@ class GuardedConnection:
 
     def fetch(self, send: Send) -> Any:
         if (gate := self._gate()) is None:
-            return send()
+            return self._unless_lost(send)
         fetching = self._operation(DatabaseOperation, gate, send)
         fetching.refusable = False
         return self._perform(fetching)
