@@ -264,3 +264,14 @@ def test_a_keys_override_is_found_behind_any_amount_of_news(workers, store, hire
     a.order("open")
     hooks = hire(store.url, host="elsewhere").registry.family("hooks")
     wait_for(lambda: hooks["acme"].state == "open", 5)
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+def test_the_list_of_overrides_is_bounded_by_the_families_slots(workers, store):
+    [a] = workers(1)
+    hooks = a.registry.family("hooks", max_keys=2)
+    for number in range(20):
+        hooks[number].force_open(duration=60)
+        a.registry.register(f"tenant-{number}").force_open(duration=60)
+    exchange(a)
+    assert 0 < store.client.zcard(f"{store.PREFIX}lasting") <= 8

@@ -52,7 +52,8 @@ return {{time, redis.call('HGET', clock, 'skew') or '0', seen and 1 or 0,
 """
 
 # MGET, because GET would fail for ever on a key of the wrong type.
-# News expires and is trimmed, so a record that outlives it is also listed in `lasting`.
+# News expires and is trimmed, so a key's record that outlives it is also listed in `lasting`.
+# A worker reads the other records by name.
 _SWAP = f"""{_CLOCK}
 local done = {{}}
 for i = 1, #KEYS - 6 do
@@ -73,7 +74,8 @@ for i = 1, #KEYS - 6 do
             redis.call('ZADD', heard, serial, announced)
             redis.call('ZREMRANGEBYRANK', heard, 0, -20001)
             redis.call('EXPIRE', heard, is_own and {HOST_LIFE:.0f} or {IDLE_LIFE:.0f})
-            if life ~= '' and tonumber(life) <= {IDLE_LIFE * 1000:.0f} or is_own then
+            local is_slot = announced:find('^fleet:.*:')
+            if life ~= '' and tonumber(life) <= {IDLE_LIFE * 1000:.0f} or not is_slot then
                 redis.call('ZREM', lasting, announced)
             else
                 local left = redis.call('PTTL', lasting)
