@@ -14,7 +14,9 @@ import pytest
 from harness.servers import wait_for
 from recloser import CircuitOpenError
 from recloser._core.breaker import gate_of
+from recloser._core.gate import Gate
 from recloser._sharing import replica
+from recloser._sharing.channel import HostChannel
 from recloser._sharing.stores.location import locate
 from recloser._sharing.stores.protocol import Swap
 from recloser.testing import collect_events
@@ -23,6 +25,7 @@ from tests.sharing.fleet import exchange, fail, is_rejected
 pytestmark = pytest.mark.slow
 
 KEY, HOST_KEY = "fleet:dependency", "host:circuit:dependency"
+ONE_FAILURE = {"failure_threshold": 1, "open_timeout": 600}
 
 
 def test_of_racing_swaps_one_wins(store):
@@ -578,6 +581,56 @@ def test_a_familys_reset_lifts_its_keys_overrides_but_no_later_one(workers):
     for hooks in (ours, theirs, late.registry.family("hooks")):
         exchange(a, b, late)
         assert (hooks["earlier"].state, hooks["later"].state) == ("closed", "open")
+
+
+def test_a_reset_that_is_heard_late_closes_no_later_trip(workers):
+    a, b = workers(2)
+    ours, theirs = (worker.registry.family("hooks", **ONE_FAILURE) for worker in (a, b))
+    fail(theirs["earlier"])
+    exchange(a, b)
+    with gate_of(theirs).lock.mutex:  # which keeps it from hearing
+        ours.reset()
+        exchange(a)
+        time.sleep(0.1)
+        fail(theirs["later"])
+    for hooks in (ours, theirs):
+        exchange(a, b)
+        assert (hooks["earlier"].state, hooks["later"].state) == ("closed", "open")
+
+
+@pytest.mark.parametrize("of_family", [True, False])
+def test_a_reset_forgets_failures_that_are_on_their_way(workers, monkeypatch, of_family):
+    def reset_and_merge(channel, *arguments):
+        if channel is gate_of(key).replica.host and not has_reset.is_set():
+            (hooks if of_family else key).reset()
+            has_reset.set()
+        return merge(channel, *arguments)
+
+    [a] = workers(1)
+    hooks, has_reset = a.registry.family("hooks", **ONE_FAILURE), threading.Event()
+    key, merge = hooks["acme"], HostChannel.merge
+    exchange(a)
+    monkeypatch.setattr("recloser._sharing.journal.SKEW", 5)  # however slow this machine is
+    monkeypatch.setattr(HostChannel, "merge", reset_and_merge)
+    fail(key)
+    assert has_reset.wait(5)
+    exchange(a)
+    assert key.state == "closed"
+
+
+def test_a_familys_reset_lets_go_of_its_lock_before_it_decides_for_each_key(workers, monkeypatch):
+    def note(gate, now):
+        if gate.key and threading.current_thread() is threading.main_thread():
+            holds.append(gate.lock._later)  # a new list each time that the lock is taken
+        extend_terms(gate, now)
+
+    hooks = workers(1)[0].registry.family("hooks", **ONE_FAILURE)
+    for key in range(5):
+        fail(hooks[key])
+    holds, extend_terms = [], Gate.extend_terms
+    monkeypatch.setattr(Gate, "extend_terms", note)
+    hooks.reset()
+    assert len(set(map(id, holds))) == 5
 
 
 def test_a_familys_records_are_bounded(workers, store):

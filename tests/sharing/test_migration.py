@@ -57,3 +57,24 @@ def test_a_keys_override_is_imported_too(workers, store):
     store.announce(slot)
     family = workers(1)[0].registry.family("hosts")
     wait_for(lambda: family["acme"].state == "open")
+
+
+def test_a_familys_old_reset_closes_no_later_trip_of_a_key(workers, store):
+    now, why = time.time(), "3 failures in a row"
+    old = json.loads(VERSION_1) | {"override": None, "written": now}
+    head = {"state": "closed", "since": now - 60, "changes": [[now - 60, "closed", "reset"]]}
+    changes = [
+        [now - 90, "open", why],
+        [now - 80, "closed", "1 probe succeeded"],
+        [now, "open", why],
+    ]
+    trip = {"since": now, "outage_began": now, "probe_at": now + 600, "changes": changes}
+    slot = f"family:hosts:{zlib.crc32(b'acme') % 4000}"
+    store.put("breaker:hosts", json.dumps(old | head))
+    store.put(slot, json.dumps(old | trip | {"key": "acme"}))
+    store.announce(slot)
+    [a] = workers(1)
+    family = a.registry.family("hosts")
+    wait_for(lambda: "acme" in family)
+    exchange(a)
+    assert family["acme"].state == "open"

@@ -244,17 +244,17 @@ class Gate(GateState):
         self.update(step)
 
     def follow_reset(self) -> None:
-        """For a key: carry out its family's reset, if it has anything to forget."""
-
-        def step(now: float) -> None:
-            self.circuit.force(None, now)
+        """For a key, under the lock: carry out its family's reset, if it has things to forget."""
+        if is_late := self.has_late_call:
+            self.refresh()
+        has_history = self.circuit.changes or not self.circuit.evidence.is_clean
+        if has_history or self.fleet or self.limit.binding or is_late:
+            self.terms.expire()
+            self.circuit.force(None, self.clock())
             self.limit.forget_trouble()
             if self.replica:
                 self.replica.followed_reset()
-
-        has_history = self.circuit.changes or not self.circuit.evidence.is_clean
-        if has_history or self.fleet or self.limit.binding or self.has_late_call:
-            self.update(step)
+            self.lock.afterwards(self.refresh)  # an update for each of many keys would stall calls
 
     def use(self, settings: Settings) -> None:
         def step(_now: float) -> None:

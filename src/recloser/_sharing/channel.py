@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -82,6 +83,12 @@ class Channel(ABC, Generic[R]):
     def is_awaited(self) -> bool:
         return self.is_pressing or self._was_pressing
 
+    def forget(self) -> None:
+        """Drop the entries from before a reset, packed or not, or they could trip it again."""
+        self.journal = []
+        if self._batch and self._batch.entries:
+            self._batch = replace(self._batch, entries=[])
+
     def pack(self, number: int) -> list[str]:
         """Make a batch, unless one has yet to arrive. Gives the keys that `merge` needs read."""
 
@@ -99,10 +106,10 @@ class Channel(ABC, Generic[R]):
 
     def merge(self, stored: Stored, me: Sender) -> Swap | None:
         """The write that puts the batch into the record, if one is needed."""
-        gate, batch, old, self._merged = self._gate, self._batch, stored[self._key], None
-        assert batch is not None
+        gate, old, self._merged = self._gate, stored[self._key], None
         with gate.lock.mutex:
-            orders, now = self._orders.latest(me.lead), gate.clock() + me.lead
+            batch, orders, now = self._batch, self._orders.latest(me.lead), gate.clock() + me.lead
+        assert batch is not None
         try:
             found = self._read(old, now, is_forcing=orders.override is not None)
         except NotOursError:

@@ -26,7 +26,7 @@ class Sender(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """News on its way to a record. It never changes, so its number can stand for it."""
+    """News on its way to a record. It never grows, so its number can stand for it."""
 
     number: int
     entries: list[Entry] = field(default_factory=list)

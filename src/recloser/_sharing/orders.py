@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._core.rules.circuit import Circuit, Override
+from .journal import SKEW
 
 # A reset this long before a circuit's history began is not about it, however its clock errs.
 LONG_BEFORE = 2.0
@@ -71,7 +72,8 @@ class OrderBook:
 
 def is_reset_by(circuit: Circuit, reset_at: float) -> bool:
     began = circuit.changes[0].at if circuit.changes else circuit.since
-    return circuit.override is not None or reset_at > began - LONG_BEFORE
+    tripped_since = circuit.tripped_by is not None and circuit.tripped_at > reset_at + SKEW
+    return circuit.override is not None or (reset_at > began - LONG_BEFORE and not tripped_since)
 
 
 def obey(circuit: Circuit, obeyed: float, orders: Orders, now: float, lead: float = 0.0) -> float:

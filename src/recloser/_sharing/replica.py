@@ -110,13 +110,18 @@ class Replica:
     def forced(self, at: float, override: Override | None) -> None:
         self.orders.give(at, override)
         if override is None:
-            self.host.journal, self.gate.fleet = [], None
+            self._forget()
         self._ask(None, self.channels)
 
     def followed_reset(self) -> None:
         self.orders.follow_reset()
-        self.host.journal, self.fleet.journal, self.gate.fleet = [], [], None
+        self._forget()
         self._ask(None, self.channels)
+
+    def _forget(self) -> None:
+        self.gate.fleet = None
+        for channel in self.channels:
+            channel.forget()
 
     def _probed_channels(self) -> list[Channel[Any]]:
         probed = self.gate.half_open_circuits()
