@@ -86,6 +86,17 @@ def test_nor_is_one_whose_callers_slow_down_with_it(server):
     assert mean(play(scene, server, n).refused for n in range(6)) <= 0.005
 
 
+@pytest.mark.parametrize("server", [THREADS_8, THREADS_40], ids=lambda server: server.name)
+def test_home_pages_outlive_a_surge_that_slows_the_dependency(server):
+    scene = Scene(server.size / 4, changing(about(0.1), about(1)), surge=10)
+    assert play(scene, server).home >= 0.98
+
+
+def test_a_surge_that_a_full_pool_hides_is_found():
+    scene = Scene(1, changing(about(0.1), about(4)), surge=10, length=400)
+    assert play(scene, SYNC_4, seed=1).home >= 0.85
+
+
 def test_a_cold_dependency_gets_to_warm_up():
     scene = cold_start(ASYNC, 20)
     assert play(scene, ASYNC).good > 15 > 3 * play(scene, ASYNC, open_timeout=1).good

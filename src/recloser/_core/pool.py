@@ -189,6 +189,7 @@ class PooledCall:
         is_one_of_many = own.late_in(trouble, latency) > 1
         if trouble:
             trouble.ended(now, duration, answered, latency)
+            trouble.note_pool(duration, is_full=len(seats) >= self._thread.pool.threads)
         table.put(self._row, trouble)
         is_filling = trouble.is_refusing(now) or trouble.demand > self._thread.pool.threads
         return is_filling and is_one_of_many

@@ -28,6 +28,8 @@ NOTICEABLE = 0.05  # seconds: calls that take less are never refused, whatever i
 # A call has to get the processor back this many times, so that much delay may be our own.
 WAKINGS = 20
 LOST_AFTER = 30.0
+# A full pool hides the requests that queue for it. After so many calls it is not keeping up.
+FULL_RUN = 40
 FIRST_SECONDS = 5.0
 
 
@@ -71,10 +73,13 @@ class Traffic:
         span = max(self._span(now), min(over, RATE_MEMORY))
         return max(0.0, self.calls - 1.5 * math.sqrt(self.calls)) / span
 
-    def rate_after(self, then: float, calls_then: float, now: float) -> float:
-        """Calls a second after a time at which `calls` was `calls_then`."""
+    def rate(self, now: float) -> float:
+        return self.calls / self._span(now)
+
+    def after(self, then: float, calls_then: float) -> "Traffic":
+        """The part of it that came after a time at which `calls` was `calls_then`."""
         calls = self.calls - calls_then * math.exp((then - self.latest) / RATE_MEMORY)
-        return calls / Traffic(then, now)._span(now)
+        return Traffic(then, self.latest, max(0.0, calls))
 
     def _span(self, now: float) -> float:
         return max(1.0, -RATE_MEMORY * math.expm1(min(0.0, self.since - now) / RATE_MEMORY))
@@ -95,6 +100,7 @@ class Trouble:
         demand: The threads that the dependency would hold, when that was last worked out.
         crowded_at: When the first call came that found no room.
         calls_then: The traffic's `calls` at that time.
+        full_run: How many long calls in a row have ended with no thread free.
     """
 
     began: float = math.inf
@@ -110,6 +116,7 @@ class Trouble:
     demand: float = 0.0
     crowded_at: float = -math.inf
     calls_then: float = 0.0
+    full_run: float = 0.0
 
     def __bool__(self) -> bool:
         return self.began < math.inf
@@ -122,13 +129,14 @@ class Trouble:
         is_new = known.late_after == math.inf > self.late_after
         return Latency.with_late_after(self.late_after) if is_new else known
 
-    def rate(self, now: float, traffic: Traffic) -> float:
-        """Calls a second since the first found no room, or infinity if it is too soon to say."""
+    def note_pool(self, duration: float, *, is_full: bool) -> None:
+        self.full_run = (self.full_run + 1) * (is_full and duration > HICCUP)
+
+    def part_of(self, traffic: Traffic) -> Traffic:
+        """What has come since a call first found no room."""
         if self.crowded_at < traffic.since:
             self.crowded_at, self.calls_then = traffic.latest, traffic.calls
-        if now - self.crowded_at < HICCUP:
-            return math.inf
-        return traffic.rate_after(self.crowded_at, self.calls_then, now)
+        return traffic.after(self.crowded_at, self.calls_then)
 
     def ended(self, now: float, duration: float, answered: bool, latency: Latency) -> None:
         kept = 1 - 1 / DURATION_MEMORY
@@ -255,11 +263,14 @@ def judge(
     takes, oldest = own.take(trouble, latency), max(own.ages, default=0.0)
     is_refusing, is_quick = trouble.is_refusing(now), trouble.late_answer < HICCUP
     is_answering = trouble.late_answer > 0 and oldest <= 2 * trouble.late_answer
-    # One burst is no rate. And callers that wait for their answers slow down along with them.
-    rate, lately = traffic.least_rate(now, over=2 * takes), trouble.rate(now, traffic)
-    trouble.demand = takes * (min(rate, lately) if is_answering else rate)
+    rate = traffic.least_rate(now, over=2 * takes)  # one burst is no rate
+    lately = trouble.part_of(traffic)
+    if is_answering and now - lately.since >= HICCUP:
+        # A surge may be why it is slow, and callers that wait for answers slow down with it.
+        rate = min(max(rate, lately.least_rate(now, over=2 * takes)), lately.rate(now))
+    trouble.demand = takes * rate
     room = crowd.threads * (QUICK_SHARE if is_answering and is_quick else SHARE)
-    keeps_up = trouble.demand + crowd.others_demand <= room
+    keeps_up = trouble.demand + crowd.others_demand <= room and trouble.full_run < FULL_RUN
     if keeps_up and is_answering and (is_quick or not is_refusing or waiter.waited >= HICCUP):
         return GO
     if now - trouble.began < HICCUP:
