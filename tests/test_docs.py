@@ -20,6 +20,7 @@ PROGRAMS = [page for page in PAGES if blocks(page) and page.name != "django.md"]
 
 
 @pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_run(page, tmp_path):
     source = "\n\n".join(blocks(page))
     (tmp_path / "example.py").write_text(source)

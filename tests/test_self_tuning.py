@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks.traffic import FLAKY, OUTAGES, play, recloser
 
+pytestmark = pytest.mark.slow
+
 SEEDS = {1: 20, 10: 5, 100: 1}
 
 

@@ -62,6 +62,7 @@ for settings in ({{}}, {{"max_concurrency": 2}}, {{"max_concurrency": 2, "retry"
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
 @pytest.mark.parametrize("style", ["function", "call", "block", "generator"])
+@pytest.mark.slow
 def test_a_signal_handler_that_raises_takes_neither_the_lock_nor_a_place(style):
     assert run_program(SIGNALLED.format(style=style)).split() == ["1", "BulkheadFullError"] * 3
 

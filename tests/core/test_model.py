@@ -389,6 +389,7 @@ class Breakers(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("focus", FOCUSES)
+@pytest.mark.slow
 def test_the_breaker_agrees_with_the_model(focus):
     run_state_machine_as_test(
         lambda: Breakers(FOCUSES[focus]), settings=settings(max_examples=35, stateful_step_count=40)

@@ -330,6 +330,7 @@ def test_a_call_that_outlasts_its_cancellation_counts_while_it_still_runs():
     assert breaker.state != "closed"
 
 
+@pytest.mark.slow
 def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registry):
     family = registry.family("hosts", max_keys=10, call_timeout=0.001)
     for key in range(512):
@@ -340,6 +341,7 @@ def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registr
 
 
 @pytest.mark.usefixtures("undisturbed")
+@pytest.mark.slow
 def test_keys_that_hang_do_not_shut_out_a_healthy_one(hang, registry):
     family = registry.family("hosts", call_timeout=0.001)
     for key in range(103):

@@ -23,6 +23,7 @@ from tests.versions import is_before
 from tests.web.wire import Call, call_asgi
 
 
+@pytest.mark.slow
 def test_django_on_postgresql(postgres):
     command = [sys.executable, "-m", "tests.errors.django_scenes", str(postgres.port)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

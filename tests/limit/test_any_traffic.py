@@ -14,6 +14,8 @@ from recloser._core.pool import Pool
 from recloser._core.pool_table import PoolTable
 from recloser._http.wsgi.request import BlockingRequest
 
+pytestmark = pytest.mark.slow
+
 SECONDS = [0, 1e-6, 0.003, 0.1, 0.1, 1, 9, 100, 1e8]
 ENDINGS = [None, None, None, TimeoutError, ConnectionError]
 SETTINGS = [

@@ -23,6 +23,8 @@ from benchmarks.slow_scenes import (
     lost_capacity,
 )
 
+pytestmark = pytest.mark.slow
+
 each_pool = pytest.mark.parametrize("server", POOLS, ids=lambda server: server.name)
 
 

@@ -111,6 +111,7 @@ def test_an_evicted_breaker_that_is_still_in_use_stays_its_keys_one_breaker(fami
 
 
 @pytest.mark.parametrize("work", [ok, down])
+@pytest.mark.slow
 def test_endless_keys_leave_memory_bounded(registry, work, caplog):
     caplog.set_level("ERROR", "recloser")
     family = registry.family("dep", failure_threshold=1)

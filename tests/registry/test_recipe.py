@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from harness.servers import ROOT
 from tests.test_docs import blocks
 
 
+@pytest.mark.slow
 def test_the_testing_recipe_works_with_each_block_in_its_own_file(tmp_path):
     names = ["example.py", "conftest.py", "test_app.py", "test_time.py"]
     for name, block in zip(names, blocks(ROOT / "docs/testing.md"), strict=True):

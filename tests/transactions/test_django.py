@@ -22,6 +22,8 @@ from recloser.testing import skip_retry_waits
 from recloser.wsgi import CircuitBreakerMiddleware
 from tests.core.scenes import calls
 
+pytestmark = pytest.mark.slow
+
 if not settings.configured:
     databases = {"default": {"ENGINE": "django.db.backends.postgresql", "NAME": "postgres"}}
     settings.configure(DATABASES=databases, SECRET_KEY="test", LOGGING_CONFIG=None)
@@ -289,7 +291,6 @@ def test_an_attempt_that_left_a_commit_hook_is_not_repeated(registry):
     assert sent == ["mail"]
 
 
-@pytest.mark.slow
 @pooled_or_not
 @pytest.mark.parametrize("inner", [atomic, nullcontext])
 def test_a_freeze_between_statements_does_not_hold_the_rollback(

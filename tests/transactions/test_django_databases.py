@@ -32,6 +32,8 @@ from tests.web.django_sites import OURS, urls, use_project
 from tests.web.sites import counts, trip
 from tests.web.wire import Call, call_wsgi
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 0.25
 ENDLESS = "WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT count(*) FROM n"
 
@@ -163,7 +165,6 @@ def test_a_probe_connects_and_closes_the_circuit_only_by_its_query(pg, db):
     assert (run("SELECT 1"), db.state) == ([(1,)], "closed")
 
 
-@pytest.mark.slow
 def test_the_time_between_connecting_and_the_first_query_is_the_programs(pg, db, registry):
     db.configure(call_timeout=2 * TIMEOUT, slow_call=2 * TIMEOUT - 0.05)
     connection.ensure_connection()
@@ -296,7 +297,6 @@ def test_a_lost_transaction_gives_its_own_error_and_does_not_connect_again(pg, d
 # call_timeout
 
 
-@pytest.mark.slow
 class TestFrozen:
     def test_a_query_ends_in_time_on_its_own_thread(self, pg, registry, times_out):
         threads = []
@@ -540,7 +540,6 @@ def test_sqlites_begin_is_its_transactions_first_statement(sqlite, db):
 # In a request
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("routes", [{}, {"/": "db"}, {"/": "page"}], ids=str)
 @pytest.mark.parametrize("atomic_requests", [False, True])
 def test_an_outage_is_504s_then_503s(pg, configure, registry, db, routes, atomic_requests):

@@ -19,6 +19,8 @@ from recloser.starlette import CircuitBreakerMiddleware
 from recloser.testing import skip_retry_waits
 from tests.core.scenes import calls
 
+pytestmark = pytest.mark.slow
+
 STREAM = text("SELECT generate_series(1, 100)").execution_options(yield_per=5)
 
 
@@ -445,7 +447,6 @@ def test_a_call_that_released_the_savepoint_spoils_what_is_around_it(database, e
     assert database.rows == []
 
 
-@pytest.mark.slow
 @both_drivers
 @pytest.mark.parametrize("end", ["rollback", "close", "savepoint"])
 def test_a_freeze_between_statements_does_not_hold_the_rollback(
@@ -468,7 +469,6 @@ def test_a_freeze_between_statements_does_not_hold_the_rollback(
     assert database.relay.connections <= 2 + (driver == "psycopg")
 
 
-@pytest.mark.slow
 def test_a_commit_of_the_calls_own_session_is_waited_for(database, engine, registry, timed):
     def work():
         with Session(engine) as own, own.begin():

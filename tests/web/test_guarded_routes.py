@@ -111,6 +111,7 @@ def test_a_route_that_hangs_is_a_504(site, db, registry):
 
 
 @pytest.mark.parametrize("body", [b"late", [b"late"]])
+@pytest.mark.slow
 def test_a_route_that_blocks_past_its_timeout_is_a_504_too(site, db, registry, body):
     db.configure(call_timeout=0.02)
     site.view = lambda: time.sleep(0.3) or Page(body)
@@ -118,6 +119,7 @@ def test_a_route_that_blocks_past_its_timeout_is_a_504_too(site, db, registry, b
     assert (result.status, result.error, counts(registry)) == (504, None, {"failure": 1})
 
 
+@pytest.mark.slow
 def test_a_stream_may_outlast_the_timeout(site, db, registry):
     def body():
         yield b"a"

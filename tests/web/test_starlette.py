@@ -170,6 +170,7 @@ async def test_a_hung_route_is_cancelled_through_other_middleware(make, registry
 
 
 @pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.slow
 async def test_a_hung_sync_endpoint_is_answered_for_and_keeps_its_place_until_it_ends(
     make, registry, db, inside, fallback, anyio_backend
 ):

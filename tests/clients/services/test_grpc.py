@@ -16,6 +16,8 @@ from tests.clients.services.checks import LIMIT, at_the_deadline, only, warmed_u
 from tests.clients.services.drivers import GRPC
 from tests.clients.services.fakes import PARTS
 
+pytestmark = pytest.mark.slow
+
 both = only(*GRPC)
 
 
@@ -51,7 +53,6 @@ def test_fail_if_sees_the_response(service, guarded):
 
 
 @both
-@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"method": "Watch"}, {"timeout": math.inf}], ids=str)
 def test_a_subscription_may_be_silent(service, guarded, how):
     breaker = warmed_up(service, guarded())
@@ -60,7 +61,6 @@ def test_a_subscription_may_be_silent(service, guarded, how):
 
 
 @both
-@pytest.mark.slow
 @pytest.mark.parametrize(("method", "outcome"), [("Watch", "success"), ("Many", "failure")])
 def test_a_subscription_may_end_at_its_callers_timeout(service, guarded, method, outcome):
     breaker = guarded()
@@ -78,7 +78,6 @@ def test_a_message_that_is_too_large_is_no_failure(service, guarded):
 
 
 @both
-@pytest.mark.slow
 def test_a_stream_of_requests_goes_at_the_callers_pace(service, guarded):
     breaker = warmed_up(service, guarded())
 
@@ -116,7 +115,6 @@ def test_googles_wrappers_take_it_for_a_channel(service, guarded):
 
 
 @only("grpc")
-@pytest.mark.slow
 def test_a_future_counts_when_it_ends(service, guarded):
     breaker, ended = warmed_up(service, guarded()), []
     future = service.client.unary_unary("/test.Act/One").future
@@ -198,7 +196,6 @@ def test_an_async_call_can_be_written_to_asked_about_and_cancelled(service, guar
 
 
 @both
-@pytest.mark.slow
 def test_the_deadline_covers_a_streams_first_message(service, guarded):
     breaker = warmed_up(service, guarded())
     service.freeze()

@@ -16,6 +16,8 @@ from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, verdicts, warmed_up
 from tests.clients.services.drivers import GRPC, LLMS, POSTGRES, REDIS, SERVICES, SQLITE
 
+pytestmark = pytest.mark.slow
+
 
 def fails(service, act="ok"):
     """With the client's own error, and not one of ours."""
@@ -48,7 +50,6 @@ def test_ignore_takes_the_error_that_the_caller_sees(service, guarded):
     assert verdicts(breaker) == {"failure": 1}
 
 
-@pytest.mark.slow
 def test_it_is_stopped_and_brought_back(service, guarded, clock):
     breaker = guarded(failure_threshold=3, open_timeout=10)
     service.ask()
@@ -69,7 +70,6 @@ def test_it_is_stopped_and_brought_back(service, guarded, clock):
     assert wait_for(probe, 3)
 
 
-@pytest.mark.slow
 def test_it_is_frozen_and_brought_back(service, guarded):
     breaker = warmed_up(service, guarded())
     service.freeze()
@@ -83,7 +83,6 @@ def test_it_is_frozen_and_brought_back(service, guarded):
     assert verdicts(breaker) == {"success": 2, "failure": 2}
 
 
-@pytest.mark.slow
 def test_it_is_frozen_from_the_start(service, guarded):
     breaker = guarded(call_timeout=LIMIT)
     service.freeze()
@@ -125,7 +124,6 @@ def test_a_derived_client_stays_guarded(service, guarded):
 
 
 @only(*REDIS, "boto3", *LLMS)
-@pytest.mark.slow
 def test_the_clients_own_retries_are_one_call_and_end_at_the_deadline(service, guarded):
     breaker = warmed_up(service, guarded({"own_retries": True}))
     service.stop()
@@ -184,7 +182,6 @@ POOLED = ("psycopg", "asyncpg", "openai", "anthropic-async")
 
 
 @only(*POOLED)
-@pytest.mark.slow
 def test_a_queue_for_a_healthy_servers_pool_is_bounded_and_no_failure(service, guarded):
     breaker = warmed_up(service, guarded({"pool": 1}), call_timeout=0.8)
     started = time.monotonic()
@@ -195,7 +192,6 @@ def test_a_queue_for_a_healthy_servers_pool_is_bounded_and_no_failure(service, g
 
 
 @only(*POOLED, *REDIS)
-@pytest.mark.slow
 def test_a_queue_does_not_hide_a_frozen_server(service, guarded):
     breaker = warmed_up(service, guarded({"pool": 1}, failure_threshold=100), call_timeout=0.3)
     service.freeze()

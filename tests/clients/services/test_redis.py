@@ -14,6 +14,8 @@ from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, warmed_up
 from tests.clients.services.drivers import REDIS
 
+pytestmark = pytest.mark.slow
+
 both = only(*REDIS)
 
 
@@ -64,7 +66,6 @@ def test_a_watched_transaction_that_has_begun_is_not_refused(service, guarded):
 
 
 @both
-@pytest.mark.slow
 @pytest.mark.parametrize("step", ["reset", "get"])
 def test_a_watch_on_a_frozen_server_ends_and_returns_its_connection(service, guarded, step):
     breaker, pipeline = warmed_up(service, guarded({"pool": 1})), service.client.pipeline()
@@ -83,7 +84,6 @@ def test_a_watch_on_a_frozen_server_ends_and_returns_its_connection(service, gua
 
 
 @both
-@pytest.mark.slow
 def test_a_late_reply_is_not_given_to_the_next_command(service, guarded):
     breaker = warmed_up(service, guarded({"pool": 1}))
     service.freeze()
@@ -95,7 +95,6 @@ def test_a_late_reply_is_not_given_to_the_next_command(service, guarded):
 
 
 @both
-@pytest.mark.slow
 def test_a_command_that_blocks_gets_that_time_as_well(service, guarded):
     breaker = warmed_up(service, guarded(), call_timeout=0.3)
     assert service.run(service.client.blpop("empty", 0.4)) is None
@@ -138,7 +137,6 @@ def test_how_long_a_command_blocks(command, seconds):
 
 
 @both
-@pytest.mark.slow
 def test_a_subscription_is_neither_late_nor_refused_and_its_loss_counts(service, guarded):
     breaker, run = warmed_up(service, guarded()), service.run
     subscription = service.client.pubsub()
@@ -200,7 +198,6 @@ def test_a_dropped_pipeline_is_freed_at_once(service, guarded):
 
 
 @only("redis")
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"single_connection_client": True}], ids=str)
 def test_the_deadline_holds_on_a_client_that_was_used_before(service, registry, options):
     with service.make(**options) as client:
@@ -212,7 +209,6 @@ def test_the_deadline_holds_on_a_client_that_was_used_before(service, registry, 
 
 
 @only("redis")
-@pytest.mark.slow
 def test_a_client_that_shares_the_pool_has_no_deadline(service, guarded):
     breaker = warmed_up(service, guarded())
     plain, started = redis.Redis(connection_pool=service.client.connection_pool), time.monotonic()

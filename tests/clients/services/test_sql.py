@@ -19,6 +19,8 @@ from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, verdicts, warmed_up
 from tests.clients.services.drivers import POSTGRES, SQLITE
 
+pytestmark = pytest.mark.slow
+
 databases, servers = only(*POSTGRES, *SQLITE), only(*POSTGRES)
 INSERT, SELECT = text("INSERT INTO item VALUES (1)"), text("SELECT 1")
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50000000)"
@@ -112,7 +114,6 @@ def test_a_connection_that_is_held_unused_takes_no_place(service, guarded):
 
 
 @databases
-@pytest.mark.slow
 def test_nothing_is_committed_after_a_statement_timed_out(service, guarded, connected, direct):
     breaker = warmed_up(service, guarded())
     slow = "SELECT pg_sleep(30)"
@@ -140,7 +141,6 @@ def test_nothing_is_committed_after_a_statement_timed_out(service, guarded, conn
 
 
 @only("psycopg", "psycopg-async", "asyncpg")
-@pytest.mark.slow
 def test_the_server_stops_a_statement_that_timed_out_and_the_pool_stays(
     service, guarded, connected, direct
 ):
@@ -157,7 +157,6 @@ def test_the_server_stops_a_statement_that_timed_out_and_the_pool_stays(
 
 
 @only("psycopg", "asyncpg")
-@pytest.mark.slow
 def test_a_commit_is_counted_late_and_seen_through(service, guarded, connected, direct, clock):
     breaker = warmed_up(service, guarded())
 
@@ -177,7 +176,6 @@ def test_a_commit_is_counted_late_and_seen_through(service, guarded, connected, 
 
 
 @servers
-@pytest.mark.slow
 def test_a_rollback_on_a_frozen_server_ends_at_the_deadline_with_no_error(
     service, guarded, connected, direct, caplog
 ):
@@ -199,7 +197,6 @@ def test_a_rollback_on_a_frozen_server_ends_at_the_deadline_with_no_error(
 
 
 @only("psycopg", "psycopg-async", "asyncpg")
-@pytest.mark.slow
 def test_the_deadline_covers_a_ping(service, guarded):
     breaker = warmed_up(service, guarded({"pool_pre_ping": True}))
     service.freeze()
@@ -210,7 +207,6 @@ def test_the_deadline_covers_a_ping(service, guarded):
 
 
 @only("psycopg", "psycopg2", "asyncpg")
-@pytest.mark.slow
 def test_each_fetch_of_a_streamed_result_has_its_own_time(service, guarded, connected):
     breaker = warmed_up(service, guarded())
 
@@ -228,7 +224,6 @@ def test_each_fetch_of_a_streamed_result_has_its_own_time(service, guarded, conn
 
 
 @only("psycopg", "psycopg2")
-@pytest.mark.slow
 @pytest.mark.parametrize("then", ["statement", "commit"])
 def test_a_freeze_as_a_cursor_closes_ends_its_transaction_as_a_timeout(
     service, guarded, direct, then
@@ -246,7 +241,6 @@ def test_a_freeze_as_a_cursor_closes_ends_its_transaction_as_a_timeout(
 
 
 @servers
-@pytest.mark.slow
 def test_a_retry_after_a_ping_was_cut_gets_a_connection(service, guarded):
     breaker = warmed_up(service, guarded({"pool_pre_ping": True}, retry=Retry(attempts=2)), 0.5)
     breaker.on("failure", lambda _event: service.link.relay.thaw())
@@ -256,7 +250,6 @@ def test_a_retry_after_a_ping_was_cut_gets_a_connection(service, guarded):
 
 
 @only("psycopg")
-@pytest.mark.slow
 def test_a_wait_for_an_advisory_lock_is_not_late(service, guarded):
     breaker, lock = warmed_up(service, guarded()), text("SELECT pg_advisory_xact_lock(1)")
     with service.client.connect() as holder, service.client.connect() as waiter:
@@ -288,7 +281,6 @@ class TestTwoPhaseCommit:
             yield server
 
     @servers
-    @pytest.mark.slow
     def test_each_phase_is_seen_through(self, service, guarded, connected, direct):
         breaker = warmed_up(service, guarded())
 
@@ -331,7 +323,6 @@ def test_a_rejection_in_a_begin_listener_loses_no_later_commit(guarded, connecte
 
 
 @only("asyncpg")
-@pytest.mark.slow
 def test_an_async_driver_that_cannot_be_cut_is_cancelled(service, guarded, connected, monkeypatch):
     monkeypatch.setattr("recloser.clients._sql.cutting._ASYNC_CUTS", {})
     breaker = warmed_up(service, guarded())
@@ -402,7 +393,6 @@ def test_a_database_in_memory_outlives_a_timeout(registry):
 
 
 @only("psycopg")
-@pytest.mark.slow
 def test_flask_sqlalchemy_answers_504_and_then_503(service, registry):
     app = Flask(__name__)
     app.config["SQLALCHEMY_DATABASE_URI"] = service.address()

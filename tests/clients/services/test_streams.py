@@ -13,6 +13,8 @@ from tests.clients.services.drivers import GRPC, LLMS, OPENAI
 from tests.clients.services.fakes import PARTS, PAUSE
 from tests.versions import is_before
 
+pytestmark = pytest.mark.slow
+
 WITH_EVENTS = ("boto3-events", *GRPC, *LLMS)
 every_stream = only("boto3", *WITH_EVENTS)
 
@@ -55,7 +57,6 @@ def test_an_error_inside_it_is_a_failure_unless_it_blames_the_request(service, g
 
 
 @every_stream
-@pytest.mark.slow
 def test_the_limit_is_on_each_wait(service, guarded, clock):
     breaker = guarded()
     service.read(service.open("ok"))
