@@ -229,6 +229,7 @@ TABLE = (
         "A string literal cannot contain NUL*, Python int too large to convert to SQLite INTEGER"),
     Row(NOT_ASKED, "builtins", "ValueError, TypeError", read.message,
         "*' expected a number but got *"),  # Django's, as for `filter(id="abc")`
+    Row(NOT_ASKED, "builtins", "ValueError", read.message, "metadata was invalid: *"),  # old gRPC's
     Row(NOT_ASKED, "builtins", "UnicodeEncodeError", read.encoding_reason,
         "surrogates not allowed"),
 
