@@ -32,6 +32,15 @@ def interrupt(*_):
     signalled.append(None)
     raise TimeLimit
 
+# A function, because on Python 3.13 a `try` does not cover the jump back of a `while` in it.
+def call_until_signalled():
+    while not signalled:
+        for work in (scenes.ok, scenes.ok, scenes.ok, scenes.down):
+            try:
+                scenes.{style}(breaker, work)
+            except (scenes.DownError, BreakerError):
+                pass
+
 signal.signal(signal.SIGALRM, interrupt)
 random.seed(1)
 for settings in ({{}}, {{"max_concurrency": 2}}, {{"max_concurrency": 2, "retry": Retry(1)}}):
@@ -40,12 +49,7 @@ for settings in ({{}}, {{"max_concurrency": 2}}, {{"max_concurrency": 2, "retry"
         signalled = []
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
-            while not signalled:
-                for work in (scenes.ok, scenes.ok, scenes.ok, scenes.down):
-                    try:
-                        scenes.{style}(breaker, work)
-                    except (scenes.DownError, BreakerError):
-                        pass
+            call_until_signalled()
         except TimeLimit:
             pass
     gc.collect()
