@@ -64,6 +64,49 @@ for settings in ({{}}, {{"max_concurrency": 2}}, {{"max_concurrency": 2, "retry"
 """
 
 
+# A handler runs as a Python function begins, or as one in C returns.
+AT_EACH_STEP = """
+import itertools, logging, sys
+from recloser import Registry
+from tests.core import scenes
+
+logging.disable()
+sys.unraisablehook = lambda report: None
+
+class TimeLimit(BaseException):
+    pass
+
+def interrupt(_frame, event, _argument):
+    if event in ("call", "c_return") and next(steps) == at:
+        raise TimeLimit
+
+breaker = Registry("sqlite://{file}").register("dep", failure_threshold=2)
+for at in itertools.count():
+    breaker.reset()
+    steps = itertools.count()
+    try:
+        sys.setprofile(interrupt)
+        for _ in range(2):
+            try:
+                breaker.call(scenes.down)
+            except scenes.DownError:
+                pass
+        sys.setprofile(None)
+        if next(steps) <= at:
+            break
+    except TimeLimit:
+        breaker.reset()
+        scenes.fail(breaker, 2)
+        assert breaker.state == "open", at
+print(at > 100)
+"""
+
+
+@pytest.mark.slow
+def test_wherever_a_shared_trip_is_broken_into_later_calls_go_on(tmp_path):
+    assert run_program(AT_EACH_STEP.format(file=tmp_path / "store.db")).split() == ["True"]
+
+
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
 @pytest.mark.parametrize("style", ["function", "call", "block", "generator"])
 @pytest.mark.slow

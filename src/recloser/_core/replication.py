@@ -1,11 +1,11 @@
 """All that a gate knows about sharing: whom to tell, and how to wait for an answer."""
 
-import threading
 import time
 from typing import Protocol
 
 from . import event_loops
 from .rules.circuit import Override, Sample
+from .wakeup import Wakeup
 
 
 class Wait:
@@ -17,11 +17,11 @@ class Wait:
 
     def __init__(self, patience: float, answers: int = 1, *, is_vital: bool = False) -> None:
         self._until, self._is_vital = time.monotonic() + patience, is_vital
-        self._to_come, self._answered = answers, threading.Event()
+        self._to_come, self._wakeup = answers, Wakeup()
 
     @property
     def answered(self) -> bool:
-        return self._answered.is_set()
+        return self._to_come <= 0
 
     @property
     def overdue(self) -> bool:
@@ -29,12 +29,13 @@ class Wait:
 
     def answer(self, answers: int = 1) -> None:
         self._to_come -= answers
-        if self._to_come <= 0:
-            self._answered.set()
+        if self.answered:
+            self._wakeup.set()
 
     def block(self) -> None:
-        if self._is_vital or not event_loops.on_event_loop():
-            self._answered.wait(self._until - time.monotonic())
+        waits = not self.answered and (self._is_vital or not event_loops.on_event_loop())
+        if waits and self._wakeup.take(self._until - time.monotonic()):
+            self._wakeup.set()  # for the next that waits
 
     async def sleep(self) -> None:
         # Polling suits any loop, and the wait is rare and a few milliseconds long.

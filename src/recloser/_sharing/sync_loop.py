@@ -16,6 +16,7 @@ from .._core.events import delegate
 from .._core.log import log
 from .._core.permit import Clock
 from .._core.replication import Wait
+from .._core.wakeup import Wakeup
 from . import presence
 from .channel import Channel
 from .listener_thread import ListenerThread
@@ -74,7 +75,7 @@ class SyncLoop:
         self._failing = self._stopping = self._rereads = False
         self._noted: presence.Noted | None = None  # what the store has
         self._asked_at: float | None = None
-        self._wake = threading.Event()
+        self._wake = Wakeup()
         self._due: dict[weakref.ref[AnyChannel], float] = {}
         self._routine: list[weakref.ref[AnyChannel]] = []
         self._sync_waits: list[tuple[Wait, list[Replica]]] = []
@@ -154,7 +155,7 @@ class SyncLoop:
                 return  # under gevent this is a greenlet, and lives on in a forked child
             listener_thread.resume()
             is_last = self._stopping
-            self._wake.clear()
+            self._wake.take()
             self._turn(roster, is_last=is_last)
             del roster
             if is_last:
@@ -169,10 +170,10 @@ class SyncLoop:
     def _pause(self) -> None:
         time.sleep(REST)
         if self._failing:
-            self._wake.wait(RETRY)
+            self._wake.take(RETRY)
         elif not self._routine:
             until = min(self._polled + POLL, self._round_ends, *self._due.copy().values())
-            self._wake.wait(until - time.monotonic())
+            self._wake.take(until - time.monotonic())
 
     def _turn(self, roster: Roster, *, is_last: bool) -> None:
         """Do what is urgent, and a little of the rest, so that a long round holds up no news."""

@@ -1,0 +1,22 @@
+"""Waking another thread from a caller's."""
+
+import threading
+from contextlib import suppress
+
+
+class Wakeup:
+    """Like `threading.Event`, but that stays locked for good if a signal handler raises in it."""
+
+    __slots__ = ("_unset",)
+
+    def __init__(self) -> None:
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # it is set already
+            self._unset.release()
+
+    def take(self, patience: float = 0.0) -> bool:
+        """Wait until it is set, and clear it. Says whether it was."""
+        return self._unset.acquire(timeout=max(0.0, patience))
