@@ -121,6 +121,12 @@ class Operation:
         finally:
             del error, refusal  # its traceback leads back here
 
+    @classmethod
+    def uncounted_timeout(cls, gate: Gate) -> BaseException:
+        """The error for what needs a connection that an earlier timeout has cut."""
+        error = CallTimeoutError(gate.name, gate.settings.call_timeout, key=gate.key)
+        return blend(error, cls.errors.timeout)
+
     def count_apart(self, error: BaseException) -> None:
         """Count the error of something that was never admitted, such as a wait for a message."""
         self._begin(self.gate.admit(refusable=False))

@@ -11,7 +11,6 @@ from sqlalchemy import exc
 from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
 from ..._core.permit import Permit
-from .._errors import blend
 from .._intercept import Method
 from .checkout import take_checkout
 from .cutting import cut_after
@@ -141,9 +140,7 @@ class Transactions:
     def raise_if_lost(self, connection: Any) -> None:
         """A clean-up's timeout is raised only once something needs the connection that it cut."""
         if connection.info.get(_KEY) is _State.LOST:
-            gate = self._gate
-            error = CallTimeoutError(gate.name, gate.settings.call_timeout, key=gate.key)
-            raise blend(error, SqlOperation.errors.timeout)
+            raise SqlOperation.uncounted_timeout(self._gate)
 
     def _end(self, connection: Any) -> _State | None:
         if (checkout := take_checkout(connection)) is not None:

@@ -88,9 +88,7 @@ class GuardedConnection:
         """The rest of a transaction that was cut is a timeout, whatever the driver calls it."""
         if self._lost is None or self._database.connection is not self._lost:
             return send(*args, **kwargs)
-        gate = self._lost_to
-        error = CallTimeoutError(gate.name, gate.settings.call_timeout, key=gate.key)
-        raise blend(error, DatabaseOperation.errors.timeout)
+        raise DatabaseOperation.uncounted_timeout(self._lost_to)
 
     def _drop_if_lost(self) -> None:
         """Not in a transaction, nor in a mode of commit that a new connection would not have."""
