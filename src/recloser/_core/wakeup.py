@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 class Wakeup:
-    """Like `threading.Event`, but that stays locked for good if a signal handler raises in it."""
+    """Used in place of `threading.Event`, which a raising signal handler can leave locked."""
 
     __slots__ = ("_unset",)
 
