@@ -15,12 +15,12 @@ from .rules.crowding import (
     Calls,
     Crowd,
     Seat,
-    Traffic,
     Trouble,
     Verdict,
     Waiter,
 )
 from .rules.latency import Latency
+from .rules.traffic import RATE_MEMORY, Traffic
 
 PAUSE = 0.01  # seconds between a waiting call's looks for room
 
@@ -213,7 +213,7 @@ class PooledCall:
         own = self._own_calls(now, seats, unsent=1)
         trouble, latency = self._review(now, own)
         waited, traffic = self._pauses * PAUSE, table.traffic(self._row)
-        is_shared = now - table.last_change() < crowding.RATE_MEMORY
+        is_shared = now - table.last_change() < RATE_MEMORY
         if trouble and (crowd := self._crowd(now, seats, own, is_shared)):
             waiter = Waiter(waited, (now - self._arrived - waited) / (self._pauses or 1))
             verdict = crowding.judge(now, waiter, crowd, own, trouble, traffic, latency)

@@ -9,7 +9,8 @@ import mmap
 import struct
 import zlib
 
-from .rules.crowding import Seat, Traffic, Trouble
+from .rules.crowding import Seat, Trouble
+from .rules.traffic import Traffic
 
 MOST_SEATS = 1024
 ROWS, ROWS_TRIED = 1024, 8

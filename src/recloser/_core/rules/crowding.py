@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from .latency import LATE, Latency
+from .traffic import Traffic
 
 SHARE = 0.75  # of the threads, for all late dependencies together
 # Trouble begins when chance would make so many calls so late less often than this. A refusal
@@ -21,8 +22,6 @@ WAIT_CALLS, LONGEST_WAIT = 6, 4.0
 # being young, would take every thread.
 AFTER_REFUSAL = 10.0
 FORGOTTEN_AFTER = 60.0
-RATE_MEMORY = 30.0  # seconds
-SHORTEST_PAUSE = 0.25
 DURATION_MEMORY = 50  # calls
 NOTICEABLE = 0.05  # seconds: calls that take less are never refused, whatever is usual
 # A call has to get the processor back this many times, so that much delay may be our own.
@@ -49,40 +48,6 @@ class Seat(NamedTuple):
     number: float
     started: float
     late_at: float
-
-
-@dataclass(slots=True)
-class Traffic:
-    """The calls that want a dependency, sent or not. Older ones weigh less."""
-
-    since: float
-    latest: float
-    calls: float = 0.0
-
-    def has_paused(self, now: float) -> bool:
-        """Whether it has been quiet for longer than happens at the rate that there was."""
-        gap = now - self.latest
-        return gap > SHORTEST_PAUSE and gap * self.calls > 10 * self._span(self.latest)
-
-    def arrived(self, now: float) -> None:
-        kept = math.exp((self.latest - now) / RATE_MEMORY) if now > self.latest else 1.0
-        self.calls, self.latest = self.calls * kept + 1, now
-
-    def least_rate(self, now: float, over: float = 0.0) -> float:
-        """Calls a second over at least so many seconds, less what luck may have added."""
-        span = max(self._span(now), min(over, RATE_MEMORY))
-        return max(0.0, self.calls - 1.5 * math.sqrt(self.calls)) / span
-
-    def rate(self, now: float) -> float:
-        return self.calls / self._span(now)
-
-    def after(self, then: float, calls_then: float) -> "Traffic":
-        """The part of it that came after a time at which `calls` was `calls_then`."""
-        calls = self.calls - calls_then * math.exp((then - self.latest) / RATE_MEMORY)
-        return Traffic(then, self.latest, max(0.0, calls))
-
-    def _span(self, now: float) -> float:
-        return max(1.0, -RATE_MEMORY * math.expm1(min(0.0, self.since - now) / RATE_MEMORY))
 
 
 @dataclass(slots=True)
