@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 from typing import NamedTuple
 
 from greenlet import getcurrent, greenlet
@@ -24,7 +25,7 @@ from recloser._http.wsgi.request import BlockingRequest
 
 WARM_UP, LENGTH = 60.0, 120.0
 PATIENCE = 3.0  # a visitor's
-HOME_RATE, PAGE_SECONDS = 5.0, 0.002
+HOME_RATE = 5.0
 AT_ONCE = 0.1
 SETTLING = 5.0
 NEVER = 1e5  # seconds
@@ -58,6 +59,7 @@ class Scene:
         dependency: Makes one, given the dice.
         timeout: The client library's own.
         surge: What the rate of visits is multiplied by after the warm-up.
+        page_seconds: What each page takes, apart from any call.
     """
 
     rate: float
@@ -67,6 +69,7 @@ class Scene:
     surge: float = 1.0
     warm_up: float = WARM_UP
     length: float = LENGTH
+    page_seconds: float = 0.002
 
 
 class Score(NamedTuple):
@@ -76,6 +79,7 @@ class Score(NamedTuple):
     good: float  # calls a second that were answered, in time for their visitor
     refused: float
     lost: float  # the share of calls that were refused, or cut short of an answer that would come
+    held_back: float  # seconds, on average, before a call was sent
     prompt: float  # from `SETTLING` on, the share of visitors who got a fallback at once
 
 
@@ -119,6 +123,7 @@ class Site:
     schedule: Schedule = field(default_factory=Schedule)
     backlog: deque[tuple[float, int | None]] = field(default_factory=deque)
     counts: Counter[str] = field(default_factory=Counter)
+    waits: list[float] = field(default_factory=list)
 
     def play(self) -> Score:
         scene, counts = self.scene, self.counts
@@ -138,6 +143,7 @@ class Site:
             good=counts["good"] / scene.length,
             refused=counts["refused"] / max(counts["calls"], 1),
             lost=(counts["refused"] + counts["cut"]) / max(counts["calls"], 1),
+            held_back=fmean(self.waits or [0]),
             prompt=counts["prompt"] / max(counts["settled"], 1),
         )
 
@@ -147,12 +153,17 @@ class Site:
         if threads == math.inf:
             return [self._worker(None)] * 10_000
         if threads == 1:
-            pools = [Pool(workers, table, [place], sleep) for place in range(workers)]
+            pools = [
+                Pool(workers, self._has_queue, table, [place], sleep) for place in range(workers)
+            ]
             everyone = [self._worker(pool if workers > 1 else None) for pool in pools]
             for guards in zip(*(worker.guards for worker in everyone), strict=True):
                 _learn_together(guards)
             return everyone
-        return [self._worker(Pool(int(threads), sleep=sleep))] * int(threads)
+        return [self._worker(Pool(int(threads), self._has_queue, sleep=sleep))] * int(threads)
+
+    def _has_queue(self) -> bool:
+        return bool(self.backlog) and not self.idle
 
     def _worker(self, pool: Pool | None) -> Worker:
         names = (f"dependency {each}" for each in range(self.scene.dependencies))
@@ -174,17 +185,19 @@ class Site:
                 continue
             request = BlockingRequest(worker.pool) if worker.pool else Request()
             ending = "home" if page is None else self._call(worker, page)
-            self.schedule.sleep(PAGE_SECONDS)
+            self.schedule.sleep(self.scene.page_seconds)
             request.end()
             self._count(came, ending)
         self.idle.append(worker)
 
     def _call(self, worker: Worker, page: int) -> str:
-        ending = "refused"
+        ending, asked = "refused", self.schedule.now
 
         def call() -> None:
             nonlocal ending
             ending = "failed"
+            if asked > self.scene.warm_up:
+                self.waits.append(self.schedule.now - asked)
             seconds = self.dependencies[page](self.schedule.now)
             self.schedule.sleep(min(seconds, self.scene.timeout))
             if seconds > self.scene.timeout:

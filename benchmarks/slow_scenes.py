@@ -98,6 +98,11 @@ def healthy(draw: Draw, mean: float, busiest: float = 0.6) -> Family:
     return scene
 
 
+def everyday(server: Server, busy: float) -> Scene:
+    """Calls of 100 ms, which keep this share of the pool busy."""
+    return Scene(busy * server.size / 0.1, changing(about(0.1), about(0.1)))
+
+
 def stalls(server: Server, rate: float) -> Scene:
     usual = about(usual_seconds(server, rate))
     return Scene(rate, lambda dice: lambda now: usual(dice) + max(0.0, 0.5 - now % 5))
@@ -118,6 +123,11 @@ def lasting_slowdown(server: Server, rate: float) -> Scene:
     return Scene(rate, changing(about(0.1), about(2.0, 0.1)), length=600 if rate < 5 else 120)
 
 
+def slowdown_of_callers_too(server: Server, rate: float, by: float = 4) -> Scene:
+    rate = min(rate, 0.25 * server.size)
+    return Scene(by * rate, changing(about(0.05), about(2.0, 0.1)), surge=1 / by)
+
+
 def slight_slowdown(server: Server, rate: float) -> Scene:
     return Scene(min(rate, 7 * server.size), changing(about(0.02), about(0.1)))
 
@@ -127,6 +137,7 @@ def async_partial_hang(server: Server, rate: float) -> Scene | None:
 
 
 TROUBLES: dict[str, Family] = {
+    "All calls slow to 2 s": trouble(1, 2),
     "All calls slow to 9 s": trouble(1, 9),
     "All calls hang": trouble(1, HANG),
     "20% hang": trouble(0.2, HANG),
@@ -144,6 +155,7 @@ HEALTHY: dict[str, Family] = {
     "Ten times the traffic": surge,
     "A pool three quarters busy": busy_pool,
     "A lasting slowdown to 2 s": lasting_slowdown,
+    "The same, and a quarter of the calls": slowdown_of_callers_too,
     "A slowdown from 20 to 100 ms": slight_slowdown,
     "30% hang in an async app": async_partial_hang,
 }

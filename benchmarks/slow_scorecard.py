@@ -21,6 +21,7 @@ from .slow_scenes import (
     POOLS,
     TROUBLES,
     cold_start,
+    everyday,
     lasting_slowdown,
     lost_capacity,
 )
@@ -30,6 +31,7 @@ SEEDS, HEALTHY_SEEDS = {5: 6, 20: 2, 100: 1}, {1: 8, 10: 2, 100: 1}
 SCENES = TROUBLES | HEALTHY | {"capacity": lost_capacity, "cold": cold_start}
 OURS, PEER = "Recloser", "interlock-cb"
 TWO_WORKERS = FEW_WORKERS[1]
+BUSY = (0.05, 0.1, 0.25, 0.5, 0.75)
 
 
 class ByHand(NamedTuple):
@@ -72,6 +74,11 @@ def _by_hand(name: str, server: Server) -> list[ByHand]:
 
 def _by_rate(runs: Runs, figure: Callable[[Score, int], float]) -> list[float]:
     return [mean(figure(score, rate) for score in scores) for rate, scores in runs.items()]
+
+
+def _held_back(server: Server, busy: float) -> str:
+    scores = (Site(everyday(server, busy), server, recloser, seed).play() for seed in range(4))
+    return f"{1000 * mean(score.held_back for score in scores):.0f}"
 
 
 def main() -> None:
@@ -138,6 +145,11 @@ def main() -> None:
         "Healthy calls refused or cut short, on the worst server at the worst rate",
         ["Traffic", *head],
         ([name, *(lost(name, subject) for subject in subjects)] for name in HEALTHY),
+    )
+    table(
+        "Milliseconds that a healthy call of 100 ms waits, on average",
+        ["Server", *(f"{busy:.0%} busy" for busy in BUSY)],
+        ([s.name, *(_held_back(s, busy) for busy in BUSY)] for s in (TWO_WORKERS, *POOLS[:2])),
     )
 
 

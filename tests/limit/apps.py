@@ -10,6 +10,8 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from recloser import Registry
+from recloser._http.asgi.request import AsyncRequest
+from recloser._http.wsgi.request import servers_pool
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 
@@ -34,9 +36,15 @@ async def ask_async():
     return "recommended"
 
 
+def has_queue(pool):
+    ask()
+    return str(pool.has_queue())
+
+
 flask = Flask(__name__)
 flask.add_url_rule("/", "home", lambda: "home")
 flask.add_url_rule("/def", "product", recs(ask))
+flask.add_url_rule("/queue", "queue", lambda: has_queue(servers_pool()))
 Recloser(registry, app=flask)
 
 
@@ -50,6 +58,7 @@ starlette = Starlette(
         Route("/def", lambda request: PlainTextResponse(recs.call(ask))),
         Route("/route", lambda request: PlainTextResponse(ask())),
         Route("/async", awaiting),
+        Route("/queue", lambda request: PlainTextResponse(has_queue(AsyncRequest._pool))),
     ]
 )
 starlette.add_middleware(CircuitBreakerMiddleware, registry=registry, routes={"/route": "recs"})

@@ -57,7 +57,7 @@ def test_calls_end_in_their_own_way_or_are_refused_and_leave_no_seat(seed):
     dice, schedule, table = random.Random(seed), Schedule(), PoolTable()
     workers, moods = dice.choice([2, 3, 4, 8]), {name: [(0.1, None)] for name in "ab"}
     for place in range(workers):
-        pool = Pool(workers, table, [place], schedule.sleep)
+        pool = Pool(workers, lambda: dice.random() < 0.8, table, [place], schedule.sleep)
         schedule.start(partial(work, schedule, pool, dice, moods))
     schedule.run()
     assert table.seats() == {}

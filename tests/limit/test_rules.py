@@ -55,7 +55,7 @@ def breaker(registry):
 
 @pytest.fixture
 def pool(clock):
-    return Pool(8, sleep=clock.advance)
+    return Pool(8, lambda: True, sleep=clock.advance)
 
 
 # What is usual
@@ -117,7 +117,7 @@ def test_a_hiccup_refuses_nothing(breaker, clock):
         if clock() > stall_ends:
             running.pop().succeed()
 
-    warm(breaker, clock, pool := Pool(8, sleep=sleep))
+    warm(breaker, clock, pool := Pool(8, lambda: True, sleep=sleep))
     running += hang(breaker, clock, 6, pool)
     stall_ends = clock() + 0.5
     assert visit(breaker, pool)

@@ -6,10 +6,11 @@ from statistics import mean
 
 import pytest
 
-from benchmarks.simulated_site import Scene, Site, recloser
+from benchmarks.simulated_site import Scene, Server, Site, recloser
 from benchmarks.slow_scenes import (
     ASYNC,
     FEW_WORKERS,
+    HANG,
     HEALTHY,
     POOLS,
     SYNC_4,
@@ -19,11 +20,16 @@ from benchmarks.slow_scenes import (
     about,
     changing,
     cold_start,
+    everyday,
     lasting_slowdown,
     lost_capacity,
+    slowdown_of_callers_too,
+    trouble,
 )
 
 pytestmark = pytest.mark.slow
+
+TWO_WORKERS = FEW_WORKERS[1]
 
 each_pool = pytest.mark.parametrize("server", POOLS, ids=lambda server: server.name)
 
@@ -34,15 +40,46 @@ def play(scene, server, seed=0, **settings):
 
 @each_pool
 @pytest.mark.parametrize("rate", [5, 20])
-@pytest.mark.parametrize("trouble", TROUBLES)
-def test_home_pages_outlive_a_late_dependency(trouble, server, rate):
-    assert play(replace(TROUBLES[trouble](server, rate), length=70), server).home >= 0.98
+@pytest.mark.parametrize("kind", TROUBLES)
+def test_home_pages_outlive_a_late_dependency(kind, server, rate):
+    assert play(replace(TROUBLES[kind](server, rate), length=70), server).home >= 0.98
+
+
+@pytest.mark.parametrize(("share", "seconds"), [(1, 9), (1, HANG), (0.5, HANG), (0.2, HANG)])
+def test_they_do_on_two_workers(share, seconds):
+    scene = trouble(share, seconds)(TWO_WORKERS, 5)
+    assert mean(play(scene, TWO_WORKERS, seed).home for seed in range(16)) >= 0.98
+
+
+@pytest.mark.parametrize("seconds", [1, 2, 4])
+def test_they_do_when_other_pages_take_time_too(seconds):
+    scene = replace(trouble(1, seconds)(SYNC_4, 5), page_seconds=0.06)
+    assert mean(play(scene, SYNC_4, seed).home for seed in range(8)) >= 0.98
+
+
+@pytest.mark.parametrize("server", [TWO_WORKERS, SYNC_4, THREADS_8], ids=lambda server: server.name)
+def test_a_pool_that_needs_its_last_thread_every_day_does_not_pause_before_it(server):
+    assert play(everyday(server, 0.75), server).held_back < 0.005
+
+
+def test_nor_does_one_that_has_come_to_need_it():
+    three = Server("3 sync workers", 3, 1)
+    scene = trouble(1, 0.5)(three, 5)
+    assert mean(play(scene, three, seed).home for seed in range(12)) >= 0.98
 
 
 @pytest.mark.parametrize("seed", [3, 16, 32])
 def test_a_second_dependency_does_not_take_the_last_worker_before_its_calls_are_late(seed):
     scene = replace(TROUBLES["Two dependencies hang"](SYNC_4, 5), length=40)
     assert play(scene, SYNC_4, seed).home >= 0.98
+
+
+def test_a_young_breaker_does_not_take_answers_that_fill_the_pool_for_usual():
+    def dependency(dice):
+        return lambda now: about(0.08 if now < 12 else 1)(dice)
+
+    scene = Scene(5, dependency, warm_up=12, length=60)
+    assert mean(play(scene, SYNC_4, seed).home for seed in range(20)) >= 0.98
 
 
 def test_with_no_limit_they_do_not():
@@ -82,10 +119,12 @@ def test_a_slowdown_that_a_few_workers_have_room_for_is_not_refused(server):
     assert mean(play(lasting_slowdown(server, 5), server, n).refused for n in range(3)) <= 0.005
 
 
-@pytest.mark.parametrize("server", [THREADS_8, THREADS_40], ids=lambda server: server.name)
-def test_nor_is_one_whose_callers_slow_down_with_it(server):
-    scene = Scene(2.5 * server.size, changing(about(0.05), about(2, 0.2)), length=60, surge=0.1)
-    assert mean(play(scene, server, n).refused for n in range(6)) <= 0.005
+@each_pool
+@pytest.mark.parametrize("by", [2, 4, 10])
+def test_nor_is_one_whose_callers_slow_down_with_it(server, by):
+    scene = replace(slowdown_of_callers_too(server, 10, by), length=60)
+    seeds = range(3 if server is THREADS_40 else 12)
+    assert mean(play(scene, server, seed).refused for seed in seeds) <= 0.005
 
 
 @pytest.mark.parametrize("server", [THREADS_8, THREADS_40], ids=lambda server: server.name)
@@ -112,7 +151,7 @@ def test_shadow_refuses_nothing():
     ("server", "scene"),
     [
         (SYNC_4, Scene(0.8, changing(about(0.2), about(0.4)), surge=10)),
-        (FEW_WORKERS[1], Scene(14, changing(about(0.02), about(0.1)))),
+        (TWO_WORKERS, Scene(14, changing(about(0.02), about(0.1)))),
     ],
     ids=["a surge", "a slight slowdown"],
 )

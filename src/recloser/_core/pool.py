@@ -1,12 +1,12 @@
 """The threads that serve requests, and the calls that hold them."""
 
-import math
 import time
 from collections.abc import Callable, Iterable
 
 from . import event_loops
 from .pool_table import MOST_SEATS, PoolTable
-from .rules import crowding
+from .rules import brim, crowding
+from .rules.backlog import Backlog
 from .rules.crowding import (
     GO,
     HICCUP,
@@ -22,7 +22,8 @@ from .rules.crowding import (
 from .rules.latency import Latency
 from .rules.traffic import RATE_MEMORY, Traffic
 
-PAUSE = 0.01  # seconds between a waiting call's looks for room
+# Seconds between a waiting call's looks for room. They begin short, since most calls end soon.
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.001, 0.01
 
 
 # A `Seat`, as a plain tuple, which is quicker to make.
@@ -34,22 +35,23 @@ class Pool:
 
     Args:
         places: The places in the table that are this process's to use.
+        has_queue: Says whether any request is waiting for a thread.
     """
 
     def __init__(
         self,
         threads: int,
+        has_queue: Callable[[], bool],
         table: PoolTable | None = None,
         places: Iterable[int] = range(MOST_SEATS - 1, -1, -1),
         sleep: Callable[[float], object] = time.sleep,
     ) -> None:
         self.table, self.sleep, self.free = table or PoolTable(), sleep, list(places)
-        self._paid_until, self._places = -math.inf, len(self.free)
+        self.has_queue = has_queue
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
         self.threads, self._roomy = threads, crowding.seats_for(threads, keeps_two=True)
-        self._pausing_share = crowding.PAUSING_SHARE * max(1, min(threads, self._places))
         self._places_used = min(4 * threads, MOST_SEATS)  # the lowest are taken first
 
     def held(self) -> int:
@@ -60,12 +62,12 @@ class Pool:
         """Whether so few are that no rule need be asked."""
         return self.table.taken(self._places_used) <= self._roomy
 
-    def may_pause(self, now: float) -> bool:
+    def may_pause(self, now: float, seconds: float) -> bool:
         """Take one pause from a budget, so that a busy pool loses little to them."""
-        self._paid_until = max(self._paid_until, now - HICCUP / self._pausing_share)
-        if self._paid_until > now:
+        if not brim.can_afford(now, self.table.paid_until):
             return False
-        self._paid_until += PAUSE / self._pausing_share
+        if self.has_queue():
+            self.table.paid_until = brim.paid_until_after(seconds, now, self.table.paid_until)
         return True
 
     def seats(self) -> dict[int, Seat]:
@@ -106,13 +108,15 @@ class PoolThread:
 class PooledCall:
     """A blocking call on a thread of a pool, from when it arrives until the thread is let go."""
 
-    __slots__ = ("_arrived", "_dependency", "_latency", "_pauses", "_row", "_seat", "_thread")
+    __slots__ = (
+        "_arrived", "_dependency", "_latency", "_pauses", "_row", "_seat", "_thread", "_waited",
+    )  # fmt: skip
 
     answered = False  # as a `Wait`, it is a pause and no more
 
     def __init__(self, thread: PoolThread, dependency: int, latency: Latency, now: float) -> None:
         self._thread, self._dependency, self._latency = thread, dependency, latency
-        self._arrived, self._pauses = now, 0
+        self._arrived, self._pauses, self._waited = now, 0, 0.0
         self._seat: SeatFields | None = None
         table = thread.pool.table
         self._row = table.arrive(dependency, now)
@@ -161,12 +165,19 @@ class PooledCall:
             self._thread.pool.table.sent(self._row, -1)
 
     def block(self) -> None:
-        self._pauses += 1
-        self._thread.pool.sleep(PAUSE)
+        self._thread.pool.sleep(self._begin_pause())
 
     async def sleep(self) -> None:
-        self._pauses += 1
-        await event_loops.sleep(PAUSE)
+        await event_loops.sleep(self._begin_pause())
+
+    @property
+    def _next_pause(self) -> float:
+        return min(LONGEST_PAUSE, SHORTEST_PAUSE + self._waited / 4)
+
+    def _begin_pause(self) -> float:
+        pause = self._next_pause
+        self._pauses, self._waited = self._pauses + 1, self._waited + pause
+        return pause
 
     def end(self, now: float, answered: bool) -> bool:
         """Let the thread go. Says whether this was one of the late calls that fill the pool."""
@@ -187,11 +198,13 @@ class PooledCall:
         trouble, latency = self._review(now, own)
         # Stragglers are part of what is usual, even if they were enough to fill the pool.
         is_one_of_many = own.late_in(trouble, latency) > 1
+        demand = trouble.demand
         if trouble:
             trouble.ended(now, duration, answered, latency)
-            trouble.note_pool(duration, is_full=len(seats) >= self._thread.pool.threads)
+            if (backlog := self._follow_backlog(now, own, trouble)).empty_at < now:
+                demand = max(demand, backlog.rate * own.take(trouble, latency))
         table.put(self._row, trouble)
-        is_filling = trouble.is_refusing(now) or trouble.demand > self._thread.pool.threads
+        is_filling = trouble.is_refusing(now) or demand > self._thread.pool.threads
         return is_filling and is_one_of_many
 
     def _review(self, now: float, own: Calls) -> tuple[Trouble, Latency]:
@@ -203,20 +216,33 @@ class PooledCall:
         own = [seat for seat in seats if seat.dependency == self._dependency]
         last = self._thread.pool.table.sent(self._row, 0) - unsent
         sent = last - min((seat.number for seat in own), default=last + 1) + 1
-        return Calls(
-            sorted((now - seat.started for seat in own), reverse=True), max(sent, len(own))
-        )
+        ages = sorted((now - seat.started for seat in own), reverse=True)
+        return Calls(ages, max(sent, len(own)), last)
+
+    def _follow_backlog(self, now: float, own: Calls, trouble: Trouble) -> Backlog:
+        pool = self._thread.pool
+        backlog, traffic = pool.table.backlog(self._row), pool.table.traffic(self._row)
+        if backlog.began < max(trouble.began, traffic.since):
+            since = now - own.oldest
+            backlog = Backlog(now, since, traffic.calls_at(since, own.sent))
+            filled_at = self._arrived if self.has_waited else now - min(own.ages, default=0.0)
+            backlog.was_empty(filled_at, own.last, traffic)
+        if not pool.has_queue():
+            backlog.was_empty(now, own.last, traffic)
+        pool.table.put(self._row, backlog)
+        return backlog
 
     def _judge(self, now: float) -> Verdict:
         pool, table = self._thread.pool, self._thread.pool.table
         seats = [seat for place, seat in pool.seats().items() if place != self._thread.place]
         own = self._own_calls(now, seats, unsent=1)
         trouble, latency = self._review(now, own)
-        waited, traffic = self._pauses * PAUSE, table.traffic(self._row)
+        waited, traffic = self._waited, table.traffic(self._row)
         is_shared = now - table.last_change() < RATE_MEMORY
         if trouble and (crowd := self._crowd(now, seats, own, is_shared)):
             waiter = Waiter(waited, (now - self._arrived - waited) / (self._pauses or 1))
-            verdict = crowding.judge(now, waiter, crowd, own, trouble, traffic, latency)
+            backlog = self._follow_backlog(now, own, trouble)
+            verdict = crowding.judge(now, waiter, crowd, own, trouble, traffic, latency, backlog)
             if verdict is WAIT and waited > crowding.LONGEST_WAIT + HICCUP:
                 verdict = GO
             if verdict is REFUSE and own.ages:
@@ -224,9 +250,8 @@ class PooledCall:
         else:
             at_brim = len(seats) >= pool.threads - 1 - (is_shared and len(own.ages) == len(seats))
             rate = traffic.least_rate(now)
-            waits = at_brim and crowding.pauses_at_the_brim(len(seats), waited, own, rate, latency)
-            any_late = any(now > seat.late_at for seat in seats)
-            verdict = WAIT if waits and (any_late or pool.may_pause(now)) else GO
+            waits = at_brim and brim.pauses(len(seats), waited, own, rate, latency)
+            verdict = WAIT if waits and pool.may_pause(now, self._next_pause) else GO
         table.put(self._row, trouble)
         return verdict
 
@@ -238,8 +263,7 @@ class PooledCall:
         held = [seat for seat in seats if now > seat.late_at or troubles.get(seat.dependency, True)]
         others_held = [seat for seat in held if seat.dependency != self._dependency]
         keeps_two = is_shared and not others_held
-        oldest = max(own.ages, default=0.0)
-        if len(held) < crowding.seats_for(pool.threads, oldest, keeps_two=keeps_two):
+        if len(held) < crowding.seats_for(pool.threads, own.oldest, keeps_two=keeps_two):
             return None
         demand = sum(each.demand for each in troubles.values())
         return Crowd(pool.threads, demand, any(now > seat.late_at for seat in others_held))

@@ -9,6 +9,7 @@ import mmap
 import struct
 import zlib
 
+from .rules.backlog import Backlog
 from .rules.crowding import Seat, Trouble
 from .rules.traffic import Traffic
 
@@ -19,11 +20,14 @@ TICK = 0.05  # seconds within which calls are counted as if they came together
 # A byte for each seat that is taken, and after those only floats. These are their indices.
 _LAST_CALLED = MOST_SEATS // 8
 _CHANGED_AT = _LAST_CALLED + 1
-_SEATS, _SEAT_LENGTH = _CHANGED_AT + 1, len(Seat._fields)
+_PAID_UNTIL = _CHANGED_AT + 1
+_SEATS, _SEAT_LENGTH = _PAID_UNTIL + 1, len(Seat._fields)
 _ROWS = _SEATS + MOST_SEATS * _SEAT_LENGTH
-# Within a dependency's row: its `Traffic` and its `Trouble` come after the number of its last call.
+# Within a dependency's row: the number of its last call, its `Traffic`, `Trouble` and `Backlog`.
 _SENT, _TRAFFIC, _LATEST, _CALLS, _TROUBLE = 1, 2, 3, 4, 5
-_ROW_LENGTH = _TROUBLE + len(Trouble.__match_args__)
+_BACKLOG = _TROUBLE + len(Trouble.__match_args__)
+_ROW_LENGTH = _BACKLOG + len(Backlog.__match_args__)
+_STARTS = {Traffic: _TRAFFIC, Trouble: _TROUBLE, Backlog: _BACKLOG}
 SIZE = 8 * (_ROWS + ROWS * _ROW_LENGTH)
 
 _pack_seat = struct.Struct(f"{_SEAT_LENGTH}d").pack
@@ -86,6 +90,15 @@ class PoolTable:
         """When a call last went to another dependency than the call before it."""
         return self._floats[_CHANGED_AT]
 
+    @property
+    def paid_until(self) -> float:
+        """When the pauses that calls have made at the pool's brim will have been made up for."""
+        return self._floats[_PAID_UNTIL]
+
+    @paid_until.setter
+    def paid_until(self, time: float) -> None:
+        self._floats[_PAID_UNTIL] = time
+
     def row_of(self, dependency: float, now: float) -> int:
         """Its row. A new one takes that of a dependency that has not been called for longest."""
         floats, rows = self._floats, []
@@ -97,6 +110,7 @@ class PoolTable:
         row = min(rows)[-1]
         self.put(row, Traffic(now, now))
         self.put(row, Trouble())
+        self.put(row, Backlog())
         floats[row] = dependency
         return row
 
@@ -104,9 +118,11 @@ class PoolTable:
         return Traffic(*self._floats[row + _TRAFFIC : row + _TROUBLE])
 
     def trouble(self, row: int) -> Trouble:
-        return Trouble(*self._floats[row + _TROUBLE : row + _ROW_LENGTH])
+        return Trouble(*self._floats[row + _TROUBLE : row + _BACKLOG])
 
-    def put(self, row: int, part: Traffic | Trouble) -> None:
-        start = row + (_TRAFFIC if isinstance(part, Traffic) else _TROUBLE)
-        for index, name in enumerate(part.__match_args__, start):
+    def backlog(self, row: int) -> Backlog:
+        return Backlog(*self._floats[row + _BACKLOG : row + _ROW_LENGTH])
+
+    def put(self, row: int, part: Traffic | Trouble | Backlog) -> None:
+        for index, name in enumerate(part.__match_args__, row + _STARTS[type(part)]):
             self._floats[index] = getattr(part, name)

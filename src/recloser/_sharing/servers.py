@@ -1,6 +1,7 @@
 """How the workers of one server find each other."""
 
 import os
+import select
 import signal
 import socket
 import stat
@@ -9,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,20 +20,37 @@ _MULTIPROCESSING_SERVERS = {"uvicorn", "hypercorn", "granian"}
 _master: int | None = None
 
 
-class Size(NamedTuple):
+class Serving(NamedTuple):
     workers: int
     threads: int  # in each
+    has_queue: Callable[[], bool]  # whether any request is waiting for a thread
 
 
-def size() -> Size | None:
+def serving() -> Serving | None:
     """Of this process's server, if that serves requests from a fixed number of threads."""
     if (worker := _gunicorn_worker()) is not None:
-        kinds = {kind.__name__ for kind in type(worker).__mro__}
-        threads = worker.cfg.threads if "ThreadWorker" in kinds else 1
-        return Size(worker.cfg.workers, threads) if kinds & {"SyncWorker", "ThreadWorker"} else None
-    if (uwsgi := _uwsgi()) is not None and uwsgi.loop is None and "async" not in uwsgi.opt:
-        return Size(uwsgi.numproc, uwsgi.cores)
+        kinds, workers = {kind.__name__ for kind in type(worker).__mro__}, worker.cfg.workers
+        if "ThreadWorker" in kinds:
+            return Serving(workers, worker.cfg.threads, partial(_has_unstarted_work, worker))
+        if "SyncWorker" in kinds:
+            listeners = [each.fileno() for each in worker.sockets]
+            return Serving(workers, 1, partial(_has_unaccepted, listeners))
+    elif (uwsgi := _uwsgi()) is not None and uwsgi.loop is None and "async" not in uwsgi.opt:
+        return Serving(uwsgi.numproc, uwsgi.cores, partial(_has_unaccepted, uwsgi.sockets))
     return None
+
+
+def _has_unstarted_work(worker: Any) -> bool:
+    """The threaded worker accepts at once, and queues requests in its executor."""
+    with suppress(AttributeError):
+        return not worker.tpool._work_queue.empty()
+    return True
+
+
+def _has_unaccepted(listeners: list[int]) -> bool:
+    with suppress(OSError, ValueError):  # they are closed as the server stops
+        return bool(select.select(listeners, [], [], 0)[0])
+    return True
 
 
 def _gunicorn_worker() -> Any:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import struct
+from collections.abc import Callable
 
 from .._core.pool import Pool
 from .._core.pool_table import MOST_SEATS, SIZE, PoolTable
@@ -15,10 +16,11 @@ _PID = struct.Struct("q")  # one for each place, after the table
 class WorkerPool(Pool):
     """Its table is a file that every worker maps. A worker's lock on a byte keeps its place."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, has_queue: Callable[[], bool]) -> None:
         import fcntl  # these servers do not run on Windows
 
-        path = servers.file_of(servers.master_pid() or os.getppid(), "pool")
+        # Workers of two releases, as in a reload, must not read each other's layout.
+        path = servers.file_of(servers.master_pid() or os.getppid(), f"pool{SIZE}")
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         size = SIZE + MOST_SEATS * _PID.size
         # A write to a hole in a mapped file kills the process if the disk is full.
@@ -36,7 +38,7 @@ class WorkerPool(Pool):
             except (BlockingIOError, PermissionError):
                 continue
             _PID.pack_into(self._memory, SIZE + place * _PID.size, os.getpid())
-            super().__init__(workers, PoolTable(self._memory), [place])
+            super().__init__(workers, has_queue, PoolTable(self._memory), [place])
             self.table.vacate(place)
             return
         raise OSError(f"{path} has no free place")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from .backlog import LONGEST_QUEUE, Backlog
 from .latency import LATE, Latency
 from .traffic import Traffic
 
@@ -14,10 +15,10 @@ SHARE = 0.75  # of the threads, for all late dependencies together
 ODDS, ODDS_TO_REFUSE, MANY_LATE = 1e-3, 3e-5, 6
 SPARSE = 0.125  # late calls that are fewer than this share may be of a kind that is always slow
 QUICK_SHARE = 0.85  # if calls take less than a hiccup, the other pages wait little for a thread
-PAUSING_SHARE = 0.025  # of the threads' time, which pauses may take before any call is late
 HICCUP = 1.0  # seconds of trouble in which nothing is refused
 # A call waits for as long as it takes so many more to arrive, from a hiccup up to the longest.
 WAIT_CALLS, LONGEST_WAIT = 6, 4.0
+FIRST_WAIT_CALLS = 10  # before a spell's first refusal, since its late calls may soon be answered
 # Trouble lasts this long past a refusal or a long call, or else the calls that replace hung ones,
 # being young, would take every thread.
 AFTER_REFUSAL = 10.0
@@ -27,8 +28,6 @@ NOTICEABLE = 0.05  # seconds: calls that take less are never refused, whatever i
 # A call has to get the processor back this many times, so that much delay may be our own.
 WAKINGS = 20
 LOST_AFTER = 30.0
-# A full pool hides the requests that queue for it. After so many calls it is not keeping up.
-FULL_RUN = 40
 FIRST_SECONDS = 5.0
 
 
@@ -63,9 +62,6 @@ class Trouble:
         on_time: Whether the last call to end was not late.
         late_after: The age at which a call was late when it began.
         demand: The threads that the dependency would hold, when that was last worked out.
-        crowded_at: When the first call came that found no room.
-        calls_then: The traffic's `calls` at that time.
-        full_run: How many long calls in a row have ended with no thread free.
     """
 
     began: float = math.inf
@@ -79,9 +75,6 @@ class Trouble:
     on_time: float = 0.0
     late_after: float = math.inf
     demand: float = 0.0
-    crowded_at: float = -math.inf
-    calls_then: float = 0.0
-    full_run: float = 0.0
 
     def __bool__(self) -> bool:
         return self.began < math.inf
@@ -93,15 +86,6 @@ class Trouble:
         """What to judge lateness by. A worker that knows nothing yet goes by the spell's."""
         is_new = known.late_after == math.inf > self.late_after
         return Latency.with_late_after(self.late_after) if is_new else known
-
-    def note_pool(self, duration: float, *, is_full: bool) -> None:
-        self.full_run = (self.full_run + 1) * (is_full and duration > HICCUP)
-
-    def part_of(self, traffic: Traffic) -> Traffic:
-        """What has come since a call first found no room."""
-        if self.crowded_at < traffic.since:
-            self.crowded_at, self.calls_then = traffic.latest, traffic.calls
-        return traffic.after(self.crowded_at, self.calls_then)
 
     def ended(self, now: float, duration: float, answered: bool, latency: Latency) -> None:
         kept = 1 - 1 / DURATION_MEMORY
@@ -121,10 +105,16 @@ class Calls(NamedTuple):
     Attributes:
         ages: Oldest first.
         sent: How many calls have gone since the oldest did, these included.
+        last: The number of the last call that went.
     """
 
     ages: list[float]
     sent: float
+    last: float
+
+    @property
+    def oldest(self) -> float:
+        return self.ages[0] if self.ages else 0.0
 
     def late_in(self, trouble: Trouble, latency: Latency) -> float:
         """How many of the spell's calls have been late, or 0 if they are too sparse to matter."""
@@ -166,19 +156,6 @@ def review(trouble: Trouble, now: float, own: Calls, latency: Latency) -> Troubl
         trouble.late_after = latency.late_after
     trouble.seen_at = now
     return trouble
-
-
-def pauses_at_the_brim(held: int, waited: float, own: Calls, rate: float, latency: Latency) -> bool:
-    """Whether a call should wait a moment before it takes one of the last threads.
-
-    A hang can fill a small pool before any call is late. So it waits for one of the `held` calls
-    to end, if it would be trouble that none did. Not if everyday traffic needs those threads.
-    """
-    if not own.ages or waited >= HICCUP:
-        return False
-    is_spare = rate * latency.mean < held * SHARE - 0.2
-    is_suspect = own.ages[-1] > latency.late_after / LATE
-    return (is_spare or is_suspect) and own.are_too_late(latency, HICCUP - waited)
 
 
 def seats_for(threads: int, oldest: float = 0.0, *, keeps_two: bool = False) -> int:
@@ -223,22 +200,23 @@ def judge(
     trouble: Trouble,
     traffic: Traffic,
     latency: Latency,
+    backlog: Backlog,
 ) -> Verdict:
     """What becomes of a call to a late dependency. It updates `trouble`."""
-    takes, oldest = own.take(trouble, latency), max(own.ages, default=0.0)
+    takes, oldest = own.take(trouble, latency), own.oldest
     is_refusing, is_quick = trouble.is_refusing(now), trouble.late_answer < HICCUP
     is_answering = trouble.late_answer > 0 and oldest <= 2 * trouble.late_answer
-    rate = traffic.least_rate(now, over=2 * takes)  # one burst is no rate
-    lately = trouble.part_of(traffic)
-    if is_answering and now - lately.since >= HICCUP:
-        # A surge may be why it is slow, and callers that wait for answers slow down with it.
-        rate = min(max(rate, lately.least_rate(now, over=2 * takes)), lately.rate(now))
+    before, lately = backlog.rates(now, traffic, over=2 * takes)  # one burst is no rate
+    rate = _answered_rate(now, own, trouble, backlog, before, lately) if is_answering else before
     trouble.demand = takes * rate
     room = crowd.threads * (QUICK_SHARE if is_answering and is_quick else SHARE)
-    keeps_up = trouble.demand + crowd.others_demand <= room and trouble.full_run < FULL_RUN
-    if keeps_up and is_answering and (is_quick or not is_refusing or waiter.waited >= HICCUP):
+    fits = trouble.demand + crowd.others_demand <= room
+    keeps_up = fits and not backlog.is_endless(now, own.last)
+    if keeps_up and is_answering:
         return GO
-    if now - trouble.began < HICCUP:
+    is_early = 0 < oldest < LONGEST_QUEUE and waiter.waited * backlog.rate < FIRST_WAIT_CALLS
+    is_first = not (is_answering or is_refusing or crowd.others_late)
+    if now - trouble.began < HICCUP or (is_early and is_first):
         return WAIT
     if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency)):
         return verdict
@@ -253,6 +231,19 @@ def judge(
     patience = max(HICCUP, WAIT_CALLS / max(traffic.least_rate(now), WAIT_CALLS / LONGEST_WAIT))
     is_stuck = min(own.ages, default=math.inf) >= patience
     return REFUSE if is_stuck and (is_refusing or waiter.waited >= patience) else WAIT
+
+
+def _answered_rate(
+    now: float, own: Calls, trouble: Trouble, backlog: Backlog, before: float, lately: float
+) -> float:
+    """Calls that are answered get the benefit of the doubt, until other requests would suffer.
+
+    A refusal then brings the rest of the queue to light, and so settles the doubt.
+    """
+    next_answer_at = now + max(0.0, trouble.late_answer - own.oldest)
+    if backlog.is_too_long(next_answer_at, own.last) or trouble.refused_at >= backlog.empty_at:
+        return max(before, lately)
+    return lately if backlog.has_lasted(now) else min(before, lately)
 
 
 def _unless_plain(

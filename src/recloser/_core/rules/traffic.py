@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 RATE_MEMORY = 30.0  # seconds
 SHORTEST_PAUSE = 0.25
+LUCK, RARE_LUCK = 1.5, 2.5  # standard deviations
+LONG_FORGOTTEN = 20  # times `RATE_MEMORY`
 
 
 @dataclass(slots=True)
@@ -27,15 +29,25 @@ class Traffic:
     def least_rate(self, now: float, over: float = 0.0) -> float:
         """Calls a second over at least so many seconds, less what luck may have added."""
         span = max(self._span(now), min(over, RATE_MEMORY))
-        return max(0.0, self.calls - 1.5 * math.sqrt(self.calls)) / span
+        return max(0.0, self.calls - LUCK * math.sqrt(self.calls)) / span
 
     def rate(self, now: float) -> float:
         return self.calls / self._span(now)
 
+    def likely_rate(self, now: float, expected: float) -> float:
+        """The expected rate, or their own if these calls are too few for that."""
+        calls, span = max(1.0, self.calls), self._span(now, least=0.0)
+        return expected if expected * span <= calls + RARE_LUCK * math.sqrt(calls) else calls / span
+
+    def calls_at(self, then: float, calls_since: float) -> float:
+        """What `calls` was at a time since which there have been so many."""
+        memories = min((self.latest - then) / RATE_MEMORY, LONG_FORGOTTEN)
+        return max(0.0, self.calls - calls_since) * math.exp(memories)
+
     def after(self, then: float, calls_then: float) -> "Traffic":
         """The part of it that came after a time at which `calls` was `calls_then`."""
-        calls = self.calls - calls_then * math.exp((then - self.latest) / RATE_MEMORY)
+        calls = self.calls - calls_then * math.exp(min(0.0, then - self.latest) / RATE_MEMORY)
         return Traffic(then, self.latest, max(0.0, calls))
 
-    def _span(self, now: float) -> float:
-        return max(1.0, -RATE_MEMORY * math.expm1(min(0.0, self.since - now) / RATE_MEMORY))
+    def _span(self, now: float, least: float = 1.0) -> float:
+        return max(least, -RATE_MEMORY * math.expm1(min(0.0, self.since - now) / RATE_MEMORY))

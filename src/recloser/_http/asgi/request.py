@@ -13,7 +13,7 @@ from ..._core.pool_table import MOST_SEATS
 
 class AnyioPool(Pool):
     def __init__(self, limiter: Any) -> None:
-        super().__init__(0)
+        super().__init__(0, lambda: limiter.statistics().tasks_waiting > 0)
         self._limiter = limiter
 
     def has_room(self) -> bool:

@@ -46,12 +46,12 @@ def servers_pool() -> Pool | None:
 
 
 def _find_pool() -> Pool | None:
-    if (size := servers.size()) is None:
+    if (serving := servers.serving()) is None:
         return None
-    if size.threads > 1:
-        return Pool(size.threads)
+    if serving.threads > 1:
+        return Pool(serving.threads, serving.has_queue)
     try:
-        return WorkerPool(size.workers) if size.workers > 1 else None
+        return WorkerPool(serving.workers, serving.has_queue) if serving.workers > 1 else None
     except OSError as error:
         log.warning("Late calls may fill every worker, which cannot see each other's: %s", error)
         return None
