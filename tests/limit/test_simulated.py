@@ -23,6 +23,7 @@ from benchmarks.slow_scenes import (
     everyday,
     lasting_slowdown,
     lost_capacity,
+    mix,
     slowdown_of_callers_too,
     trouble,
 )
@@ -82,6 +83,15 @@ def test_a_young_breaker_does_not_take_answers_that_fill_the_pool_for_usual():
     assert mean(play(scene, SYNC_4, seed).home for seed in range(20)) >= 0.98
 
 
+@pytest.mark.parametrize("server", [SYNC_4, THREADS_8], ids=lambda server: server.name)
+def test_a_young_breaker_sees_a_partial_hang(server):
+    def dependency(dice):
+        return lambda now: HANG if now > 10 and dice.random() < 0.2 else about(0.08)(dice)
+
+    scene = Scene(5, dependency, warm_up=10)
+    assert mean(play(scene, server, seed).home for seed in range(20)) >= 0.98
+
+
 def test_with_no_limit_they_do_not():
     scene = TROUBLES["All calls slow to 9 s"](THREADS_8, 5)
     assert play(scene, THREADS_8, max_concurrency=float("inf")).home < 0.1
@@ -112,6 +122,14 @@ def test_healthy_traffic_is_not_refused(traffic, server):
     for rate in (1, 10):
         if scene := HEALTHY[traffic](server, rate):
             assert play(replace(scene, length=120), server).refused <= 0.005
+
+
+@pytest.mark.parametrize("server", [TWO_WORKERS, SYNC_4], ids=lambda server: server.name)
+@pytest.mark.parametrize(("share", "seconds"), [(0.02, 3), (0.1, 3), (0.3, 3), (0.3, 45)])
+def test_long_calls_are_not_refused_while_the_first_of_them_are_running(server, share, seconds):
+    draw, rate = mix(about(0.005), share, about(seconds)), 0.5 * server.size / (share * seconds)
+    scene = Scene(rate, changing(draw, draw), timeout=HANG, warm_up=0, length=20 * seconds)
+    assert mean(play(scene, server, seed).refused for seed in range(12)) <= 0.005
 
 
 @pytest.mark.parametrize("server", [*FEW_WORKERS, SYNC_4], ids=lambda server: server.name)

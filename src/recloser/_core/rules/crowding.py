@@ -28,7 +28,8 @@ NOTICEABLE = 0.05  # seconds: calls that take less are never refused, whatever i
 # A call has to get the processor back this many times, so that much delay may be our own.
 WAKINGS = 20
 LOST_AFTER = 30.0
-FIRST_SECONDS = 5.0
+# A young breaker may be meeting a dependency's first long calls, unless the odds are this long.
+ODDS_OF_CHANGE = 0.005
 
 
 class Verdict(Enum):
@@ -142,6 +143,11 @@ class Calls(NamedTuple):
                 return True
         return False
 
+    def chance_of_coming_last(self, latency: Latency) -> float:
+        """That so many long calls would all be this recent, if there had always been such calls."""
+        ever = max(self.last, self.sent, latency.answers + len(self.ages))
+        return math.prod((self.sent - each) / (ever - each) for each in range(len(self.ages)))
+
 
 def review(trouble: Trouble, now: float, own: Calls, latency: Latency) -> Trouble:
     """Begin a spell of trouble, carry it on, or end it."""
@@ -218,7 +224,7 @@ def judge(
     is_first = not (is_answering or is_refusing or crowd.others_late)
     if now - trouble.began < HICCUP or (is_early and is_first):
         return WAIT
-    if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency)):
+    if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency, backlog)):
         return verdict
     well_past = max(2 * latency.mean, NOTICEABLE, WAKINGS * waiter.overslept)
     if own.ages and max(takes, oldest) < well_past and not is_refusing:
@@ -247,18 +253,27 @@ def _answered_rate(
 
 
 def _unless_plain(
-    now: float, waiter: Waiter, crowd: Crowd, own: Calls, trouble: Trouble, latency: Latency
+    now: float,
+    waiter: Waiter,
+    crowd: Crowd,
+    own: Calls,
+    trouble: Trouble,
+    latency: Latency,
+    backlog: Backlog,
 ) -> Verdict | None:
     """What to do while the late calls may be the long ones of every day. None once they are not."""
-    oldest, is_refusing = own.ages[0], trouble.is_refusing(now)
-    history = now - oldest - latency.began
-    if history < min(oldest, FIRST_SECONDS) and own.sent > 3 * len(own.ages) and not is_refusing:
-        return GO  # most are answered, and no call as long as the rest could have been seen yet
+    is_refusing, chance = trouble.is_refusing(now), own.chance_of_coming_last(latency)
+    has_failed = trouble.late_endings and not trouble.late_answer
+    may_be_first = chance > ODDS_OF_CHANGE and not (is_refusing or has_failed)
+    # A busy server has more to lose and takes shorter odds, unless few of its calls are long.
+    shortest_odds = min(ODDS_OF_CHANGE * backlog.rate**2, len(own.ages) / own.sent / 2)
+    if may_be_first and chance > shortest_odds:
+        return GO
     odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
     are_most = trouble.late_endings > max(1, trouble.calls / 2)
     late = own.late_in(trouble, latency)
     are_many = late >= (1.5 if are_most else MANY_LATE) or (is_refusing and late > 0.5)
     if not (are_many or own.are_too_late(latency, 0.0, odds)):
         return WAIT if own.are_too_late(latency, max(0.0, HICCUP - waiter.waited), odds) else GO
-    is_alone = len(own.ages) == 1 and not (crowd.others_late or are_most)
-    return WAIT if is_alone and oldest < LONGEST_WAIT and not is_refusing else None
+    is_doubtful = (may_be_first or len(own.ages) == 1) and not (crowd.others_late or are_most)
+    return WAIT if is_doubtful and own.oldest < LONGEST_WAIT and not is_refusing else None

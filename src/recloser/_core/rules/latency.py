@@ -99,10 +99,14 @@ class Latency:
         return sum(self.usual.values())
 
     @property
+    def answers(self) -> float:
+        """How many it remembers, the recent ones included."""
+        return sum(sum(part.copy().values()) for part in (self.usual, self.older, self.newer))
+
+    @property
     def outline(self) -> object:
         """It changes only when much has been learnt."""
-        answers = self.weight + sum(self.older.values()) + sum(self.newer.values())
-        return self.late_after, int(min(answers, LEAST_KEPT)).bit_length()
+        return self.late_after, int(min(self.answers, LEAST_KEPT)).bit_length()
 
     def shifted(self, by: float) -> "Latency":
         """A copy for a clock that is `by` seconds ahead."""
