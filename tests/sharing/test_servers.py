@@ -70,12 +70,13 @@ class Scene:
         times = [entry["at"] for entry in self.diary(kind)[:WORKERS]]
         return max(times) - min(times)
 
-    def paced(self, requests, every):
-        statuses = []
+    def responses(self, requests, every):
         for _ in range(requests):
-            statuses.append(self.get().status_code)
+            yield self.get()
             time.sleep(every)
-        return statuses
+
+    def paced(self, requests, every):
+        return [response.status_code for response in self.responses(requests, every)]
 
 
 @pytest.fixture
@@ -99,14 +100,14 @@ def test_an_outage_from_start_to_end(scene, kind, env, record_property):
         statuses = list(pool.map(lambda _: scene.get().status_code, range(40)))
 
         scene.set("dead")
-        statuses += scene.paced(16, 0.03)
+        responses = list(scene.responses(16, 0.03))
+        statuses += [response.status_code for response in responses]
         record_property("reached", reached := len(scene.diary("began")))
         assert 5 <= reached <= 8
         record_property("spread", spread := scene.spread("open"))
         assert spread < 0.25
-        rejection = scene.get()
-        statuses.append(rejection.status_code)
-        assert (rejection.status_code, rejection.headers["Retry-After"]) == (503, "1")
+        waits = [each.headers["Retry-After"] for each in responses if each.status_code == 503]
+        assert waits == ["1"] * (16 - reached)
 
         scene.set("dead", delay=0.2)
         for more in pool.map(lambda _: scene.paced(40, 0.05), range(8)):
