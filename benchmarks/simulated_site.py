@@ -89,6 +89,9 @@ class Schedule:
         self._due: list[tuple[float, int, greenlet]] = []
         self._order, self._main = itertools.count(), getcurrent()
 
+    def clock(self) -> float:
+        return self.now
+
     def start(self, work: Work) -> None:
         heapq.heappush(self._due, (self.now, next(self._order), greenlet(work, self._main)))
 
@@ -149,25 +152,26 @@ class Site:
 
     def _threads(self) -> list[Worker]:
         workers, threads = self.server.workers, self.server.threads
-        sleep, table = self.schedule.sleep, PoolTable()
+        pool = partial(
+            Pool, has_queue=self._has_queue, sleep=self.schedule.sleep, clock=self.schedule.clock
+        )
         if threads == math.inf:
             return [self._worker(None)] * 10_000
         if threads == 1:
-            pools = [
-                Pool(workers, self._has_queue, table, [place], sleep) for place in range(workers)
-            ]
-            everyone = [self._worker(pool if workers > 1 else None) for pool in pools]
+            table = PoolTable()
+            pools = [pool(workers, table=table, places=[place]) for place in range(workers)]
+            everyone = [self._worker(each if workers > 1 else None) for each in pools]
             for guards in zip(*(worker.guards for worker in everyone), strict=True):
                 _learn_together(guards)
             return everyone
-        return [self._worker(Pool(int(threads), self._has_queue, sleep=sleep))] * int(threads)
+        return [self._worker(pool(int(threads)))] * int(threads)
 
     def _has_queue(self) -> bool:
         return bool(self.backlog) and not self.idle
 
     def _worker(self, pool: Pool | None) -> Worker:
         names = (f"dependency {each}" for each in range(self.scene.dependencies))
-        return Worker(pool, [self.make(name, lambda: self.schedule.now) for name in names])
+        return Worker(pool, [self.make(name, self.schedule.clock) for name in names])
 
     def _visitors(self, rate: float, surge: float, page: int | None) -> None:
         schedule, scene, dice = self.schedule, self.scene, random.Random(f"{page} {self.seed}")

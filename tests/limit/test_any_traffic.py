@@ -39,7 +39,7 @@ def work(schedule, pool, dice, moods):
     for number in range(200):
         if number == 0 or dice.random() < 0.02:
             settings = dice.choice(SETTINGS)
-            breakers = [CircuitBreaker(x, clock=lambda: schedule.now, **settings) for x in "ab"]
+            breakers = [CircuitBreaker(x, clock=schedule.clock, **settings) for x in "ab"]
         breaker = dice.choice(breakers)
         if dice.random() < 0.01:
             moods[breaker.name] = [(dice.choice(SECONDS), dice.choice(ENDINGS)) for _ in range(2)]
@@ -57,7 +57,8 @@ def test_calls_end_in_their_own_way_or_are_refused_and_leave_no_seat(seed):
     dice, schedule, table = random.Random(seed), Schedule(), PoolTable()
     workers, moods = dice.choice([2, 3, 4, 8]), {name: [(0.1, None)] for name in "ab"}
     for place in range(workers):
-        pool = Pool(workers, lambda: dice.random() < 0.8, table, [place], schedule.sleep)
+        has_queue = partial(dice.choice, [True, True, False])
+        pool = Pool(workers, has_queue, table, [place], schedule.sleep, schedule.clock)
         schedule.start(partial(work, schedule, pool, dice, moods))
     schedule.run()
     assert table.seats() == {}

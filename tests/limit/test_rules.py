@@ -55,7 +55,7 @@ def breaker(registry):
 
 @pytest.fixture
 def pool(clock):
-    return Pool(8, lambda: True, sleep=clock.advance)
+    return Pool(8, lambda: True, sleep=clock.advance, clock=clock)
 
 
 # What is usual
@@ -89,6 +89,14 @@ def test_a_worker_that_knows_nothing_yet_keeps_to_the_limit(breaker, clock, pool
     assert not any(hang(newcomer, clock, 1000, pool, apart=0.02))
 
 
+def test_breakers_whose_clocks_disagree_share_a_pool(breaker, clock, pool):
+    ahead = CircuitBreaker("dep", clock=lambda: clock() + 300)
+    for each in (breaker, ahead):
+        warm(each, clock, pool)
+    began, running = clock(), hang(breaker, clock, 6, pool, apart=0)
+    assert (len(running), bool(visit(ahead, pool)), clock()) == (6, True, began)
+
+
 def test_late_calls_hold_three_quarters_of_the_threads(breaker, clock, pool, caplog):
     caplog.set_level(logging.INFO)
     warm(breaker, clock, pool)
@@ -117,7 +125,7 @@ def test_a_hiccup_refuses_nothing(breaker, clock):
         if clock() > stall_ends:
             running.pop().succeed()
 
-    warm(breaker, clock, pool := Pool(8, lambda: True, sleep=sleep))
+    warm(breaker, clock, pool := Pool(8, lambda: True, sleep=sleep, clock=clock))
     running += hang(breaker, clock, 6, pool)
     stall_ends = clock() + 0.5
     assert visit(breaker, pool)

@@ -68,3 +68,10 @@ def test_a_pool_knows_whether_requests_queue_for_it(tmp_path, kind, workers, app
         hang.unlink()
         assert "True" in [page.text for page in pages]
         assert client.get("/queue").text == "False"
+
+
+def test_a_socket_that_uwsgi_gave_to_another_worker_is_no_queue(tmp_path):
+    arguments = ["--socket", str(tmp_path / "spare"), "--map-socket", "0:1", "--map-socket", "1:2"]
+    env = {"HANG": str(tmp_path / "hang")}
+    with serve("uwsgi", "tests.limit.apps:flask", workers=2, arguments=arguments, env=env) as site:
+        assert httpx.get(f"{site.url}/queue", timeout=30).text == "False"

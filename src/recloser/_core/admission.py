@@ -109,7 +109,7 @@ def _let_go(now: float, gate: GateState, permit: Permit) -> None:
     if permit not in gate.in_flight.seated:
         gate.in_flight.unseated.add(permit)
     if permit.pooled:
-        permit.pooled.sit(now)
+        permit.pooled.sit()
     permit.weighed = permit.weighed and not gate.ruling().override
     if permit.weighed and gate.half_open_circuits():
         _lend(now, gate, permit)

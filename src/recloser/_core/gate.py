@@ -104,8 +104,8 @@ class Gate(GateState):
         if not (request and (thread := request.pool_thread(blocks))):
             return True
         limit = self.limit
-        pooled = permit.pooled = PooledCall(thread, limit.dependency, limit.latency, permit.started)
-        return pooled.sit(permit.started)
+        pooled = permit.pooled = PooledCall(thread, limit.dependency, limit.latency)
+        return pooled.sit()
 
     async def admit_async(self, interruptible: bool = True) -> Permit:
         """`admit`, but a wait leaves the event loop free."""

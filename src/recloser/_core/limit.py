@@ -180,7 +180,7 @@ class Limit:
             permit.is_trial = True
         if (pooled := permit.pooled) is None:
             return GO
-        if (verdict := pooled.ask(now)) is REFUSE:
+        if (verdict := pooled.ask()) is REFUSE:
             return self.refuse(now, pooled.limit, CROWDING)
         return verdict
 

@@ -196,7 +196,7 @@ class Permit(Enclosure):
 
     def free_thread(self, *, answered: bool) -> None:
         """Say that no thread of a pool is waiting for it any longer."""
-        if (pooled := self.pooled) is not None and pooled.end(self.terms.gate.clock(), answered):
+        if (pooled := self.pooled) is not None and pooled.end(answered=answered):
             self.fills_pool = True
 
     def duration(self, now: float) -> float:

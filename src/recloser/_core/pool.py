@@ -36,6 +36,7 @@ class Pool:
     Args:
         places: The places in the table that are this process's to use.
         has_queue: Says whether any request is waiting for a thread.
+        clock: For all times in the table, since breakers' own clocks need not agree.
     """
 
     def __init__(
@@ -45,9 +46,10 @@ class Pool:
         table: PoolTable | None = None,
         places: Iterable[int] = range(MOST_SEATS - 1, -1, -1),
         sleep: Callable[[float], object] = time.sleep,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.table, self.sleep, self.free = table or PoolTable(), sleep, list(places)
-        self.has_queue = has_queue
+        self.has_queue, self.clock = has_queue, clock
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
@@ -64,10 +66,10 @@ class Pool:
 
     def may_pause(self, now: float, seconds: float) -> bool:
         """Take one pause from a budget, so that a busy pool loses little to them."""
-        if not brim.can_afford(now, self.table.paid_until):
+        if not brim.can_afford(now, paid_until := self.table.paid_until):
             return False
         if self.has_queue():
-            self.table.paid_until = brim.paid_until_after(seconds, now, self.table.paid_until)
+            self.table.paid_until = brim.paid_until_after(seconds, now, paid_until)
         return True
 
     def seats(self) -> dict[int, Seat]:
@@ -114,7 +116,8 @@ class PooledCall:
 
     answered = False  # as a `Wait`, it is a pause and no more
 
-    def __init__(self, thread: PoolThread, dependency: int, latency: Latency, now: float) -> None:
+    def __init__(self, thread: PoolThread, dependency: int, latency: Latency) -> None:
+        now = thread.pool.clock()
         self._thread, self._dependency, self._latency = thread, dependency, latency
         self._arrived, self._pauses, self._waited = now, 0, 0.0
         self._seat: SeatFields | None = None
@@ -140,19 +143,19 @@ class PooledCall:
     def limit(self) -> int:
         return crowding.seats_for(self._thread.pool.threads)
 
-    def sit(self, now: float) -> bool:
+    def sit(self) -> bool:
         """Take a seat, and say whether there was plainly room. It is counted once it is taken."""
         thread = self._thread
         if self._seat is None:
-            number = thread.pool.table.sent(self._row, 1)
+            number, now = thread.pool.table.sent(self._row, 1), thread.pool.clock()
             self._seat = seat = self._dependency, number, now, now + self._latency.late_after
             thread.sit(seat)
         return thread.pool.has_room()
 
-    def ask(self, now: float) -> Verdict:
+    def ask(self) -> Verdict:
         """Take a seat if the rule gives one."""
         self.withdraw()  # from the seat that it took as it came
-        verdict = GO if self.sit(now) else self._judge(now)
+        verdict = GO if self.sit() else self._judge(self._thread.pool.clock())
         if verdict is not GO:
             self.withdraw()
         return verdict
@@ -179,11 +182,12 @@ class PooledCall:
         self._pauses, self._waited = self._pauses + 1, self._waited + pause
         return pause
 
-    def end(self, now: float, answered: bool) -> bool:
+    def end(self, *, answered: bool) -> bool:
         """Let the thread go. Says whether this was one of the late calls that fill the pool."""
         if (seat := self._seat) is None:
             return False
-        pool, is_late = self._thread.pool, now > seat[3]
+        pool = self._thread.pool
+        is_late = (now := pool.clock()) > seat[3]
         try:
             if pool.table.is_troubled(self._row) or (is_late and pool.held() >= self.limit):
                 return self._end_in_trouble(now, now - seat[2], answered) and is_late

@@ -49,7 +49,9 @@ def _has_unstarted_work(worker: Any) -> bool:
 
 def _has_unaccepted(listeners: list[int]) -> bool:
     with suppress(OSError, ValueError):  # they are closed as the server stops
-        return bool(select.select(listeners, [], [], 0)[0])
+        # uWSGI puts /dev/null in the place of one that is mapped to other workers.
+        ready = select.select(listeners, [], [], 0)[0]
+        return any(stat.S_ISSOCK(os.fstat(each).st_mode) for each in ready)
     return True
 
 

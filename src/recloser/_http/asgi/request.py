@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -13,8 +14,13 @@ from ..._core.pool_table import MOST_SEATS
 
 class AnyioPool(Pool):
     def __init__(self, limiter: Any) -> None:
-        super().__init__(0, lambda: limiter.statistics().tasks_waiting > 0)
+        super().__init__(0, self._has_waiting_tasks)
         self._limiter = limiter
+
+    def _has_waiting_tasks(self) -> bool:
+        with suppress(RuntimeError):  # the loop may change the limiter while a thread reads it
+            return bool(self._limiter.statistics().tasks_waiting)
+        return True
 
     def has_room(self) -> bool:
         """Threads under a limiter of the app's own are anyio's too, but no part of this pool."""
