@@ -92,6 +92,15 @@ def test_a_young_breaker_sees_a_partial_hang(server):
     assert mean(play(scene, server, seed).home for seed in range(20)) >= 0.98
 
 
+def test_a_young_breaker_on_two_workers_sees_a_slowdown_within_a_minute():
+    def dependency(dice):
+        return lambda now: about(0.1 if now < 120 else 9)(dice)
+
+    scene = Scene(0.5, dependency, surge=10, warm_up=120, length=300)
+    lost = 1 - mean(play(scene, TWO_WORKERS, seed).home for seed in range(6))
+    assert lost * scene.length < 60
+
+
 def test_with_no_limit_they_do_not():
     scene = TROUBLES["All calls slow to 9 s"](THREADS_8, 5)
     assert play(scene, THREADS_8, max_concurrency=float("inf")).home < 0.1

@@ -264,13 +264,14 @@ def _unless_plain(
     """What to do while the late calls may be the long ones of every day. None once they are not."""
     is_refusing, chance = trouble.is_refusing(now), own.chance_of_coming_last(latency)
     has_failed = trouble.late_endings and not trouble.late_answer
-    may_be_first = chance > ODDS_OF_CHANGE and not (is_refusing or has_failed)
+    are_most = trouble.late_endings > max(1, trouble.calls / 2)
+    is_settled = is_refusing or has_failed or (are_most and trouble.late_endings > MANY_LATE / 2)
+    may_be_first = chance > ODDS_OF_CHANGE and not is_settled
     # A busy server has more to lose and takes shorter odds, unless few of its calls are long.
     shortest_odds = min(ODDS_OF_CHANGE * backlog.rate**2, len(own.ages) / own.sent / 2)
     if may_be_first and chance > shortest_odds:
         return GO
     odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
-    are_most = trouble.late_endings > max(1, trouble.calls / 2)
     late = own.late_in(trouble, latency)
     are_many = late >= (1.5 if are_most else MANY_LATE) or (is_refusing and late > 0.5)
     if not (are_many or own.are_too_late(latency, 0.0, odds)):
