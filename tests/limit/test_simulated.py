@@ -146,9 +146,15 @@ def test_a_slowdown_that_a_few_workers_have_room_for_is_not_refused(server):
     assert mean(play(lasting_slowdown(server, 5), server, n).refused for n in range(3)) <= 0.005
 
 
+@pytest.mark.parametrize("server", [THREADS_8, THREADS_40], ids=lambda server: server.name)
+def test_nor_is_one_whose_callers_slow_down_with_it(server):
+    scene = Scene(2.5 * server.size, changing(about(0.05), about(2, 0.2)), length=60, surge=0.1)
+    assert mean(play(scene, server, n).refused for n in range(6)) <= 0.005
+
+
 @each_pool
 @pytest.mark.parametrize("by", [2, 4, 10])
-def test_nor_is_one_whose_callers_slow_down_with_it(server, by):
+def test_however_far_they_slow_down(server, by):
     scene = replace(slowdown_of_callers_too(server, 10, by), length=60)
     seeds = range(3 if server is THREADS_40 else 12)
     assert mean(play(scene, server, seed).refused for seed in seeds) <= 0.005
