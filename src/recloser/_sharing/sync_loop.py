@@ -111,6 +111,7 @@ class SyncLoop:
         if self._thread is not None or time.monotonic() < self._started_at + RETRY:
             return
         self._started_at = time.monotonic()
+        self._wake = Wakeup()  # one from before gevent's patching would block every greenlet
         # The thread must not keep alive a registry that its program has dropped.
         thread = threading.Thread(
             target=self._run, args=(weakref.ref(roster),), name="recloser-sharing", daemon=True
