@@ -59,7 +59,7 @@ def _starlette(runner: asyncio.Runner, use: Use | None) -> Batch:
 
 def _flask(runner: asyncio.Runner, use: Use | None) -> Batch:
     fetch, options = _parts(use)
-    pool = Pool(8, lambda: False) if use is Use.POOLED else None
+    pool = Pool(8, lambda: 0) if use is Use.POOLED else None
     app, environ = Flask(__name__), create_environ()
     app.add_url_rule("/", "view", lambda: fetch())
     if use is not None:

@@ -153,7 +153,7 @@ class Site:
     def _threads(self) -> list[Worker]:
         workers, threads = self.server.workers, self.server.threads
         pool = partial(
-            Pool, has_queue=self._has_queue, sleep=self.schedule.sleep, clock=self.schedule.clock
+            Pool, queued=self._queued, sleep=self.schedule.sleep, clock=self.schedule.clock
         )
         if threads == math.inf:
             return [self._worker(None)] * 10_000
@@ -166,8 +166,8 @@ class Site:
             return everyone
         return [self._worker(pool(int(threads)))] * int(threads)
 
-    def _has_queue(self) -> bool:
-        return bool(self.backlog) and not self.idle
+    def _queued(self) -> int:
+        return 0 if self.idle else len(self.backlog)
 
     def _worker(self, pool: Pool | None) -> Worker:
         names = (f"dependency {each}" for each in range(self.scene.dependencies))

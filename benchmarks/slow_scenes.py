@@ -28,8 +28,10 @@ def mix(usual: Draw, share: float, other: Draw) -> Draw:
     return lambda dice: (other if dice.random() < share else usual)(dice)
 
 
-def changing(before: Draw, after: Draw) -> Callable[[random.Random], Dependency]:
-    return lambda dice: lambda now: (before if now < WARM_UP else after)(dice)
+def changing(
+    before: Draw, after: Draw, at: float = WARM_UP
+) -> Callable[[random.Random], Dependency]:
+    return lambda dice: lambda now: (before if now < at else after)(dice)
 
 
 def usual_seconds(server: Server, rate: float) -> float:
@@ -43,6 +45,10 @@ def trouble(share: float, seconds: float, dependencies: int = 1) -> Family:
         return Scene(rate, changing(usual, mix(usual, share, about(seconds))), dependencies)
 
     return scene
+
+
+def slowing_surge(server: Server, rate: float) -> Scene:
+    return Scene(rate / 10, changing(about(0.1), about(2)), surge=10)
 
 
 def lost_capacity(server: Server, rate: float) -> Scene:
@@ -141,9 +147,11 @@ TROUBLES: dict[str, Family] = {
     "All calls slow to 9 s": trouble(1, 9),
     "All calls hang": trouble(1, HANG),
     "20% hang": trouble(0.2, HANG),
+    "30% slow to 3 s": trouble(0.3, 3),
     "30% slow to 9 s": trouble(0.3, 9),
     "50% hang": trouble(0.5, HANG),
     "Two dependencies hang": trouble(1, HANG, dependencies=2),
+    "Ten times the traffic, at 2 s": slowing_surge,
 }
 HEALTHY: dict[str, Family] = {
     "A long tail": healthy(about(0.1, 1.5), 0.1),

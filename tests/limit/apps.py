@@ -36,15 +36,15 @@ async def ask_async():
     return "recommended"
 
 
-def has_queue(pool):
+def queued(pool):
     ask()
-    return str(pool.has_queue())
+    return str(pool.queued())
 
 
 flask = Flask(__name__)
 flask.add_url_rule("/", "home", lambda: "home")
 flask.add_url_rule("/def", "product", recs(ask))
-flask.add_url_rule("/queue", "queue", lambda: has_queue(servers_pool()))
+flask.add_url_rule("/queue", "queue", lambda: queued(servers_pool()))
 Recloser(registry, app=flask)
 
 
@@ -58,7 +58,7 @@ starlette = Starlette(
         Route("/def", lambda request: PlainTextResponse(recs.call(ask))),
         Route("/route", lambda request: PlainTextResponse(ask())),
         Route("/async", awaiting),
-        Route("/queue", lambda request: PlainTextResponse(has_queue(AsyncRequest._pool))),
+        Route("/queue", lambda request: PlainTextResponse(queued(AsyncRequest._pool))),
     ]
 )
 starlette.add_middleware(CircuitBreakerMiddleware, registry=registry, routes={"/route": "recs"})

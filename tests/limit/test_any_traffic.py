@@ -12,6 +12,7 @@ from benchmarks.simulated_site import Schedule
 from recloser import BreakerError, CircuitBreaker
 from recloser._core.pool import Pool
 from recloser._core.pool_table import PoolTable
+from recloser._core.rules.backlog import UNCOUNTED
 from recloser._http.wsgi.request import BlockingRequest
 
 pytestmark = pytest.mark.slow
@@ -57,8 +58,8 @@ def test_calls_end_in_their_own_way_or_are_refused_and_leave_no_seat(seed):
     dice, schedule, table = random.Random(seed), Schedule(), PoolTable()
     workers, moods = dice.choice([2, 3, 4, 8]), {name: [(0.1, None)] for name in "ab"}
     for place in range(workers):
-        has_queue = partial(dice.choice, [True, True, False])
-        pool = Pool(workers, has_queue, table, [place], schedule.sleep, schedule.clock)
+        queued = partial(dice.choice, [0, 0, 1, 2, 30, 2048, UNCOUNTED])
+        pool = Pool(workers, queued, table, [place], schedule.sleep, schedule.clock)
         schedule.start(partial(work, schedule, pool, dice, moods))
     schedule.run()
     assert table.seats() == {}

@@ -55,7 +55,7 @@ def breaker(registry):
 
 @pytest.fixture
 def pool(clock):
-    return Pool(8, lambda: True, sleep=clock.advance, clock=clock)
+    return Pool(8, lambda: 1, sleep=clock.advance, clock=clock)
 
 
 # What is usual
@@ -71,6 +71,17 @@ def test_slower_answers_become_usual_within_about_ten_minutes():
     teach(latency, 3600, 3890, 2)
     assert latency.late_after < 0.4
     teach(latency, 3890, 4220, 2)
+    assert latency.late_after > 2
+
+
+def test_a_young_breakers_late_answers_are_usual_once_one_is_on_time_again():
+    latency = Latency()
+    for now in range(10):
+        latency.take(10 * now, Lessons.of([0.2]))
+    for now in (91, 92, 93):
+        latency.take(now, Lessons.of([2]))
+    assert latency.late_after < 0.4
+    latency.take(94, Lessons.of([0.2]))
     assert latency.late_after > 2
 
 
@@ -125,7 +136,7 @@ def test_a_hiccup_refuses_nothing(breaker, clock):
         if clock() > stall_ends:
             running.pop().succeed()
 
-    warm(breaker, clock, pool := Pool(8, lambda: True, sleep=sleep, clock=clock))
+    warm(breaker, clock, pool := Pool(8, lambda: 1, sleep=sleep, clock=clock))
     running += hang(breaker, clock, 6, pool)
     stall_ends = clock() + 0.5
     assert visit(breaker, pool)

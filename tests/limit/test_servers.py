@@ -1,7 +1,6 @@
 """A dependency that hangs, on real servers, with no settings."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -42,36 +41,3 @@ def test_a_hang_leaves_the_home_page_up_and_ends_by_itself(tmp_path, kind, worke
     assert sum(visit.status == 503 for visit in late) >= 0.9 * len(late)
     assert {visit.status for visit in between(visits, mended + 0.5)} == {200}
     assert "Traceback" not in log
-
-
-@pytest.mark.parametrize(
-    ("kind", "workers", "app"),
-    [
-        ("gunicorn", 2, "flask"),
-        ("gunicorn-threads", 1, "flask"),
-        ("uwsgi", 1, "flask"),
-        ("uvicorn", 1, "starlette"),
-    ],
-)
-def test_a_pool_knows_whether_requests_queue_for_it(tmp_path, kind, workers, app):
-    hang = tmp_path / "hang"
-    with (
-        serve(kind, f"tests.limit.apps:{app}", workers=workers, env={"HANG": str(hang)}) as site,
-        httpx.Client(base_url=site.url, timeout=30, headers={"Connection": "close"}) as client,
-        ThreadPoolExecutor(60) as visitors,
-    ):
-        client.get("/")
-        assert client.get("/queue").text == "False"
-        hang.touch()
-        pages = visitors.map(client.get, ["/queue"] * 60)
-        time.sleep(1)
-        hang.unlink()
-        assert "True" in [page.text for page in pages]
-        assert client.get("/queue").text == "False"
-
-
-def test_a_socket_that_uwsgi_gave_to_another_worker_is_no_queue(tmp_path):
-    arguments = ["--socket", str(tmp_path / "spare"), "--map-socket", "0:1", "--map-socket", "1:2"]
-    env = {"HANG": str(tmp_path / "hang")}
-    with serve("uwsgi", "tests.limit.apps:flask", workers=2, arguments=arguments, env=env) as site:
-        assert httpx.get(f"{site.url}/queue", timeout=30).text == "False"

@@ -27,6 +27,7 @@ from benchmarks.slow_scenes import (
     slowdown_of_callers_too,
     trouble,
 )
+from recloser._core.rules.backlog import UNCOUNTED
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +51,12 @@ def test_home_pages_outlive_a_late_dependency(kind, server, rate):
 def test_they_do_on_two_workers(share, seconds):
     scene = trouble(share, seconds)(TWO_WORKERS, 5)
     assert mean(play(scene, TWO_WORKERS, seed).home for seed in range(16)) >= 0.98
+
+
+@pytest.mark.parametrize(("share", "seconds", "rate"), [(0.2, 1, 20), (0.5, 2, 5)])
+def test_one_late_call_after_another_is_no_straggler_on_two_workers(share, seconds, rate):
+    scene = trouble(share, seconds)(TWO_WORKERS, rate)
+    assert mean(play(scene, TWO_WORKERS, seed).home for seed in range(12)) >= 0.98
 
 
 @pytest.mark.parametrize("seconds", [1, 2, 4])
@@ -76,27 +83,19 @@ def test_a_second_dependency_does_not_take_the_last_worker_before_its_calls_are_
 
 
 def test_a_young_breaker_does_not_take_answers_that_fill_the_pool_for_usual():
-    def dependency(dice):
-        return lambda now: about(0.08 if now < 12 else 1)(dice)
-
-    scene = Scene(5, dependency, warm_up=12, length=60)
+    scene = Scene(5, changing(about(0.08), about(1), at=12), warm_up=12, length=60)
     assert mean(play(scene, SYNC_4, seed).home for seed in range(20)) >= 0.98
 
 
 @pytest.mark.parametrize("server", [SYNC_4, THREADS_8], ids=lambda server: server.name)
 def test_a_young_breaker_sees_a_partial_hang(server):
-    def dependency(dice):
-        return lambda now: HANG if now > 10 and dice.random() < 0.2 else about(0.08)(dice)
-
-    scene = Scene(5, dependency, warm_up=10)
+    usual = about(0.08)
+    scene = Scene(5, changing(usual, mix(usual, 0.2, lambda _: HANG), at=10), warm_up=10)
     assert mean(play(scene, server, seed).home for seed in range(20)) >= 0.98
 
 
 def test_a_young_breaker_on_two_workers_sees_a_slowdown_within_a_minute():
-    def dependency(dice):
-        return lambda now: about(0.1 if now < 120 else 9)(dice)
-
-    scene = Scene(0.5, dependency, surge=10, warm_up=120, length=300)
+    scene = Scene(0.5, changing(about(0.1), about(9), at=120), surge=10, warm_up=120, length=300)
     lost = 1 - mean(play(scene, TWO_WORKERS, seed).home for seed in range(6))
     assert lost * scene.length < 60
 
@@ -152,7 +151,7 @@ def test_nor_is_one_whose_callers_slow_down_with_it(server):
     assert mean(play(scene, server, n).refused for n in range(6)) <= 0.005
 
 
-@each_pool
+@pytest.mark.parametrize("server", [TWO_WORKERS, *POOLS], ids=lambda server: server.name)
 @pytest.mark.parametrize("by", [2, 4, 10])
 def test_however_far_they_slow_down(server, by):
     scene = replace(slowdown_of_callers_too(server, 10, by), length=60)
@@ -160,7 +159,7 @@ def test_however_far_they_slow_down(server, by):
     assert mean(play(scene, server, seed).refused for seed in seeds) <= 0.005
 
 
-@pytest.mark.parametrize("server", [THREADS_8, THREADS_40], ids=lambda server: server.name)
+@each_pool
 def test_home_pages_outlive_a_surge_that_slows_the_dependency(server):
     scene = Scene(server.size / 4, changing(about(0.1), about(1)), surge=10)
     assert play(scene, server).home >= 0.98
@@ -168,7 +167,22 @@ def test_home_pages_outlive_a_surge_that_slows_the_dependency(server):
 
 def test_a_surge_that_a_full_pool_hides_is_found():
     scene = Scene(1, changing(about(0.1), about(4)), surge=10, length=400)
-    assert play(scene, SYNC_4, seed=1).home >= 0.85
+    assert play(scene, SYNC_4, seed=1).home >= 0.98
+
+
+def test_a_quiet_young_breaker_does_not_take_the_slow_answers_of_a_surge_for_usual():
+    scene = Scene(0.4, changing(about(0.1), about(2)), surge=10, length=80)
+    assert mean(play(scene, SYNC_4, seed).home for seed in range(16)) >= 0.98
+
+
+@pytest.mark.parametrize("server", [TWO_WORKERS, SYNC_4], ids=lambda server: server.name)
+def test_a_queue_that_cannot_be_counted_still_tells_an_overload_from_a_slowdown(
+    server, monkeypatch
+):
+    count = Site._queued
+    monkeypatch.setattr(Site, "_queued", lambda site: count(site) and UNCOUNTED)
+    assert mean(play(trouble(1, 1)(server, 5), server, n).home for n in range(6)) >= 0.98
+    assert mean(play(lasting_slowdown(server, 5), server, n).refused for n in range(6)) <= 0.005
 
 
 def test_a_cold_dependency_gets_to_warm_up():

@@ -35,21 +35,21 @@ class Pool:
 
     Args:
         places: The places in the table that are this process's to use.
-        has_queue: Says whether any request is waiting for a thread.
+        queued: Gives how many requests are waiting for a thread, or `backlog.UNCOUNTED`.
         clock: For all times in the table, since breakers' own clocks need not agree.
     """
 
     def __init__(
         self,
         threads: int,
-        has_queue: Callable[[], bool],
+        queued: Callable[[], float],
         table: PoolTable | None = None,
         places: Iterable[int] = range(MOST_SEATS - 1, -1, -1),
         sleep: Callable[[float], object] = time.sleep,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.table, self.sleep, self.free = table or PoolTable(), sleep, list(places)
-        self.has_queue, self.clock = has_queue, clock
+        self.queued, self.clock = queued, clock
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
@@ -68,7 +68,7 @@ class Pool:
         """Take one pause from a budget, so that a busy pool loses little to them."""
         if not brim.can_afford(now, paid_until := self.table.paid_until):
             return False
-        if self.has_queue():
+        if self.queued():
             self.table.paid_until = brim.paid_until_after(seconds, now, paid_until)
         return True
 
@@ -197,19 +197,19 @@ class PooledCall:
             self._thread.stand(seat)
 
     def _end_in_trouble(self, now: float, duration: float, answered: bool) -> bool:
-        table, seats = self._thread.pool.table, self._thread.pool.seats().values()
-        own = self._own_calls(now, seats)
+        pool, table = self._thread.pool, self._thread.pool.table
+        own = self._own_calls(now, pool.seats().values())
         trouble, latency = self._review(now, own)
         # Stragglers are part of what is usual, even if they were enough to fill the pool.
         is_one_of_many = own.late_in(trouble, latency) > 1
         demand = trouble.demand
         if trouble:
             trouble.ended(now, duration, answered, latency)
-            if (backlog := self._follow_backlog(now, own, trouble)).empty_at < now:
-                demand = max(demand, backlog.rate * own.take(trouble, latency))
+            traffic = table.traffic(self._row)
+            if (backlog := self._follow_backlog(now, own, trouble, traffic)).length:
+                demand = max(demand, backlog.rates(traffic).likely * own.take(trouble, latency))
         table.put(self._row, trouble)
-        is_filling = trouble.is_refusing(now) or demand > self._thread.pool.threads
-        return is_filling and is_one_of_many
+        return is_one_of_many and (trouble.is_refusing(now) or demand > pool.threads)
 
     def _review(self, now: float, own: Calls) -> tuple[Trouble, Latency]:
         trouble = self._thread.pool.table.trouble(self._row)
@@ -223,16 +223,16 @@ class PooledCall:
         ages = sorted((now - seat.started for seat in own), reverse=True)
         return Calls(ages, max(sent, len(own)), last)
 
-    def _follow_backlog(self, now: float, own: Calls, trouble: Trouble) -> Backlog:
+    def _follow_backlog(
+        self, now: float, own: Calls, trouble: Trouble, traffic: Traffic
+    ) -> Backlog:
         pool = self._thread.pool
-        backlog, traffic = pool.table.backlog(self._row), pool.table.traffic(self._row)
+        backlog = pool.table.backlog(self._row)
         if backlog.began < max(trouble.began, traffic.since):
             since = now - own.oldest
-            backlog = Backlog(now, since, traffic.calls_at(since, own.sent))
             filled_at = self._arrived if self.has_waited else now - min(own.ages, default=0.0)
-            backlog.was_empty(filled_at, own.last, traffic)
-        if not pool.has_queue():
-            backlog.was_empty(now, own.last, traffic)
+            backlog = Backlog(now, since, traffic.calls_at(since, own.sent), front=filled_at)
+        backlog.look(now, pool.queued())
         pool.table.put(self._row, backlog)
         return backlog
 
@@ -245,7 +245,7 @@ class PooledCall:
         is_shared = now - table.last_change() < RATE_MEMORY
         if trouble and (crowd := self._crowd(now, seats, own, is_shared)):
             waiter = Waiter(waited, (now - self._arrived - waited) / (self._pauses or 1))
-            backlog = self._follow_backlog(now, own, trouble)
+            backlog = self._follow_backlog(now, own, trouble, traffic)
             verdict = crowding.judge(now, waiter, crowd, own, trouble, traffic, latency, backlog)
             if verdict is WAIT and waited > crowding.LONGEST_WAIT + HICCUP:
                 verdict = GO

@@ -14,7 +14,7 @@ from .._core.outcomes import SUCCESS
 from .._core.replication import Wait
 from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
 from .._core.rules.fleet import Fleet, settings_for
-from .._core.rules.latency import TRUSTED, Lessons
+from .._core.rules.latency import Lessons
 from . import encoding
 from .encoding import DamagedRecordError, NewerRecordError
 from .journal import SKEW, Entry, is_routine, replay
@@ -199,7 +199,7 @@ class HostChannel(Channel[HostRecord]):
 
     def _has_routine_news(self) -> bool:
         gate, last = self._gate, self.last
-        if last is None or gate.settings.failure_rate or last.latency.weight < TRUSTED:
+        if last is None or gate.settings.failure_rate or last.latency.is_young:
             return bool(self.journal)
         is_old = gate.clock() + gate.recorder.offset > last.written + SUCCESSES_WAIT
         return is_old and bool(self.journal)

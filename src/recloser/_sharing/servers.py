@@ -1,7 +1,6 @@
 """How the workers of one server find each other."""
 
 import os
-import select
 import signal
 import socket
 import stat
@@ -10,52 +9,16 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 _MULTIPROCESSING_SERVERS = {"uvicorn", "hypercorn", "granian"}
 
 _master: int | None = None
 
 
-class Serving(NamedTuple):
-    workers: int
-    threads: int  # in each
-    has_queue: Callable[[], bool]  # whether any request is waiting for a thread
-
-
-def serving() -> Serving | None:
-    """Of this process's server, if that serves requests from a fixed number of threads."""
-    if (worker := _gunicorn_worker()) is not None:
-        kinds, workers = {kind.__name__ for kind in type(worker).__mro__}, worker.cfg.workers
-        if "ThreadWorker" in kinds:
-            return Serving(workers, worker.cfg.threads, partial(_has_unstarted_work, worker))
-        if "SyncWorker" in kinds:
-            listeners = [each.fileno() for each in worker.sockets]
-            return Serving(workers, 1, partial(_has_unaccepted, listeners))
-    elif (uwsgi := _uwsgi()) is not None and uwsgi.loop is None and "async" not in uwsgi.opt:
-        return Serving(uwsgi.numproc, uwsgi.cores, partial(_has_unaccepted, uwsgi.sockets))
-    return None
-
-
-def _has_unstarted_work(worker: Any) -> bool:
-    """The threaded worker accepts at once, and queues requests in its executor."""
-    with suppress(AttributeError):
-        return not worker.tpool._work_queue.empty()
-    return True
-
-
-def _has_unaccepted(listeners: list[int]) -> bool:
-    with suppress(OSError, ValueError):  # they are closed as the server stops
-        # uWSGI puts /dev/null in the place of one that is mapped to other workers.
-        ready = select.select(listeners, [], [], 0)[0]
-        return any(stat.S_ISSOCK(os.fstat(each).st_mode) for each in ready)
-    return True
-
-
-def _gunicorn_worker() -> Any:
+def gunicorn_worker() -> Any:
     if (gunicorn := sys.modules.get("gunicorn.workers.base")) is None:
         return None
     # A worker's methods handle its signals, and those can be seen from any thread or greenlet.
@@ -75,7 +38,7 @@ def _uwsgi_module() -> Any:
     return module if hasattr(module, "worker_id") else None
 
 
-def _uwsgi() -> Any:
+def uwsgi_in_worker() -> Any:
     """uWSGI's own module, in one of its workers."""
     return uwsgi if (uwsgi := _uwsgi_module()) is not None and uwsgi.worker_id() else None
 
@@ -94,9 +57,9 @@ def master_pid() -> int | None:
 
 def _own_master() -> int | None:
     """A bare parent pid or process group would also join the children of any script or pool."""
-    if (worker := _gunicorn_worker()) is not None:
+    if (worker := gunicorn_worker()) is not None:
         return int(worker.ppid)
-    if (uwsgi := _uwsgi()) is not None:
+    if (uwsgi := uwsgi_in_worker()) is not None:
         return int(uwsgi.masterpid() or uwsgi.workers()[0]["pid"])
     if (multiprocessing := sys.modules.get("multiprocessing")) is not None:
         parent = multiprocessing.parent_process()

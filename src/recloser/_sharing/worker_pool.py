@@ -16,7 +16,7 @@ _PID = struct.Struct("q")  # one for each place, after the table
 class WorkerPool(Pool):
     """Its table is a file that every worker maps. A worker's lock on a byte keeps its place."""
 
-    def __init__(self, workers: int, has_queue: Callable[[], bool]) -> None:
+    def __init__(self, workers: int, queued: Callable[[], float]) -> None:
         import fcntl  # these servers do not run on Windows
 
         # Workers of two releases, as in a reload, must not read each other's layout.
@@ -38,7 +38,7 @@ class WorkerPool(Pool):
             except (BlockingIOError, PermissionError):
                 continue
             _PID.pack_into(self._memory, SIZE + place * _PID.size, os.getpid())
-            super().__init__(workers, has_queue, PoolTable(self._memory), [place])
+            super().__init__(workers, queued, PoolTable(self._memory), [place])
             self.table.vacate(place)
             return
         raise OSError(f"{path} has no free place")

@@ -2,18 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .traffic import Traffic
 
-LONGEST_QUEUE = 2.5  # seconds for which other requests may wait while the rate is in doubt
-LUCK = 0.5  # standard deviations by which unseen calls may outnumber an estimate
-# A queue that has not emptied in so many calls and seconds is growing, whatever the rate seems.
-ENDLESS_CALLS, ENDLESS_SECONDS = 40, 10.0
+LUCK = 2.0  # standard deviations. A spell's calls are few, and it began because they bunched
+UNCOUNTED = math.inf  # the length of a queue, if all that is known is that there is one
+
+
+class Rates(NamedTuple):
+    """Calls a second, in a spell of trouble.
+
+    Attributes:
+        likely: The rate from before it, unless its calls have come more slowly, or plainly faster.
+        least: By its own calls alone, with those that are likely to be in the queue.
+    """
+
+    likely: float
+    least: float
 
 
 @dataclass(slots=True)
 class Backlog:
-    """What is known of the queue for threads, in one spell of a dependency's trouble.
+    """The queue for threads, in one spell of a dependency's trouble.
 
     Callers may surge or slow down with a dependency, so the rate from before is only a guess.
 
@@ -21,34 +32,32 @@ class Backlog:
         began: When the spell was first looked at.
         since: When the oldest call then running was sent.
         calls_then: The traffic's `calls` at `since`.
-        empty_at: When it was last seen that no request was queueing.
-        last_then: The number of the dependency's last call at `empty_at`.
-        rate: At which calls are taken to have come since, seen or not.
+        front: When the first request in the queue came. Every call from before has been seen.
+        length: The requests of all kinds that were in the queue at `looked_at`.
     """
 
     began: float = -math.inf
-    since: float = -math.inf
+    since: float = 0.0
     calls_then: float = 0.0
-    empty_at: float = -math.inf
-    last_then: float = 0.0
-    rate: float = 0.0
+    front: float = 0.0
+    looked_at: float = 0.0
+    length: float = 0.0
 
-    def was_empty(self, at: float, last: float, traffic: Traffic) -> None:
-        self.empty_at, self.last_then = at, last
-        self.rate = traffic.after(self.since, self.calls_then).likely_rate(at, traffic.rate(at))
+    def look(self, now: float, length: float) -> None:
+        """Those in the queue are taken to have come at even intervals, and to leave in order."""
+        if not length:
+            self.front = now
+        elif length < self.length:
+            self.front += (self.looked_at - self.front) * (1 - length / self.length)
+        self.looked_at, self.length = now, length
 
-    def rates(self, now: float, traffic: Traffic, over: float) -> tuple[float, float]:
-        """The least rate by the calls from before, and by those that the spell has seen."""
-        lately = traffic.after(self.since, self.calls_then)
-        return min(traffic.least_rate(now, over), self.rate), lately.least_rate(now, over)
-
-    def has_lasted(self, now: float) -> bool:
-        return now - self.empty_at >= LONGEST_QUEUE
-
-    def is_too_long(self, then: float, last: float) -> bool:
-        """Whether its first request will have waited `LONGEST_QUEUE`, if calls keep to `rate`."""
-        sent = max(0.0, last - self.last_then)
-        return self.rate * (then - LONGEST_QUEUE - self.empty_at) >= sent - LUCK * math.sqrt(sent)
-
-    def is_endless(self, now: float, last: float) -> bool:
-        return last - self.last_then >= ENDLESS_CALLS and now - self.empty_at >= ENDLESS_SECONDS
+    def rates(self, traffic: Traffic, over: float = 0.0) -> Rates:
+        """`over` is the fewest seconds that make a rate."""
+        lately, before = traffic.after(self.since, self.calls_then), traffic.rate(self.front)
+        likely = lately.likely_rate(self.front, before)
+        if self.length == UNCOUNTED:  # `front` stands still, so calls would seem to come faster
+            likely = min(likely, before)
+            lately.calls = max(lately.calls, likely * lately.span(self.looked_at))
+        else:
+            lately.calls += min(self.length, likely * (self.looked_at - self.front))
+        return Rates(likely, lately.least_rate(self.looked_at, over, LUCK))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .backlog import LONGEST_QUEUE, Backlog
+from .backlog import Backlog
 from .latency import LATE, Latency
 from .traffic import Traffic
 
@@ -18,7 +18,8 @@ QUICK_SHARE = 0.85  # if calls take less than a hiccup, the other pages wait lit
 HICCUP = 1.0  # seconds of trouble in which nothing is refused
 # A call waits for as long as it takes so many more to arrive, from a hiccup up to the longest.
 WAIT_CALLS, LONGEST_WAIT = 6, 4.0
-FIRST_WAIT_CALLS = 10  # before a spell's first refusal, since its late calls may soon be answered
+# A spell's first refusal waits for so many calls, while its late calls are young enough to answer.
+FIRST_WAIT_CALLS, YOUNG = 10, 2.5
 # Trouble lasts this long past a refusal or a long call, or else the calls that replace hung ones,
 # being young, would take every thread.
 AFTER_REFUSAL = 10.0
@@ -212,19 +213,20 @@ def judge(
     takes, oldest = own.take(trouble, latency), own.oldest
     is_refusing, is_quick = trouble.is_refusing(now), trouble.late_answer < HICCUP
     is_answering = trouble.late_answer > 0 and oldest <= 2 * trouble.late_answer
-    before, lately = backlog.rates(now, traffic, over=2 * takes)  # one burst is no rate
-    rate = _answered_rate(now, own, trouble, backlog, before, lately) if is_answering else before
+    over = 2 * takes  # one burst is no rate
+    likely, least = backlog.rates(traffic, over)
+    # Calls that are answered get the benefit of the doubt.
+    rate = least if is_answering else max(least, min(likely, traffic.least_rate(now, over)))
     trouble.demand = takes * rate
     room = crowd.threads * (QUICK_SHARE if is_answering and is_quick else SHARE)
-    fits = trouble.demand + crowd.others_demand <= room
-    keeps_up = fits and not backlog.is_endless(now, own.last)
+    keeps_up = trouble.demand + crowd.others_demand <= room
     if keeps_up and is_answering:
         return GO
-    is_early = 0 < oldest < LONGEST_QUEUE and waiter.waited * backlog.rate < FIRST_WAIT_CALLS
+    is_early = 0 < oldest < YOUNG and waiter.waited * likely < FIRST_WAIT_CALLS
     is_first = not (is_answering or is_refusing or crowd.others_late)
     if now - trouble.began < HICCUP or (is_early and is_first):
         return WAIT
-    if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency, backlog)):
+    if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency, likely)):
         return verdict
     well_past = max(2 * latency.mean, NOTICEABLE, WAKINGS * waiter.overslept)
     if own.ages and max(takes, oldest) < well_past and not is_refusing:
@@ -239,19 +241,6 @@ def judge(
     return REFUSE if is_stuck and (is_refusing or waiter.waited >= patience) else WAIT
 
 
-def _answered_rate(
-    now: float, own: Calls, trouble: Trouble, backlog: Backlog, before: float, lately: float
-) -> float:
-    """Calls that are answered get the benefit of the doubt, until other requests would suffer.
-
-    A refusal then brings the rest of the queue to light, and so settles the doubt.
-    """
-    next_answer_at = now + max(0.0, trouble.late_answer - own.oldest)
-    if backlog.is_too_long(next_answer_at, own.last) or trouble.refused_at >= backlog.empty_at:
-        return max(before, lately)
-    return lately if backlog.has_lasted(now) else min(before, lately)
-
-
 def _unless_plain(
     now: float,
     waiter: Waiter,
@@ -259,7 +248,7 @@ def _unless_plain(
     own: Calls,
     trouble: Trouble,
     latency: Latency,
-    backlog: Backlog,
+    rate: float,
 ) -> Verdict | None:
     """What to do while the late calls may be the long ones of every day. None once they are not."""
     is_refusing, chance = trouble.is_refusing(now), own.chance_of_coming_last(latency)
@@ -268,7 +257,7 @@ def _unless_plain(
     is_settled = is_refusing or has_failed or (are_most and trouble.late_endings > MANY_LATE / 2)
     may_be_first = chance > ODDS_OF_CHANGE and not is_settled
     # A busy server has more to lose and takes shorter odds, unless few of its calls are long.
-    shortest_odds = min(ODDS_OF_CHANGE * backlog.rate**2, len(own.ages) / own.sent / 2)
+    shortest_odds = min(ODDS_OF_CHANGE * rate**2, len(own.ages) / own.sent / 2)
     if may_be_first and chance > shortest_odds:
         return GO
     odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
@@ -276,5 +265,6 @@ def _unless_plain(
     are_many = late >= (1.5 if are_most else MANY_LATE) or (is_refusing and late > 0.5)
     if not (are_many or own.are_too_late(latency, 0.0, odds)):
         return WAIT if own.are_too_late(latency, max(0.0, HICCUP - waiter.waited), odds) else GO
-    is_doubtful = (may_be_first or len(own.ages) == 1) and not (crowd.others_late or are_most)
+    has_company = crowd.others_late or are_most or late >= MANY_LATE
+    is_doubtful = (may_be_first or len(own.ages) == 1) and not has_company
     return WAIT if is_doubtful and own.oldest < LONGEST_WAIT and not is_refusing else None

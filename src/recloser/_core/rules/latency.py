@@ -10,7 +10,7 @@ SHORTEST, GROWTH = 0.002, 1.2
 LAST_BUCKET = 130  # about a year
 LATE = 1.5  # times what 19 in 20 usual answers took
 FEWEST = 5  # with fewer answers nothing is usual, and so nothing is late
-TRUSTED = 30  # the first answers are usual at once
+TRUSTED = 30  # the first answers are usual as soon as one is on time
 LEAST_KEPT = 200
 # Later answers wait for two turns, so that a dependency that is going bad cannot move the bar.
 LONGEST_TURN = 300.0
@@ -99,6 +99,10 @@ class Latency:
         return sum(self.usual.values())
 
     @property
+    def is_young(self) -> bool:
+        return self.weight < TRUSTED
+
+    @property
     def answers(self) -> float:
         """How many it remembers, the recent ones included."""
         return sum(sum(part.copy().values()) for part in (self.usual, self.older, self.newer))
@@ -124,10 +128,10 @@ class Latency:
             self.turn_at = now + min(LONGEST_TURN, (now - self.began) / 2)
             ready, self.older, self.newer = self.older, self.newer, {}
             self._make_usual(ready)
-        if self.weight < TRUSTED:
-            self._make_usual(lessons.answers)
-        else:
-            _add(self.newer, lessons.answers)
+        _add(self.newer, lessons.answers)
+        if self.is_young and min(lessons.answers) <= bucket_of(self.late_after):
+            ready, self.newer = self.newer, {}
+            self._make_usual(ready)
 
     def _forget_recent(self) -> None:
         """Keep the late answers among the recent ones from becoming usual, unless they are rare."""

@@ -14,13 +14,13 @@ from ..._core.pool_table import MOST_SEATS
 
 class AnyioPool(Pool):
     def __init__(self, limiter: Any) -> None:
-        super().__init__(0, self._has_waiting_tasks)
-        self._limiter = limiter
+        super().__init__(0, self._count_waiting_tasks)
+        self._limiter, self._waiting_tasks = limiter, 0
 
-    def _has_waiting_tasks(self) -> bool:
+    def _count_waiting_tasks(self) -> int:
         with suppress(RuntimeError):  # the loop may change the limiter while a thread reads it
-            return bool(self._limiter.statistics().tasks_waiting)
-        return True
+            self._waiting_tasks = self._limiter.statistics().tasks_waiting
+        return self._waiting_tasks
 
     def has_room(self) -> bool:
         """Threads under a limiter of the app's own are anyio's too, but no part of this pool."""

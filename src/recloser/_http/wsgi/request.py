@@ -6,7 +6,7 @@ import threading
 from ..._core.log import log
 from ..._core.nesting import Request
 from ..._core.pool import Pool, PoolThread
-from ..._sharing import servers
+from ..._sharing.serving import serving
 from ..._sharing.worker_pool import WorkerPool
 
 _finding = threading.Lock()
@@ -46,12 +46,12 @@ def servers_pool() -> Pool | None:
 
 
 def _find_pool() -> Pool | None:
-    if (serving := servers.serving()) is None:
+    if (server := serving()) is None:
         return None
-    if serving.threads > 1:
-        return Pool(serving.threads, serving.has_queue)
+    if server.threads > 1:
+        return Pool(server.threads, server.queued)
     try:
-        return WorkerPool(serving.workers, serving.has_queue) if serving.workers > 1 else None
+        return WorkerPool(server.workers, server.queued) if server.workers > 1 else None
     except OSError as error:
         log.warning("Late calls may fill every worker, which cannot see each other's: %s", error)
         return None

@@ -1,0 +1,48 @@
+"""How many connections are waiting for a server to accept them."""
+
+import os
+import select
+import socket
+import stat
+import struct
+import sys
+from contextlib import suppress
+
+from .._core.rules.backlog import UNCOUNTED
+
+# For a listener, Linux puts the number in `tcpi_unacked` of `struct tcp_info`.
+_TCP_INFO = struct.Struct("=24xI")
+# For a unix socket it has to be asked through sock_diag(7). Each message has a `nlmsghdr` first.
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
+_UDIAG_SHOW_RQLEN, _UNIX_DIAG_RQLEN, _NO_COOKIE = 0x10, 4, 2**64 - 1
+_QUESTION = struct.Struct("=IHH8x B7xIIQ")  # length, type, flags; family, inode, what, cookie
+_ANSWER = struct.Struct("=4xH10x 16x 2xHI")  # type; the first attribute's type, and its value
+
+
+def unaccepted(listeners: list[int]) -> float:
+    with suppress(OSError, ValueError):  # they are closed as the server stops
+        ready = select.select(listeners, [], [], 0)[0]
+        # uWSGI puts /dev/null in the place of one that is mapped to other workers.
+        sockets = [each for each in ready if stat.S_ISSOCK(os.fstat(each).st_mode)]
+        return sum(map(_count, sockets))
+    return UNCOUNTED
+
+
+def _count(descriptor: int) -> float:
+    if sys.platform == "linux":
+        with suppress(OSError, struct.error), socket.socket(fileno=os.dup(descriptor)) as listener:
+            if listener.family == socket.AF_UNIX:
+                return _count_by_inode(os.fstat(descriptor).st_ino)
+            info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            return int(_TCP_INFO.unpack(info)[0]) or UNCOUNTED  # a sandbox may leave it out
+    return UNCOUNTED
+
+
+def _count_by_inode(inode: int) -> float:
+    header = _QUESTION.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST
+    question = _QUESTION.pack(*header, socket.AF_UNIX, inode, _UDIAG_SHOW_RQLEN, _NO_COOKIE)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.setblocking(False)  # it has answered by the time that `send` returns
+        kernel.send(question)
+        *kinds, count = _ANSWER.unpack(kernel.recv(_ANSWER.size))
+    return int(count) if kinds == [_SOCK_DIAG_BY_FAMILY, _UNIX_DIAG_RQLEN] else UNCOUNTED
