@@ -12,7 +12,8 @@ from benchmarks.simulated_site import Schedule
 from recloser import BreakerError, CircuitBreaker
 from recloser._core.pool import Pool
 from recloser._core.pool_table import PoolTable
-from recloser._core.rules.backlog import UNCOUNTED
+from recloser._core.rules.backlog import UNCOUNTED, Backlog
+from recloser._core.rules.traffic import Traffic
 from recloser._http.wsgi.request import BlockingRequest
 
 pytestmark = pytest.mark.slow
@@ -63,3 +64,15 @@ def test_calls_end_in_their_own_way_or_are_refused_and_leave_no_seat(seed):
         schedule.start(partial(work, schedule, pool, dice, moods))
     schedule.run()
     assert table.seats() == {}
+
+
+def test_a_backlog_gives_rates_however_its_workers_writes_have_interleaved():
+    dice = random.Random(0)
+    for _ in range(20_000):
+        since, front, looked_at, now, *seen = (dice.choice(SECONDS) for _ in range(6))
+        calls, calls_then, *lengths = (dice.choice([0, 1, 2, 30, 2048]) for _ in range(4))
+        was, length = (dice.choice([each, each, UNCOUNTED]) for each in lengths)
+        backlog = Backlog(since, since, calls_then, front, looked_at, was)
+        backlog.look(now, length)
+        rates = backlog.rates(Traffic(*seen, calls), over=dice.choice(SECONDS))
+        assert all(0 <= rate < math.inf for rate in rates)

@@ -82,6 +82,19 @@ def test_a_second_dependency_does_not_take_the_last_worker_before_its_calls_are_
     assert play(scene, SYNC_4, seed).home >= 0.98
 
 
+@pytest.mark.parametrize("warm_up", [15, 30])
+def test_young_breakers_see_two_dependencies_hang(warm_up):
+    dependency = changing(about(0.2, 0.1), about(HANG), at=warm_up)
+    scene = Scene(5, dependency, dependencies=2, warm_up=warm_up, length=60)
+    assert mean(play(scene, SYNC_4, seed).home for seed in range(30)) >= 0.98
+
+
+def test_the_stragglers_of_two_healthy_dependencies_are_no_hang():
+    draw = mix(about(0.005), 0.02, about(3))
+    scene = Scene(33, changing(draw, draw), dependencies=2, timeout=HANG, length=180)
+    assert mean(play(scene, SYNC_4, seed).refused for seed in range(8)) <= 0.005
+
+
 def test_a_young_breaker_does_not_take_answers_that_fill_the_pool_for_usual():
     scene = Scene(5, changing(about(0.08), about(1), at=12), warm_up=12, length=60)
     assert mean(play(scene, SYNC_4, seed).home for seed in range(20)) >= 0.98

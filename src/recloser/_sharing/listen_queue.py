@@ -29,6 +29,7 @@ def unaccepted(listeners: list[int]) -> float:
 
 
 def _count(descriptor: int) -> float:
+    """Wrapping a copy of it may make it non-blocking, as gunicorn and uWSGI have already done."""
     if sys.platform == "linux":
         with suppress(OSError, struct.error), socket.socket(fileno=os.dup(descriptor)) as listener:
             if listener.family == socket.AF_UNIX:

@@ -55,10 +55,18 @@ class _Collection:
     def observe(self, metric: Metric, _options: object) -> Iterator[Observation]:
         with self._lock:
             if self._snapshot is None or metric in self._asked:
-                self._snapshot, self._asked = self._registry._snapshot(), set()
+                self._snapshot, self._asked = self._take_snapshot(), set()
             self._asked.add(metric)
             found = metric.collect(self._snapshot)
         return (Observation(value, labels) for value, labels in found)
+
+    def _take_snapshot(self) -> RegistrySnapshot:
+        if type(threading.Lock()) is type(self._lock):
+            return self._registry._snapshot()
+        # gevent has patched the process since. If this greenlet waited for the store, the next
+        # collection would stop all of them for good, at a lock of the SDK's from before that.
+        self._registry._sync()
+        return self._registry._last_snapshot()
 
 
 def _record_durations(registry: Registry, meter: Meter) -> None:

@@ -59,5 +59,6 @@ class Backlog:
             likely = min(likely, before)
             lately.calls = max(lately.calls, likely * lately.span(self.looked_at))
         else:
-            lately.calls += min(self.length, likely * (self.looked_at - self.front))
+            waited = max(0.0, self.looked_at - self.front)  # another worker may have looked later
+            lately.calls += min(self.length, likely * waited)
         return Rates(likely, lately.least_rate(self.looked_at, over, LUCK))

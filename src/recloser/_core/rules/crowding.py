@@ -11,8 +11,8 @@ from .traffic import Traffic
 
 SHARE = 0.75  # of the threads, for all late dependencies together
 # Trouble begins when chance would make so many calls so late less often than this. A refusal
-# takes longer odds, unless another dependency is in trouble or many calls have been late.
-ODDS, ODDS_TO_REFUSE, MANY_LATE = 1e-3, 3e-5, 6
+# takes longer odds, less so beside another dependency's late calls, or else many late calls.
+ODDS, ODDS_TO_REFUSE, ODDS_BESIDE_ANOTHER, MANY_LATE = 1e-3, 3e-5, 2e-4, 6
 SPARSE = 0.125  # late calls that are fewer than this share may be of a kind that is always slow
 QUICK_SHARE = 0.85  # if calls take less than a hiccup, the other pages wait little for a thread
 HICCUP = 1.0  # seconds of trouble in which nothing is refused
@@ -226,7 +226,8 @@ def judge(
     is_first = not (is_answering or is_refusing or crowd.others_late)
     if now - trouble.began < HICCUP or (is_early and is_first):
         return WAIT
-    if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency, likely)):
+    busiest = max(likely, traffic.rate(now))
+    if own.ages and (verdict := _unless_plain(now, waiter, crowd, own, trouble, latency, busiest)):
         return verdict
     well_past = max(2 * latency.mean, NOTICEABLE, WAKINGS * waiter.overslept)
     if own.ages and max(takes, oldest) < well_past and not is_refusing:
@@ -255,12 +256,13 @@ def _unless_plain(
     has_failed = trouble.late_endings and not trouble.late_answer
     are_most = trouble.late_endings > max(1, trouble.calls / 2)
     is_settled = is_refusing or has_failed or (are_most and trouble.late_endings > MANY_LATE / 2)
-    may_be_first = chance > ODDS_OF_CHANGE and not is_settled
+    hangs_too = crowd.others_late and len(own.ages) >= own.sent / 2
+    may_be_first = chance > ODDS_OF_CHANGE and not (is_settled or hangs_too)
     # A busy server has more to lose and takes shorter odds, unless few of its calls are long.
     shortest_odds = min(ODDS_OF_CHANGE * rate**2, len(own.ages) / own.sent / 2)
     if may_be_first and chance > shortest_odds:
         return GO
-    odds = ODDS if crowd.others_late else ODDS_TO_REFUSE
+    odds = ODDS_BESIDE_ANOTHER if crowd.others_late else ODDS_TO_REFUSE
     late = own.late_in(trouble, latency)
     are_many = late >= (1.5 if are_most else MANY_LATE) or (is_refusing and late > 0.5)
     if not (are_many or own.are_too_late(latency, 0.0, odds)):

@@ -129,8 +129,9 @@ class Latency:
             ready, self.older, self.newer = self.older, self.newer, {}
             self._make_usual(ready)
         _add(self.newer, lessons.answers)
-        if self.is_young and min(lessons.answers) <= bucket_of(self.late_after):
-            ready, self.newer = self.newer, {}
+        if self.is_young and _end_of(min(lessons.answers)) <= self.late_after:
+            _add(self.newer, self.older)
+            ready, self.older, self.newer = self.newer, {}, {}
             self._make_usual(ready)
 
     def _forget_recent(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 RATE_MEMORY = 30.0  # seconds
 SHORTEST_PAUSE, INSTANT = 0.25, 0.001
+BURST = 0.25  # seconds, within which calls may have come together and so show no rate
 LUCK = 1.5  # standard deviations
 LONG_FORGOTTEN = 20  # times `RATE_MEMORY`
 
@@ -37,7 +38,8 @@ class Traffic:
     def likely_rate(self, now: float, expected: float) -> float:
         """The expected rate, unless these calls are too few for that, or too many for luck."""
         calls, span = max(1.0, self.calls), self.span(now, least=INSTANT)
-        return max(calls - LUCK * math.sqrt(calls), min(calls, expected * span)) / span
+        least = (calls - LUCK * math.sqrt(calls)) / max(span, BURST)
+        return max(least, min(calls / span, expected))
 
     def calls_at(self, then: float, calls_since: float) -> float:
         """What `calls` was at a time since which there have been so many."""
