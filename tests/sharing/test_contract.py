@@ -622,13 +622,13 @@ def test_a_familys_reset_lets_go_of_its_lock_before_it_decides_for_each_key(work
     def note(gate, now):
         if gate.key and threading.current_thread() is threading.main_thread():
             holds.append(gate.lock._later)  # a new list each time that the lock is taken
-        extend_terms(gate, now)
+        plan_review(gate, now)
 
     hooks = workers(1)[0].registry.family("hooks", **ONE_FAILURE)
     for key in range(5):
         fail(hooks[key])
-    holds, extend_terms = [], Gate.extend_terms
-    monkeypatch.setattr(Gate, "extend_terms", note)
+    holds, plan_review = [], Gate.plan_review
+    monkeypatch.setattr(Gate, "plan_review", note)
     hooks.reset()
     assert len(set(map(id, holds))) == 5
 

@@ -1,4 +1,4 @@
-"""Whether a call may go, when its gate's terms do not already say. The lock is held."""
+"""Whether a call may go. The lock is held."""
 
 import math
 import os
@@ -24,17 +24,17 @@ MakeError = Callable[[], BreakerError]
 def decide(now: float, gate: GateState, permit: Permit) -> None:
     """Admit a call, refuse it, or give it something to wait for first."""
     waited, permit.wait = permit.wait, None
-    permit.terms, permit.started = gate.current_terms(), now
+    permit.settings, permit.generation, permit.started = gate.settings, gate.circuit.generation, now
     if permit.lease is not None and _has_claimed(
         now, gate, permit, bool(waited and waited.answered)
     ):
-        return permit.set_apart()
+        return
     kin = permit.parent
-    if kin and kin.outcome is None and kin.terms.generation == gate.circuit.generation:
+    if kin and kin.outcome is None and kin.generation == gate.circuit.generation:
         permit.weighed = kin.weighed
         permit.inside_retry = kin.settings.retry is not None and kin.retries
         gate.in_flight.unseated.add(permit)
-        return permit.set_apart()
+        return
     permit.parent = None
     if kin and kin.outcome is FAILURE:
         permit.failed_parent = kin
@@ -80,29 +80,41 @@ def _has_claimed(now: float, gate: GateState, permit: Permit, is_answered: bool)
 def _refusal(now: float, gate: GateState, permit: Permit, *, is_nested: bool) -> MakeError | None:
     """Give a call its place or a wait for one, or else say why not."""
     settings = gate.settings
+    if not gate.is_calm and (refusal := _circuits_refusal(now, gate, permit, is_nested=is_nested)):
+        return refusal
+    if is_nested:
+        return None
+    verdict = GO
+    if settings.max_concurrency is None:
+        verdict = gate.limit.ask(now, permit, is_routine=gate.ruling().is_running(CLOSED))
+    if verdict is WAIT and not settings.shadow:
+        permit.wait = permit.pooled
+        return None
+    if verdict is not REFUSE and not gate.in_flight.seat(permit, settings.places):
+        verdict = gate.limit.refuse(now, settings.max_concurrency, BULKHEAD)
+    if verdict is not REFUSE:
+        return None
+    gate.review_soon()
+    return partial(BulkheadFullError, gate.name, key=gate.key)
+
+
+def _circuits_refusal(
+    now: float, gate: GateState, permit: Permit, *, is_nested: bool
+) -> MakeError | None:
+    settings = gate.settings
     for circuit in gate.half_open_circuits():
         if circuit.lapse(now, settings) and gate.replica:
             gate.replica.lapsed(now)
     if gate.fleet and gate.fleet.state is CLOSED:
         gate.fleet = None
-    permit.terms, ruling = gate.current_terms(), gate.ruling()
+    permit.generation, ruling = gate.circuit.generation, gate.ruling()
     for circuit in (ruling, *gate.half_open_circuits()):
         if (wait := circuit.blocked_for(now, settings)) is not None:
             return partial(_open_error, gate, circuit, wait)
-    if is_nested:
-        return None
-    is_new = not (permit.pooled and permit.pooled.has_waited)
+    is_new = not (is_nested or (permit.pooled and permit.pooled.has_waited))
     if is_new and (share := ruling.share(now)) < 1 and not gate.pacer.lets_through(now, share):
         return partial(_open_error, gate, ruling, 1 / TRICKLE)
-    verdict = GO
-    if settings.max_concurrency is None:
-        verdict = gate.limit.ask(now, permit, is_routine=ruling.is_running(CLOSED))
-    if verdict is WAIT and not settings.shadow:
-        permit.wait = permit.pooled
-        return None
-    if verdict is not REFUSE and not gate.in_flight.seat_firmly(permit, settings.places):
-        verdict = gate.limit.refuse(now, settings.max_concurrency, BULKHEAD)
-    return partial(BulkheadFullError, gate.name, key=gate.key) if verdict is REFUSE else None
+    return None
 
 
 def _let_go(now: float, gate: GateState, permit: Permit) -> None:
@@ -110,11 +122,11 @@ def _let_go(now: float, gate: GateState, permit: Permit) -> None:
         gate.in_flight.unseated.add(permit)
     if permit.pooled:
         permit.pooled.sit()
+    if gate.is_calm:
+        return
     permit.weighed = permit.weighed and not gate.ruling().override
     if permit.weighed and gate.half_open_circuits():
         _lend(now, gate, permit)
-    if permit.lease or permit in gate.in_flight.unseated or not permit.weighed:
-        permit.set_apart()
 
 
 def _lend(now: float, gate: GateState, permit: Permit) -> None:

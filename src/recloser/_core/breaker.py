@@ -119,11 +119,6 @@ class Controls(Observable):
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
         self._gate.audience.amend(kind, listener, wanted=wanted)
-        self._refresh()
-
-    def _refresh(self) -> None:
-        for gate in self._gates():
-            gate.refresh()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self.state}>"

@@ -11,16 +11,8 @@ Told = tuple[str, str] | None  # an error's type and text
 
 
 def catch_up(now: float, gate: GateState) -> None:
-    """Count the calls that took no lock, and what time alone has brought about."""
-    at = max(gate.uncounted.latest or -math.inf, gate.updated)
-    successes, durations, refused = gate.uncounted.take()
-    if calls := successes.calls.get("success"):
-        gate.recorder.counts(at).add(successes)
-        gate.budget.calls += calls
-        gate.limit.answered(at, durations, calls - len(durations))
-        _feed(gate, Sample(at, SUCCESS, calls))
-    if refused:
-        gate.recorder.counts(gate.updated).count("rejected", refused)
+    """Tell the circuit of the latest successes, and count what time alone has brought about."""
+    _feed_successes(gate)
     gate.updated = now
     for due, permit in gate.in_flight.take_late(now, gate.settings):
         _count_late(due, gate, permit)
@@ -76,7 +68,6 @@ def _count(
     if permit.outcome is not None:
         return
     permit.outcome = outcome
-    permit.set_apart()
     if (parent := permit.parent) and (parent.outcome is FAILURE or not parent.done):
         if outcome is FAILURE:
             parent.hint = permit.hint
@@ -86,11 +77,11 @@ def _count(
     counts.count(outcome.value)
     gate.budget.calls += permit.attempt == 1
     if outcome is SUCCESS:
-        counts.time([duration])
+        counts.time(duration)
         gate.audience.tell("success", gate.name, gate.key, None, duration)
     elif outcome is FAILURE:
         # A timeout is raised just past its limit, which would put it in the next bucket up.
-        counts.time([min(duration, permit.settings.call_timeout or duration)])
+        counts.time(min(duration, permit.settings.call_timeout or duration))
         counts.last_error = told or ("BadResult", "the result counts as a failure")
         permit.error_class = counts.last_error[0]
         gate.audience.tell("failure", gate.name, gate.key, error, duration)
@@ -104,9 +95,12 @@ def _weigh(now: float, gate: GateState, permit: Permit, outcome: Outcome) -> Non
             parent.held_successes += permit.weighed
             return
         _release_successes(now, gate, parent)
-    if permit.weighed and permit.terms.generation == gate.circuit.generation:
+    if permit.weighed and permit.generation == gate.circuit.generation:
         permit.weighed = False
-        _feed(gate, Sample(now, outcome, 1, permit.hint, permit.lease, permit.error_class))
+        if outcome is SUCCESS and gate.is_calm:
+            gate.successes, gate.succeeded_at = gate.successes + 1, now
+        else:
+            _feed(gate, Sample(now, outcome, 1, permit.hint, permit.lease, permit.error_class))
     else:
         end_lease(now, gate, permit)
 
@@ -117,7 +111,15 @@ def _release_successes(now: float, gate: GateState, parent: Permit) -> None:
         _feed(gate, Sample(now, SUCCESS, calls))
 
 
+def _feed_successes(gate: GateState) -> None:
+    calls, gate.successes = gate.successes, 0
+    if calls:
+        _feed(gate, Sample(gate.succeeded_at, SUCCESS, calls))
+
+
 def _feed(gate: GateState, sample: Sample) -> None:
+    _feed_successes(gate)  # which came first
+    gate.review_soon()
     if gate.circuit.take(sample, gate.settings) and gate.replica:
         gate.replica.sampled(sample)
     gate.announce()

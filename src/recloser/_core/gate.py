@@ -4,35 +4,31 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from . import admission, counting
-from .errors import BreakerError, BulkheadFullError, CircuitOpenError
-from .events import Event, describe, publish
+from .errors import BreakerError, BulkheadFullError
+from .events import describe
 from .gate_state import GateState
 from .limit import Limit
-from .nesting import enclosures, innermost, mark_rejection, serving_request
+from .nesting import enclosures, innermost, serving_request
 from .outcomes import FAILURE, SUCCESS, Outcome
-from .permit import OVERRUN, Clock, Permit, Terms
+from .permit import OVERRUN, Clock, Permit
 from .pool import PooledCall
 from .rules.backoff import Budget
 from .rules.circuit import CLOSED, Circuit, Override, State
 from .settings import Settings
-from .uncounted import MOST_DURATIONS, QUICK
 
 T = TypeVar("T")
 
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
-_allocate = CircuitOpenError.__new__
 
 
 class Gate(GateState):
     """The inside of one breaker.
 
-    Every decision is made in `update`, under the lock. Each leaves `terms` that say for how long
-    its answer will hold. Until then a call is admitted, refused or counted a success with no lock,
-    and the next `update` begins by taking those in.
+    Every call takes the lock twice: to be admitted, and to be counted. There are no timers, so
+    whoever takes the lock at or after `review_at` first applies what time has brought about.
     """
 
     __slots__ = ()
@@ -61,26 +57,11 @@ class Gate(GateState):
             waits: Whether the call blocks its thread, and so may be made to wait here.
             refusable: Without it, the call is counted but never refused or made to wait.
         """
-        terms, clock, outer = self.terms, self.clock, innermost.get()
-        now = clock()
-        if now < terms.refuses_until and refusable:
-            raise self.still_open(terms, now)
-        if outer is not None and outer.done:
-            outer = outer.outer
-        permit = Permit()
-        permit.terms, permit.started, permit.outer = terms, now, outer
-        permit.done = permit.retries = False
-        settings = terms.settings
-        if not interruptible and settings.call_timeout:
-            permit.late_after = settings.call_timeout
+        permit = Permit(self, refusable)
+        if not interruptible and self.settings.call_timeout:
+            permit.late_after = self.settings.call_timeout
         try:
-            if (outer is None or self._place(permit, waits)) and now < terms.until:
-                if settings.places is None:
-                    self.in_flight.seated.add(permit)
-                    return permit
-                if self.in_flight.seat(permit, settings.places):
-                    return permit
-            permit.refusable = refusable
+            self._place(permit, waits)
             self._ask(permit)
             while waits and permit.wait:
                 permit.wait.block()
@@ -91,21 +72,23 @@ class Gate(GateState):
             self._give_up(permit)
             raise
 
-    def _place(self, permit: Permit, blocks: bool) -> bool:
-        """Find a call's parent, or else its thread in a pool. Says whether it may be routine."""
-        if permit.outer is not None and permit.outer.in_call:
+    def _place(self, permit: Permit, blocks: bool) -> None:
+        """Find a call's parent, or else its thread in a pool."""
+        outer = innermost.get()
+        permit.outer = outer = outer.outer if outer is not None and outer.done else outer
+        if outer is None:
+            return
+        if outer.in_call:
             around = enclosures()
             permit.outer = around[0] if around else None
             for each in around:
-                if isinstance(call := each.call, Permit) and call.terms.gate is self:
+                if isinstance(call := each.call, Permit) and call.gate is self:
                     permit.parent = call
-                    return False
+                    return
         request = self.settings.max_concurrency is None and serving_request(permit)
-        if not (request and (thread := request.pool_thread(blocks))):
-            return True
-        limit = self.limit
-        pooled = permit.pooled = PooledCall(thread, limit.dependency, limit.latency)
-        return pooled.sit()
+        if request and (thread := request.pool_thread(blocks)):
+            permit.pooled = PooledCall(thread, self.limit.dependency, self.limit.latency)
+            permit.pooled.sit()
 
     async def admit_async(self, interruptible: bool = True) -> Permit:
         """`admit`, but a wait leaves the event loop free."""
@@ -120,21 +103,12 @@ class Gate(GateState):
             self._give_up(permit)
             raise
 
-    def still_open(self, terms: Terms, now: float) -> CircuitOpenError:
-        """A refusal under the terms. In an outage every call gets one, so it skips `__init__`."""
-        next(self.uncounted.refusals)
-        if (outer := innermost.get()) is not None and (outer.outer or not outer.done):
-            mark_rejection()
-        error = _allocate(CircuitOpenError, self.name, wait := terms.probe_at - now)
-        error.__dict__ = {**terms.refusal, "retry_after": wait}
-        return error
-
     def _ask(self, permit: Permit) -> None:
-        may_join = permit.wait is None and permit.refusable
+        may_join = permit.wait is None and permit.refusable and permit.started >= self.review_at
         if may_join and self.replica and (joining := self.replica.join()):
             permit.wait = joining
         else:
-            self.update(admission.decide, self, permit)
+            self.lock.run(self._step, admission.decide, (self, permit))
 
     def _give_up(self, permit: Permit) -> None:
         """Undo an admission that was cut short."""
@@ -156,29 +130,10 @@ class Gate(GateState):
         if permit.done:
             return
         permit.done, permit.holder = True, None
-        terms, clock = permit.terms, self.clock
         if permit.pooled is not None:
             permit.free_thread(answered=outcome is SUCCESS)
-        now = clock()
-        duration = now - permit.started
-        if outcome is SUCCESS and now < terms.until and duration <= terms.late_after:
-            self.in_flight.seated.discard(permit)
-            uncounted = self.uncounted
-            if duration <= QUICK:
-                uncounted.quick += 1
-                uncounted.seconds += duration
-            else:
-                uncounted.durations.append(duration := permit.duration(now))
-            uncounted.latest = now
-            if terms.listeners:
-                publish(
-                    Event("success", self.name, self.key, None, None, duration), terms.listeners
-                )
-            if len(uncounted.durations) >= MOST_DURATIONS:
-                self.lock.afterwards(self.refresh)
-            return
         told = describe(error) if outcome is FAILURE and error is not None else None
-        self.lock.afterwards(partial(self.update, counting.end, self, permit, outcome, error, told))
+        self.lock.run_unnested(self._step, counting.end, (self, permit, outcome, error, told))
 
     def watch_overrun(self, permit: Permit) -> None:
         """Have a call that is past its deadline count as late, unless it ends in a moment."""
@@ -203,22 +158,37 @@ class Gate(GateState):
         return cast("T", self.lock.run(self._update, step, arguments))
 
     def refresh(self) -> None:
-        """Bring the counts and the state up to date, and take account of new listeners."""
+        """Bring the state up to date."""
         self.update(float)
 
     def _update(self, step: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        self.terms.expire()
-        now = self.clock()
+        self._review(now := self.clock())
+        try:
+            self.review_soon()
+            return step(now, *arguments)
+        finally:
+            self.follow_time(now)
+            self.plan_review(now)
+
+    def _step(self, step: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        """A step of a call. It asks for a review if it changes more than the counts."""
+        if (now := self.clock()) >= self.review_at:
+            self._review(now)
+        try:
+            step(now, *arguments)
+        finally:
+            if now >= self.review_at:
+                self.follow_time(now)
+                self.plan_review(now)
+
+    def _review(self, now: float) -> None:
+        self.review_soon()
         if (head := self.head) and head.circuit.override:
             head.circuit.advance(now)
             head.announce()
         counting.catch_up(now, self)
         self.follow_time(now)
-        try:
-            return step(now, *arguments)
-        finally:
-            self.follow_time(now)
-            self.extend_terms(now)
+        self.plan_review(now)
 
     # Being told
 
@@ -249,7 +219,7 @@ class Gate(GateState):
             self.refresh()
         has_history = self.circuit.changes or not self.circuit.evidence.is_clean
         if has_history or self.fleet or self.limit.binding or is_late:
-            self.terms.expire()
+            self.review_soon()
             self.circuit.force(None, self.clock())
             self.limit.forget_trouble()
             if self.replica:

@@ -9,32 +9,37 @@ from .in_flight import InFlight
 from .limit import Limit
 from .lock import Lock
 from .outcomes import Outcome
-from .permit import Clock, Permit, Terms
+from .permit import Clock, Permit
 from .replication import Replication
 from .rules import fleet
 from .rules.backoff import Budget
 from .rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit
 from .rules.ramp import Pacer
 from .settings import Settings
-from .stats import STEP, Recorder
-from .uncounted import Uncounted
+from .stats import Recorder
+
+REVIEW_EVERY = 1.0  # seconds, while calls are being made
 
 
 class GateState:
-    """The parts of one breaker, and the terms that follow from them.
+    """The parts of one breaker.
 
     Attributes:
         head: For a key of a family, the family's gate. The key shares its lock, stats and
             listeners, and obeys its override.
         members: For a family's gate, gives those of its keys.
         fleet: The circuit of all the hosts, while that is not closed.
-        updated: The time of the latest decision.
+        updated: The time of the latest review.
+        review_at: Before this time, neither time nor a success can change what the gate decides.
+        is_calm: Whether, until then, the circuit and the limit's rules let every call through.
+        successes: How many calls have succeeded while it was calm. The circuit and the other
+            workers are told of them in one piece, at the next review or failure.
     """
 
     __slots__ = (
         "__weakref__", "audience", "budget", "circuit", "clock", "fleet", "head", "in_flight",
-        "key", "limit", "lock", "members", "name", "pacer", "recorder", "replica", "settings",
-        "skips_waits", "terms", "uncounted", "updated",
+        "is_calm", "key", "limit", "lock", "members", "name", "pacer", "recorder", "replica",
+        "review_at", "settings", "skips_waits", "succeeded_at", "successes", "updated",
     )  # fmt: skip
 
     def __init__(
@@ -51,7 +56,8 @@ class GateState:
         self.updated = now = clock()
         self.circuit, self.budget, self.in_flight = Circuit(since=now), Budget(now), InFlight()
         self.limit, self.pacer = Limit(name, key, self.in_flight), Pacer()
-        self.terms, self.uncounted = Terms(self, settings, 0), Uncounted()
+        self.successes, self.succeeded_at = 0, now
+        self.review_soon()
         self.skips_waits = False
 
     def settle(self, permit: Permit, outcome: Outcome, error: BaseException | None) -> None:
@@ -92,43 +98,25 @@ class GateState:
         binding = self.limit.review_binding(now)
         self.audience.announce_limit(self.name, self.key, None if self.settings.places else binding)
 
-    def current_terms(self) -> Terms:
-        terms, generation = self.terms, self.circuit.generation
-        if terms.generation != generation or terms.settings is not self.settings:
-            self.terms = Terms(self, self.settings, generation)
-        return self.terms
+    def review_soon(self) -> None:
+        self.review_at, self.is_calm = -math.inf, False
 
-    def extend_terms(self, now: float) -> None:
-        """Work out until when calls can be admitted or refused with no new decision."""
-        terms, circuit, settings = self.current_terms(), self.ruling(), self.settings
-        until = min((now // STEP + 1) * STEP, self.in_flight.next_late)
+    def plan_review(self, now: float) -> None:
+        """Work out for how long the present state will hold. If in doubt, that is no time."""
+        circuit, settings = self.ruling(), self.settings
+        until = min(now + REVIEW_EVERY, self.in_flight.next_late)
         if circuit.override:
             for member in self.members():
-                member.terms.expire()
+                member.review_soon()
         elif self.replica and not self.replica.joined:
             pass
         elif circuit.state is OPEN:
-            if not (settings.shadow or self.audience.listeners("reject")):
-                terms.probe_at, (cause, error) = circuit.probe_at, circuit.why
-                terms.refusal = {
-                    "name": self.name,
-                    "key": self.key,
-                    "cause": cause,
-                    "last_error": error,
-                }
-                terms.refuses_until = min(until, circuit.probe_at)
+            self.review_at = min(until, circuit.probe_at)
         elif circuit.state is CLOSED and circuit.share(now) == 1:
             if settings.max_concurrency is None:
                 until = min(until, self.limit.steady_until)
-            terms.listeners = self.audience.listeners("success")
-            terms.late_after = self.limit.latency.late_after
-            terms.until = min(until, circuit.evidence.steady_until(now, settings))
-            terms.plain_until = terms.until if settings.plain and not terms.listeners else -math.inf
-
-    @property
-    def has_uncounted(self) -> bool:
-        """Whether a refresh might find calls that took no lock."""
-        return self.uncounted.latest is not None or self.terms.refuses_until > -math.inf
+            self.review_at = min(until, circuit.evidence.steady_until(now, settings))
+            self.is_calm = now < self.review_at
 
     @property
     def has_late_call(self) -> bool:

@@ -7,7 +7,7 @@ from .settings import Settings
 
 
 class InFlight:
-    """Adding and removing a call takes no lock.
+    """A call is added under the gate's lock. An interrupted one may be removed without it.
 
     Attributes:
         seated: Those that take a place in the bulkhead.
@@ -28,19 +28,13 @@ class InFlight:
         return len(self.seated) + len(self.abandoned)
 
     def seat(self, permit: Permit, places: float | None) -> bool:
-        """Give a call a place, if there is one. It is taken first, so that two cannot share it."""
+        """Give a call a place, if there is one. A place that a lost call holds will do."""
+        if places is not None and len(self) >= places:
+            self.drop_lost()
+            if len(self) >= places:
+                return False
         self.seated.add(permit)
-        if places is None or len(self.seated) + len(self.abandoned) <= places:
-            return True
-        self.seated.discard(permit)
-        return False
-
-    def seat_firmly(self, permit: Permit, places: float | None) -> bool:
-        """`seat`, but a place that a lost call holds will do."""
-        if self.seat(permit, places):
-            return True
-        self.drop_lost()
-        return self.seat(permit, places)
+        return True
 
     def streams(self) -> list[Permit]:
         """The calls that have been answered, and go on."""

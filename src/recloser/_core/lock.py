@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -42,6 +43,13 @@ class Lock:
                 self.undo_entry()
             while later:
                 later.pop(0)()
+
+    def run_unnested(self, work: Callable[..., object], *arguments: Any) -> None:
+        """`run`, but if this thread is inside a critical section, only once that has ended."""
+        if self._later is None:
+            self.run(work, *arguments)
+        else:
+            self.afterwards(partial(self.run, work, *arguments))
 
     def afterwards(self, work: Callable[[], object]) -> None:
         """Do the work once this thread has let go of the lock, or now if it does not hold it."""

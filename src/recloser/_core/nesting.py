@@ -75,12 +75,9 @@ class Request(Enclosure):
 
     Attributes:
         answered: Whether its response has begun, so that the work that is left keeps no visitor.
-        unpooled_thread: The identity of a thread that surely belongs to no pool.
     """
 
     __slots__ = ("__dict__", "_token", "done", "in_call", "outer")
-
-    unpooled_thread: int | None = None
 
     @property
     def answered(self) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .errors import CallTimeoutError
-from .events import Listener
 from .nesting import Enclosure, enclosures
 from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome, judge_error, judge_result
 from .pool import PooledCall
@@ -25,38 +24,11 @@ class Issuer(Protocol):
     name: str
     key: str | None
     clock: Clock
+    settings: Settings
 
     def settle(self, permit: "Permit", outcome: Outcome, error: BaseException | None) -> None: ...
 
     def heard(self, now: float) -> None: ...
-
-
-class Terms:
-    """What the calls that a gate admits share, until its state or its settings change.
-
-    Attributes:
-        until: Before this time, neither a new call nor its success needs a decision.
-        plain_until: The same, if no setting or listener needs anything more of such a call.
-        refuses_until: Before this time, every call is refused.
-        refusal: The attributes of those calls' errors.
-        late_after: A success that takes longer needs a decision all the same.
-        listeners: Who hears of each success.
-    """
-
-    __slots__ = (
-        "gate", "generation", "late_after", "listeners", "plain_until", "probe_at", "refusal",
-        "refuses_until", "settings", "until",
-    )  # fmt: skip
-
-    def __init__(self, gate: Issuer, settings: Settings, generation: int) -> None:
-        self.gate, self.settings, self.generation = gate, settings, generation
-        self.expire()
-        self.late_after = self.probe_at = math.inf
-        self.refusal: dict[str, object] = {}
-        self.listeners: tuple[Listener, ...] = ()
-
-    def expire(self) -> None:
-        self.until = self.plain_until = self.refuses_until = -math.inf
 
 
 class Permit(Enclosure):
@@ -85,14 +57,11 @@ class Permit(Enclosure):
         hint: The `Retry-After` of that failure.
     """
 
-    __slots__ = ("__dict__", "done", "holder", "outer", "retries", "started", "terms")
-
-    terms: Terms
-    started: float
-    holder: object
-    retries: bool
+    holder: object = None
+    generation = -1
     outcome: Outcome | None = None
-    weighed = refusable = True
+    weighed = True
+    retries = False
     wait: Wait | PooledCall | None = None
     pooled: PooledCall | None = None
     lease: str | None = None
@@ -110,9 +79,9 @@ class Permit(Enclosure):
     hint: float | None = None
     error_class: str | None = None
 
-    @property
-    def settings(self) -> Settings:
-        return self.terms.settings
+    def __init__(self, gate: Issuer, refusable: bool) -> None:
+        self.gate, self.settings, self.refusable = gate, gate.settings, refusable
+        self.started, self.outer, self.done = gate.clock(), None, False
 
     @property
     def due(self) -> float:
@@ -128,10 +97,6 @@ class Permit(Enclosure):
         """Whether the dependency owes it an answer."""
         return self.answered_at is None and not (self.patient or self.done)
 
-    def set_apart(self) -> None:
-        """Have its end decided in full."""
-        self.terms = Terms(self.terms.gate, self.settings, self.terms.generation)
-
     def tie_to(self, holder: object) -> None:
         """Settle it as ignored if `holder` is collected first."""
         self.holder = weakref.ref(holder, self.dropped)
@@ -140,11 +105,10 @@ class Permit(Enclosure):
         self.settle(IGNORED)
 
     def returned(self, result: object) -> None:
-        terms = self.terms
-        if terms.settings.fail_if is None:
-            terms.gate.settle(self, SUCCESS, None)
+        if self.settings.fail_if is None:
+            self.gate.settle(self, SUCCESS, None)
         else:
-            self.settle(judge_result(terms.settings, result), result)
+            self.settle(judge_result(self.settings, result), result)
 
     def raised(self, error: BaseException) -> None:
         if not self.done:
@@ -155,11 +119,11 @@ class Permit(Enclosure):
         if outcome is FAILURE and not self.done:
             self.failed, self.hint = True, retry_after_of(cause)
             self.timeout_like = isinstance(cause, TimeoutError)
-        self.terms.gate.settle(self, outcome, cause if isinstance(cause, BaseException) else None)
+        self.gate.settle(self, outcome, cause if isinstance(cause, BaseException) else None)
 
     def timed_out(self, kind: type[CallTimeoutError] = CallTimeoutError) -> CallTimeoutError:
         """Settle as a failure whatever `fail_on` says, and give the error for the caller."""
-        gate = self.terms.gate
+        gate = self.gate
         error = kind(gate.name, self.settings.call_timeout, key=gate.key)
         for enclosure in enclosures():
             enclosure.saw_timeout = True
@@ -170,13 +134,12 @@ class Permit(Enclosure):
     def be_patient(self) -> None:
         """Mark a call that is meant to block. It is never late."""
         self.patient = True
-        self.set_apart()
         if self.pooled is not None:
             self.pooled.withdraw()
 
     def answered(self) -> None:
         """Stop its clock: the dependency has answered, and the rest goes at the reader's pace."""
-        gate = self.terms.gate
+        gate = self.gate
         now = gate.clock()
         if (due := self.due) <= now:
             self._was_due = due
@@ -192,7 +155,7 @@ class Permit(Enclosure):
 
     def asked_again(self) -> None:
         """Start its clock anew, for the next item of a stream."""
-        self._asked_at = self.terms.gate.clock()
+        self._asked_at = self.gate.clock()
 
     def free_thread(self, *, answered: bool) -> None:
         """Say that no thread of a pool is waiting for it any longer."""
@@ -205,4 +168,4 @@ class Permit(Enclosure):
     def time_left(self) -> float | None:
         """What remains of `call_timeout`."""
         limit = self.settings.call_timeout
-        return None if limit is None else max(0.0, self.started + limit - self.terms.gate.clock())
+        return None if limit is None else max(0.0, self.started + limit - self.gate.clock())

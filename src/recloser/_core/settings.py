@@ -95,18 +95,15 @@ class Settings:
 
     Attributes:
         places: The number of calls at a time, if `max_concurrency` sets one.
-        plain: Whether a call that returns needs nothing from the breaker but to be counted.
     """
 
-    __slots__ = (*CHECKS, "given", "places", "plain")
+    __slots__ = (*CHECKS, "given", "places")
 
     def __init__(self, **given: Any) -> None:
         self.given = given
         for name, (_check, default, *_) in _NOTES.items():
             setattr(self, name, given.get(name, default))
         self.places = None if self.max_concurrency == math.inf else self.max_concurrency
-        limited = self.call_timeout or self.places or self.retry
-        self.plain = not limited and self.fail_if is None
 
     if TYPE_CHECKING:
 

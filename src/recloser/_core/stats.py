@@ -1,7 +1,7 @@
 """The counts and latencies that a breaker reports. None of them trips it."""
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,17 +44,10 @@ class Counts:
     def count(self, outcome: str, calls: int = 1) -> None:
         self.calls[outcome] = self.calls.get(outcome, 0) + calls
 
-    def time(self, durations: list[float]) -> None:
-        """Put durations in their buckets, with one search a bucket and not one a call."""
-        self.seconds += max(0.0, sum(durations))
-        durations.sort()
-        done = 0
-        while done < len(durations):
-            bucket = bisect_left(BOUNDS, durations[done])
-            last = bucket == len(BOUNDS)
-            end = len(durations) if last else bisect_right(durations, BOUNDS[bucket], done)
-            self.latency[bucket] = self.latency.get(bucket, 0) + end - done
-            done = end
+    def time(self, duration: float) -> None:
+        bucket = bisect_left(BOUNDS, duration)
+        self.latency[bucket] = self.latency.get(bucket, 0) + 1
+        self.seconds += max(0.0, duration)
 
     def beyond(self, other: Self) -> "Counts":
         """What this has that the other lacks."""

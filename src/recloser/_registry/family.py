@@ -38,10 +38,7 @@ class _Retirement:
         self._gate = gate
 
     def __del__(self) -> None:
-        gate = self._gate
-        if gate.has_uncounted:
-            gate.lock.afterwards(gate.refresh)  # so that its calls stay in the family's totals
-        gate.replica = None
+        self._gate.replica = None
 
 
 class Family(Controls):
@@ -152,7 +149,7 @@ class Family(Controls):
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         gates = self._gate.members()
         for gate in gates:
-            if gate.has_uncounted or gate.has_late_call or gate.limit.binding:
+            if gate.successes or gate.has_late_call or gate.limit.binding:
                 gate.refresh()
         head = read(self._gate, shared)
         now = self._gate.clock()
@@ -180,7 +177,7 @@ def _rank(gate: Gate, now: float) -> int:
         return FORCED
     if circuit.state is CLOSED:
         # Failures that are adding up count too, or a new key could never trip in a full family.
-        is_failing = circuit.evidence.run and gate.uncounted.latest is None
+        is_failing = circuit.evidence.run and not gate.successes
         in_window = any(failures for _start, _calls, failures in circuit.evidence.window)
         troubled_at = circuit.evidence.last_failure if is_failing or in_window else -math.inf
     else:

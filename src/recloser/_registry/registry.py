@@ -118,8 +118,6 @@ class Registry(Observable):
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
         self._audience.amend(kind, listener, wanted=wanted)
-        for entry in list(self._entries.values()):
-            entry._refresh()
 
     def _entry(self, name: str) -> CircuitBreaker | Family:
         if (entry := self._entries.get(name)) is None:

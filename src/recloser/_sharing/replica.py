@@ -168,7 +168,7 @@ class Replica:
             to_read: Whether to give those with no news too, unless this is a family's key.
             to_restore: Whether to give any that has seen a record, which the store may have lost.
         """
-        if self.gate.has_uncounted:
+        if self.gate.successes:
             self.gate.refresh()
         is_read = to_read and self.gate.head is None
         due = [x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()]
@@ -179,7 +179,7 @@ class Replica:
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
         gate = self.gate
-        is_wanted = gate.uncounted.latest is not None and (self.host.sees_run or gate.fleet)
+        is_wanted = gate.successes and (self.host.sees_run or gate.fleet)
         if self._probes:
             gate.update(self._renew_leases)
         elif is_wanted or gate.has_late_call:

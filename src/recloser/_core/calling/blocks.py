@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FrameType, MethodType, TracebackType
 from typing import Any
-from weakref import ref
 
 from ..nesting import innermost
 from ..outcomes import SUCCESS
@@ -43,7 +42,7 @@ class Block:
                 self.deadline.__exit__(kind, error, traceback)
         finally:
             if error is None:
-                permit.terms.gate.settle(permit, SUCCESS, None)
+                permit.gate.settle(permit, SUCCESS, None)
             else:
                 permit.raised(error)
 
@@ -103,7 +102,7 @@ async def enter_async(breaker: Any) -> Any:
     interruptible = not _has_consumer(frame)
     permit = await breaker._gate.admit_async(interruptible)
     block = _begin(block, breaker, permit, frame)
-    if interruptible and (seconds := permit.terms.settings.call_timeout):
+    if interruptible and (seconds := permit.settings.call_timeout):
         block.deadline = Deadline(breaker._gate, permit, seconds).__enter__()
     return breaker
 
@@ -111,7 +110,7 @@ async def enter_async(breaker: Any) -> Any:
 def _begin(block: Block | None, breaker: object, permit: Permit, frame: FrameType) -> Block:
     if block is not None and block.frame is frame and block.breaker is breaker:
         block.frame = None
-        permit.holder = ref(block, permit.dropped)  # `tie_to`, which would add a twentieth
+        permit.tie_to(block)
     else:
         _by_hand[block := _new(breaker, frame)] = None
         _by_hand_in_context.set((*filter(_by_hand.__contains__, _by_hand_in_context.get()), block))

@@ -11,8 +11,7 @@ from .. import event_loops
 from ..errors import breaker_error
 from ..gate import Gate
 from ..outcomes import FAILURE, SUCCESS, judge_error
-from .fast_path import guard_coroutine_function, guard_function
-from .functions import Function, is_awaitable
+from .functions import Function, guard_coroutine_function, guard_function, is_awaitable
 from .generators import guard_async_generator_function, guard_generator_function
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

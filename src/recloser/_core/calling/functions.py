@@ -1,4 +1,4 @@
-"""Calling a function or a coroutine function that has been admitted."""
+"""Calling a function or a coroutine function through a gate."""
 
 import inspect
 import re
@@ -38,21 +38,36 @@ def is_awaitable(result: object) -> bool:
     return False
 
 
-def call(permit: Permit, work: Work) -> Any:
-    if permit.terms.settings.retry is None:
-        return _attempt(permit, work)
-    return repeat(work[0], permit, _attempt, work)
+def guard_function(gate: Gate, fn: Function) -> Function:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        permit, work = gate.admit(), (gate, fn, args, kwargs)
+        try:
+            if permit.settings.retry is None:
+                return _attempt(permit, work)
+            return repeat(gate, permit, _attempt, work)
+        except BaseException:
+            permit.done = True
+            raise
+
+    return guarded
 
 
-def call_async(permit: Permit, work: Work) -> Awaitable[Any]:
-    if permit.terms.settings.retry is None:
+def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
+    async def guarded(*args: Any, **kwargs: Any) -> Any:
+        return await _call_async(await gate.admit_async(), (gate, fn, args, kwargs))
+
+    return guarded
+
+
+def _call_async(permit: Permit, work: Work) -> Awaitable[Any]:
+    if permit.settings.retry is None:
         return _attempt_async(permit, work)
     return repeat_async(work[0], permit, _attempt_async, work)
 
 
 def _attempt(permit: Permit, work: Work) -> Any:
     gate, fn, args, kwargs = work
-    settings = permit.terms.settings
+    settings = permit.settings
     try:
         if settings.call_timeout is None or _makes_awaitables(args[0] if fn is apply else fn):
             innermost.set(permit)
@@ -63,7 +78,7 @@ def _attempt(permit: Permit, work: Work) -> Any:
         permit.raised(error)
         raise
     if type(result) not in _plain_types and is_awaitable(result):
-        return hand_over(permit, result, work)
+        return _hand_over(permit, result, work)
     permit.returned(result)
     return result
 
@@ -71,9 +86,12 @@ def _attempt(permit: Permit, work: Work) -> Any:
 async def _attempt_async(permit: Permit, work: Work) -> Any:
     gate, fn, args, kwargs = work
     try:
-        with Deadline(gate, permit, permit.terms.settings.call_timeout):
-            innermost.set(permit)
+        innermost.set(permit)
+        if (seconds := permit.settings.call_timeout) is None:
             result = await fn(*args, **kwargs)
+        else:
+            with Deadline(gate, permit, seconds):
+                result = await fn(*args, **kwargs)
     except BaseException as error:
         permit.raised(error)
         raise
@@ -87,13 +105,13 @@ def _makes_awaitables(fn: Function) -> bool:
     return bool(_ASYNC_MODULE.search(module)) and event_loops.on_event_loop()
 
 
-def hand_over(permit: Permit, awaitable: Any, work: Work) -> Coroutine[Any, Any, Any]:
+def _hand_over(permit: Permit, awaitable: Any, work: Work) -> Coroutine[Any, Any, Any]:
     """Let the awaitable that a plain function returned decide the call's outcome."""
     (gate, fn, args, kwargs), unused = work, [awaitable]
 
     async def finish() -> Any:
         permit.outer = next(iter(enclosures()), None)
-        return await call_async(permit, (gate, attempt, (), {}))
+        return await _call_async(permit, (gate, attempt, (), {}))
 
     def attempt() -> Any:
         return unused.pop() if unused else fn(*args, **kwargs)

@@ -149,6 +149,6 @@ def may_risk_a_thread(gate: Gate) -> bool:
     if len(all_keys) < MOST_ABANDONED_IN_FAMILY:
         return len(own) < MOST_ABANDONED
     # From here on a key gets one thread, so that the keys that hang cannot shut out the others.
-    hung = {permit.terms.gate.key for permit in all_keys.copy()}
+    hung = {permit.gate.key for permit in all_keys.copy()}
     has_answered = gate.update(lambda _now: gate.circuit.evidence.last_success > -math.inf)
     return gate.key not in hung and len(hung) < MOST_ABANDONED_IN_FAMILY * (1 + has_answered)

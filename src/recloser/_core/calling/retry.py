@@ -97,5 +97,4 @@ async def _another_async(gate: Gate, permit: Permit, loan: Loan | None) -> Permi
 
 def _following(last: Permit, permit: Permit) -> Permit:
     permit.attempt = last.attempt + 1
-    permit.set_apart()  # or it would be counted among the first attempts, which earn retries
     return permit

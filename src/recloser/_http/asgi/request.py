@@ -41,7 +41,6 @@ class AsyncRequest(Request):
     @staticmethod
     def follow_loop() -> None:
         """Take the pool of the running loop. Only the loop's own thread can ask for it."""
-        AsyncRequest.unpooled_thread = threading.get_ident()
         if "anyio" in sys.modules and event_loops.on_event_loop():
             limiter = import_module("anyio.to_thread").current_default_thread_limiter()
             AsyncRequest._pool = AnyioPool(limiter)

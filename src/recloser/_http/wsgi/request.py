@@ -16,11 +16,10 @@ _pools: dict[int, Pool | None] = {}  # by process
 class BlockingRequest(Request):
     """It holds the thread that began it, until `end`."""
 
-    __slots__ = ("_ident", "_pool", "_thread", "unpooled_thread")
+    __slots__ = ("_ident", "_pool", "_thread")
 
     def __init__(self, pool: Pool | None = None) -> None:
         self._pool, self._ident = pool or servers_pool(), threading.get_ident()
-        self.unpooled_thread = None if self._pool else self._ident
         self._thread: PoolThread | None = None
         Request.__init__(self)
 
