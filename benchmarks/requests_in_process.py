@@ -14,7 +14,7 @@ from werkzeug.test import create_environ
 
 from recloser import Registry
 from recloser._core.pool import Pool
-from recloser._http.wsgi import request
+from recloser._sharing import serving
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 
@@ -66,7 +66,7 @@ def _flask(runner: asyncio.Runner, use: Use | None) -> Batch:
         Recloser(app=app, **options)
 
     def batch(calls: int) -> None:
-        request._pools[os.getpid()] = pool
+        serving._pools[os.getpid()] = pool
         for _ in range(calls):
             body = app(dict(environ), lambda status, headers: None)
             if list(body) != [b"ok"]:

@@ -1,4 +1,4 @@
-"""A site with a pool of threads and a dependency whose calls take time, in virtual time.
+"""A site with a pool of threads and dependencies whose calls take time, in virtual time.
 
 Each request is a greenlet that runs the real breaker, and sleeps by handing over to the schedule.
 """
@@ -8,22 +8,21 @@ import itertools
 import math
 import random
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from greenlet import getcurrent, greenlet
 
 from recloser import CircuitBreaker
 from recloser._core.breaker import gate_of
-from recloser._core.nesting import Request
 from recloser._core.pool import Pool
 from recloser._core.pool_table import PoolTable
+from recloser._core.request import Request
 from recloser._http.wsgi.request import BlockingRequest
 
-WARM_UP, LENGTH = 60.0, 120.0
 PATIENCE = 3.0  # a visitor's
 HOME_RATE = 5.0
 AT_ONCE = 0.1
@@ -32,13 +31,30 @@ NEVER = 1e5  # seconds
 
 Clock = Callable[[], float]
 Work = Callable[[], None]
-Maker = Callable[[str, Clock], Callable[[Work], Work]]
+Guard = Callable[[str, Work], None]  # makes a call of the operation with this name
+Maker = Callable[[str, Clock], Guard]
 # Gives the seconds until the dependency answers a call made now, or raises.
 Dependency = Callable[[float], float]
 
 
-def recloser(name: str, clock: Clock, **settings: float) -> CircuitBreaker:
-    return CircuitBreaker(name, clock=clock, **settings)
+def recloser(name: str, clock: Clock, **settings: float) -> Guard:
+    """It names its calls as a guarded client does."""
+    gate = gate_of(CircuitBreaker(name, clock=clock, **settings))
+
+    def call(operation: str, work: Work) -> None:
+        permit = gate.admit(operation)
+        try:
+            work()
+        except Exception as error:
+            permit.raised(error)
+            raise
+        permit.returned(None)
+
+    return call
+
+
+def no_breaker(_name: str, _clock: Clock) -> Guard:
+    return lambda _operation, work: work()
 
 
 class Server(NamedTuple):
@@ -51,36 +67,67 @@ class Server(NamedTuple):
         return self.workers * self.threads
 
 
-@dataclass(frozen=True)
-class Scene:
-    """Traffic to a site. Its trouble, if any, begins after the warm-up.
+class Call(NamedTuple):
+    """`is_ok` is false for one that ends in an error once its time has passed."""
+
+    takes: Dependency
+    operation: str = "call"
+    dependency: int = 0
+    is_ok: bool = True
+
+
+class Visit(NamedTuple):
+    """A request, which ends at the first of its calls that is not answered.
 
     Attributes:
-        dependency: Makes one, given the dice.
+        is_scored: False for one that is only there to make trouble for the others.
+    """
+
+    at: float
+    calls: tuple[Call, ...] = ()
+    path: str = "/page"
+    method: str = "GET"
+    patience: float = PATIENCE
+    is_scored: bool = True
+
+
+class Traffic(Protocol):
+    """What a site is put through.
+
+    Attributes:
+        warm_up: The seconds before scoring begins.
+        length: The seconds that are scored.
         timeout: The client library's own.
-        surge: What the rate of visits is multiplied by after the warm-up.
         page_seconds: What each page takes, apart from any call.
     """
 
-    rate: float
-    dependency: Callable[[random.Random], Dependency]
-    dependencies: int = 1
-    timeout: float = 30.0
-    surge: float = 1.0
-    warm_up: float = WARM_UP
-    length: float = LENGTH
-    page_seconds: float = 0.002
+    warm_up: float
+    length: float
+    timeout: float
+    page_seconds: float
+
+    def visits(self, seed: int) -> Iterable[Visit]:
+        """Those that make calls, in order of time. The site adds the home page's."""
 
 
 class Score(NamedTuple):
     """Of the visits that came after the warm-up."""
 
     home: float  # the share of home pages that were served in time
-    good: float  # calls a second that were answered, in time for their visitor
+    good: float  # visits a second whose calls were answered, in time for their visitor
+    good_share: float
     refused: float
-    lost: float  # the share of calls that were refused, or cut short of an answer that would come
+    lost: float  # the share that were refused, or cut short of an answer that would come
     held_back: float  # seconds, on average, before a call was sent
     prompt: float  # from `SETTLING` on, the share of visitors who got a fallback at once
+
+
+def arrivals(dice: random.Random, rate: Callable[[float], float], until: float) -> Iterator[float]:
+    """Random moments, at a rate that may change with time."""
+    now = 0.0
+    while now < until:
+        yield now
+        now += dice.expovariate(rate(now))
 
 
 class Schedule:
@@ -105,127 +152,119 @@ class Schedule:
             sleeper.switch()
 
 
-def _learn_together(guards: tuple[object, ...]) -> None:
-    """What is usual is shared, as on a real server. Their circuits here are not."""
-    limits = [gate_of(each).limit for each in guards if isinstance(each, CircuitBreaker)]
-    for limit in limits:
-        limit.latency = limits[0].latency
-
-
-class Worker(NamedTuple):
+@dataclass
+class Worker:
     pool: Pool | None
-    guards: list[Callable[[Work], Work]]
+    guards: dict[int, Guard] = field(default_factory=dict)
 
 
 @dataclass
 class Site:
-    scene: Scene
+    traffic: Traffic
     server: Server
     make: Maker
     seed: int
     schedule: Schedule = field(default_factory=Schedule)
-    backlog: deque[tuple[float, int | None]] = field(default_factory=deque)
+    backlog: deque[Visit] = field(default_factory=deque)
     counts: Counter[str] = field(default_factory=Counter)
     waits: list[float] = field(default_factory=list)
 
     def play(self) -> Score:
-        scene, counts = self.scene, self.counts
+        traffic, counts = self.traffic, self.counts
         random.seed(self.seed)  # the breaker's jitter
-        self.dependencies = [
-            scene.dependency(random.Random(f"dependency {each} {self.seed}"))
-            for each in range(scene.dependencies)
-        ]
-        self.idle = deque(self._threads())
-        self.schedule.start(lambda: self._visitors(HOME_RATE, 1, None))
-        for each in range(scene.dependencies):
-            rate = scene.rate / scene.dependencies
-            self.schedule.start(partial(self._visitors, rate, scene.surge, each))
+        self.idle, self.ends = deque(self._threads()), traffic.warm_up + traffic.length
+        moments = arrivals(random.Random(f"None {self.seed}"), lambda _: HOME_RATE, self.ends)
+        self.schedule.start(partial(self._arrive, (Visit(at, path="/") for at in moments)))
+        self.schedule.start(partial(self._arrive, traffic.visits(self.seed)))
         self.schedule.run()
+        served = max(counts["served"], 1)
         return Score(
-            home=counts["home in time"] / counts["home"],
-            good=counts["good"] / scene.length,
-            refused=counts["refused"] / max(counts["calls"], 1),
-            lost=(counts["refused"] + counts["cut"]) / max(counts["calls"], 1),
+            home=counts["home in time"] / max(counts["home"], 1),
+            good=counts["good"] / traffic.length,
+            good_share=counts["good"] / max(counts["served"] + counts["unserved"], 1),
+            refused=counts["refused"] / served,
+            lost=(counts["refused"] + counts["cut"]) / served,
             held_back=fmean(self.waits or [0]),
             prompt=counts["prompt"] / max(counts["settled"], 1),
         )
 
     def _threads(self) -> list[Worker]:
+        """Sync workers share their table of threads, as on a real server, but not a circuit."""
         workers, threads = self.server.workers, self.server.threads
         pool = partial(
             Pool, queued=self._queued, sleep=self.schedule.sleep, clock=self.schedule.clock
         )
         if threads == math.inf:
-            return [self._worker(None)] * 10_000
+            return [Worker(None)] * 10_000
         if threads == 1:
             table = PoolTable()
-            pools = [pool(workers, table=table, places=[place]) for place in range(workers)]
-            everyone = [self._worker(each if workers > 1 else None) for each in pools]
-            for guards in zip(*(worker.guards for worker in everyone), strict=True):
-                _learn_together(guards)
-            return everyone
-        return [self._worker(pool(int(threads)))] * int(threads)
+            return [Worker(pool(workers, table=table, places=[each])) for each in range(workers)]
+        return [Worker(pool(int(threads)))] * int(threads)
 
     def _queued(self) -> int:
         return 0 if self.idle else len(self.backlog)
 
-    def _worker(self, pool: Pool | None) -> Worker:
-        names = (f"dependency {each}" for each in range(self.scene.dependencies))
-        return Worker(pool, [self.make(name, self.schedule.clock) for name in names])
-
-    def _visitors(self, rate: float, surge: float, page: int | None) -> None:
-        schedule, scene, dice = self.schedule, self.scene, random.Random(f"{page} {self.seed}")
-        while schedule.now < scene.warm_up + scene.length:
-            self.backlog.append((schedule.now, page))
+    def _arrive(self, visits: Iterable[Visit]) -> None:
+        for visit in visits:
+            self.schedule.sleep(visit.at - self.schedule.now)
+            self.backlog.append(visit)
             if self.idle:
-                schedule.start(partial(self._serve, self.idle.popleft()))
-            schedule.sleep(dice.expovariate(rate * (surge if schedule.now > scene.warm_up else 1)))
+                self.schedule.start(partial(self._serve, self.idle.popleft()))
 
     def _serve(self, worker: Worker) -> None:
         while self.backlog:
-            came, page = self.backlog.popleft()
-            if self.schedule.now > self.scene.warm_up + self.scene.length + PATIENCE:
-                self.counts["home" if page is None else "unserved"] += came > self.scene.warm_up
+            visit = self.backlog.popleft()
+            if self.schedule.now > max(self.ends + PATIENCE, visit.at + visit.patience):
+                self._count(visit, "unserved")
                 continue
-            request = BlockingRequest(worker.pool) if worker.pool else Request()
-            ending = "home" if page is None else self._call(worker, page)
-            self.schedule.sleep(self.scene.page_seconds)
+            line = visit.method, visit.path
+            request = BlockingRequest(*line, pool=worker.pool) if worker.pool else Request(*line)
+            endings = (self._call(worker, call) for call in visit.calls)
+            ending = next((each for each in endings if each != "answered"), "answered")
+            self.schedule.sleep(self.traffic.page_seconds)
             request.end()
-            self._count(came, ending)
+            self._count(visit, ending)
         self.idle.append(worker)
 
-    def _call(self, worker: Worker, page: int) -> str:
-        ending, asked = "refused", self.schedule.now
+    def _call(self, worker: Worker, call: Call) -> str:
+        ending, asked, timeout = "refused", self.schedule.now, self.traffic.timeout
 
-        def call() -> None:
+        def send() -> None:
             nonlocal ending
             ending = "failed"
-            if asked > self.scene.warm_up:
+            if asked >= self.traffic.warm_up:
                 self.waits.append(self.schedule.now - asked)
-            seconds = self.dependencies[page](self.schedule.now)
-            self.schedule.sleep(min(seconds, self.scene.timeout))
-            if seconds > self.scene.timeout:
+            seconds = call.takes(self.schedule.now)
+            self.schedule.sleep(min(seconds, timeout))
+            if seconds > timeout:
                 ending = "cut" if seconds < NEVER else "failed"
                 raise TimeoutError
+            if not call.is_ok:
+                raise ConnectionError
             ending = "answered"
 
+        if call.dependency not in worker.guards:
+            name = f"dependency {call.dependency}"
+            worker.guards[call.dependency] = self.make(name, self.schedule.clock)
         try:
-            worker.guards[page](call)()
+            worker.guards[call.dependency](call.operation, send)
         except Exception as error:
-            if ending == "refused" and not type(error).__name__.endswith(
-                ("OpenError", "FullError")
-            ):
+            is_refusal = type(error).__name__.endswith(("OpenError", "FullError"))
+            if not (is_refusal or isinstance(error, TimeoutError | ConnectionError)):
                 raise
         return ending
 
-    def _count(self, came: float, ending: str) -> None:
-        counts, took, into = self.counts, self.schedule.now - came, came - self.scene.warm_up
-        if into < 0:
+    def _count(self, visit: Visit, ending: str) -> None:
+        counts, took = self.counts, self.schedule.now - visit.at
+        into = visit.at - self.traffic.warm_up
+        if into < 0 or not visit.is_scored:
             return
-        if ending == "home":
-            counts.update({"home": 1, "home in time": took <= PATIENCE})
-            return
-        counts.update(calls=1, refused=ending == "refused", cut=ending == "cut")
-        counts["good"] += ending == "answered" and took <= PATIENCE
-        if into >= SETTLING:
-            counts.update(settled=1, prompt=ending == "refused" and took <= AT_ONCE)
+        is_good = ending == "answered" and took <= visit.patience
+        if not visit.calls:
+            counts.update({"home": 1, "home in time": is_good})
+        elif ending == "unserved":
+            counts["unserved"] += 1
+        else:
+            counts.update(served=1, good=is_good, refused=ending == "refused", cut=ending == "cut")
+            if into >= SETTLING:
+                counts.update(settled=1, prompt=ending == "refused" and took <= AT_ONCE)

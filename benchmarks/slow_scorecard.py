@@ -13,16 +13,17 @@ from typing import NamedTuple
 import interlock
 
 from .report import table
-from .simulated_site import Clock, Score, Server, Site, Work, recloser
+from .simulated_site import Clock, Guard, Score, Server, Site, no_breaker, recloser
 from .slow_scenes import (
     ASYNC,
-    FEW_WORKERS,
+    AT_THE_EDGE,
     HEALTHY,
     POOLS,
+    SYNC_4,
+    TINY_POOLS,
     TROUBLES,
     cold_start,
     everyday,
-    lasting_slowdown,
     lost_capacity,
 )
 
@@ -30,7 +31,6 @@ from .slow_scenes import (
 SEEDS, HEALTHY_SEEDS = {5: 6, 20: 2, 100: 1}, {1: 8, 10: 2, 100: 1}
 SCENES = TROUBLES | HEALTHY | {"capacity": lost_capacity, "cold": cold_start}
 OURS, PEER = "Recloser", "interlock-cb"
-TWO_WORKERS = FEW_WORKERS[1]
 BUSY = (0.05, 0.1, 0.25, 0.5, 0.75)
 
 
@@ -45,8 +45,9 @@ Subject = str | ByHand
 Runs = dict[int, list[Score]]
 
 
-def _interlock(name: str, clock: Clock) -> Callable[[Work], Work]:
-    return interlock.CircuitBreaker(name=name, clock=SimpleNamespace(monotonic=clock))
+def _interlock(name: str, clock: Clock) -> Guard:
+    breaker = interlock.CircuitBreaker(name=name, clock=SimpleNamespace(monotonic=clock))
+    return lambda _operation, work: breaker(work)()
 
 
 def _runs(cell: tuple[str, Server, Subject]) -> Runs:
@@ -76,27 +77,40 @@ def _by_rate(runs: Runs, figure: Callable[[Score, int], float]) -> list[float]:
     return [mean(figure(score, rate) for score in scores) for rate, scores in runs.items()]
 
 
+def _home(score: Score, _rate: int) -> float:
+    return score.home
+
+
 def _held_back(server: Server, busy: float) -> str:
     scores = (Site(everyday(server, busy), server, recloser, seed).play() for seed in range(4))
     return f"{1000 * mean(score.held_back for score in scores):.0f}"
 
 
+def _at_the_edge(name: str) -> list[str]:
+    ours, none = (
+        [Site(AT_THE_EDGE[name], SYNC_4, make, seed).play() for seed in range(24)]
+        for make in (recloser, no_breaker)
+    )
+    homes = (f"{mean(score.home for score in scores):.1%}" for scores in (ours, none))
+    return [name, f"{mean(score.refused for score in ours):.1%}", *homes]
+
+
 def main() -> None:
-    rows = [(name, server) for name in TROUBLES for server in (TWO_WORKERS, *POOLS)]
+    logging.disable()
+    rows = [(name, server) for name in TROUBLES for server in POOLS]
     rows += [(name, ASYNC) for name in ("All calls hang", "capacity", "cold")]
     rows += [("capacity", POOLS[-1])]
-    for name, scene in HEALTHY.items():
-        few = FEW_WORKERS if scene is lasting_slowdown else [TWO_WORKERS]
-        rows += [(name, server) for server in (*few, *POOLS, ASYNC)]
+    rows += [(name, server) for name in HEALTHY for server in (*POOLS, ASYNC)]
     cells = [(*row, subject) for row in rows for subject in (OURS, PEER, *_by_hand(*row))]
+    cells += [(name, server, OURS) for name in TROUBLES | HEALTHY for server in TINY_POOLS]
     with ProcessPoolExecutor() as pool:
         runs = dict(zip(cells, pool.map(_runs, cells), strict=True))
 
-    def worst(name: str, server: Server, figure: Callable[[Score, int], float]) -> list[str]:
+    def worst(name: str, server: Server, figure: Callable[[Score, int], float]) -> list[float]:
         """At each one's worst rate. Those set by hand are chosen anew for each rate."""
         tried = [_by_rate(runs[name, server, each], figure) for each in _by_hand(name, server)]
         figures = [_by_rate(runs[name, server, each], figure) for each in (OURS, PEER)]
-        return [f"{min(each):.0%}" for each in (*figures, map(max, *tried))]
+        return [min(each) for each in (*figures, map(max, *tried))]
 
     def good(name: str, server: Server) -> list[str]:
         scores = [runs[name, server, each][20] for each in (OURS, PEER, *_by_hand(name, server))]
@@ -104,20 +118,22 @@ def main() -> None:
         bulkhead = _runs((name, server, ByHand(math.inf, server.threads - 1)))[20]
         return [f"{x:.1f}" for x in (ours, peer, max(tried), mean(s.good for s in bulkhead))]
 
-    def lost(name: str, subject: Callable[[Server], Subject]) -> str:
-        servers = [server for row, server in rows if row == name]
+    def lost(name: str, subject: Callable[[Server], Subject], servers: list[Server]) -> str:
         shares = [_by_rate(runs[name, s, subject(s)], lambda score, _: score.lost) for s in servers]
-        return f"{max(share for each in shares for share in each):.1%}"
+        return f"{max((share for each in shares for share in each), default=0):.1%}"
+
+    def home(name: str) -> list[str]:
+        """Ours on each server, and the others' on the worst for them."""
+        ours = (runs[name, server, OURS] for server in (*TINY_POOLS, *POOLS))
+        others = (worst(name, server, _home)[1:] for server in POOLS)
+        figures = [*(min(_by_rate(each, _home)) for each in ours), *map(min, *others)]
+        return [f"{figure:.0%}" for figure in figures]
 
     head = [OURS, PEER, "By hand"]
     table(
         "Home pages served within 3 s",
-        ["Traffic", "Server", *head],
-        (
-            [name, server.name, *worst(name, server, lambda score, _: score.home)]
-            for name in TROUBLES
-            for server in (TWO_WORKERS, *POOLS)
-        ),
+        ["Traffic", *(server.name for server in (*TINY_POOLS, *POOLS)), *head[1:]],
+        ([name, *home(name)] for name in TROUBLES),
     )
     table(
         "Good calls a second, of 20 calls",
@@ -138,18 +154,33 @@ def main() -> None:
     table(
         "Other troubles",
         ["Traffic", "Server", *head],
-        ([title, s.name, *worst(name, s, figures[what])] for title, name, s, what in others),
+        (
+            [title, s.name, *(f"{x:.0%}" for x in worst(name, s, figures[what]))]
+            for title, name, s, what in others
+        ),
     )
     subjects = [lambda _: OURS, lambda _: PEER, lambda s: _by_hand("A long tail", s)[0]]
     table(
         "Healthy calls refused or cut short, on the worst server at the worst rate",
-        ["Traffic", *head],
-        ([name, *(lost(name, subject) for subject in subjects)] for name in HEALTHY),
+        ["Traffic", *head, "Recloser on 2 or 3 workers"],
+        (
+            [
+                name,
+                *(lost(name, each, [*POOLS, ASYNC]) for each in subjects),
+                lost(name, subjects[0], TINY_POOLS),
+            ]
+            for name in HEALTHY
+        ),
+    )
+    table(
+        "Four workers, half busy with one operation's long calls",
+        ["Traffic", "Refused", "Home pages", "Home pages with no breaker"],
+        map(_at_the_edge, AT_THE_EDGE),
     )
     table(
         "Milliseconds that a healthy call of 100 ms waits, on average",
         ["Server", *(f"{busy:.0%} busy" for busy in BUSY)],
-        ([s.name, *(_held_back(s, busy) for busy in BUSY)] for s in (TWO_WORKERS, *POOLS[:2])),
+        ([s.name, *(_held_back(s, busy) for busy in BUSY)] for s in (TINY_POOLS[0], *POOLS[:2])),
     )
 
 

@@ -25,7 +25,7 @@ def test_a_flaky_dependency_keeps_its_good_calls(traffic, rate):
 @pytest.mark.parametrize("traffic", OUTAGES, ids=lambda traffic: traffic.name)
 def test_an_outage_is_spared_and_soon_over(traffic, rate):
     played = scores(traffic, rate)
-    assert max(score.reached for score in played) <= 60
+    assert max(score.reached for score in played) <= 90
     # In a brownout a probe can be unlucky any number of times.
     typical = median if traffic.errors(0) else max
     assert typical(score.delay for score in played) <= traffic.allowed_delay

@@ -62,7 +62,7 @@ class CircuitBreakerMiddleware:
         options, status = self._options, self._status
         if status and status.path in path and status.owns(path) and kind == "http":
             return await serve_status(status, path, scope, receive, send)
-        tracker = ResponseTracker(receive, send)
+        tracker = ResponseTracker(scope, receive, send)
         try:
             if options.routes and (gate := options.routes.match(path)):
                 route = await GuardedRoute.admit(gate, tracker)

@@ -19,11 +19,12 @@ from ._http.wsgi.environ import lend
 from ._http.wsgi.guarded_route import GuardedBody
 from ._http.wsgi.request import BlockingRequest
 from ._registry.registry import Registry
+from ._sharing.serving import join_pool_early
 from ._status.route import StatusRoute, status_route
 from ._status.wsgi import path_of, serve_status
 
 with needs("flask"):
-    from flask import Flask, Response, request
+    from flask import Flask, Response, has_request_context, request
     from flask.typing import ResponseReturnValue
     from werkzeug.exceptions import ClientDisconnected
     from werkzeug.wrappers import Response as BaseResponse
@@ -84,6 +85,7 @@ class Recloser:
         if options.routes:
             _guard_routes(app, options.routes)
         _wrap_requests(app, status_route(options), report_strays)
+        join_pool_early()
 
     def fallback(self, name: str) -> Callable[[F], F]:
         """Decorate the function that answers for this breaker, or with `"*"` for the rest."""
@@ -170,7 +172,7 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
         current = request._get_current_object()  # type: ignore[attr-defined]
         if (gate := routes.match(current.path)) is None:
             return dispatch()
-        permit = current.environ[_PERMIT] = gate.admit()
+        permit = current.environ[_PERMIT] = gate.admit(route_outcomes.OPERATION, by_route=True)
         if permit.settings.call_timeout is not None:
             lend(current.environ)
         try:
@@ -217,15 +219,20 @@ def _judge(permit: Permit, response: Response, handled: Exception | None) -> Non
         permit.settle(SUCCESS)
 
 
+def _pattern() -> str | None:
+    return request.url_rule.rule if has_request_context() and request.url_rule else None
+
+
 def _wrap_requests(app: Flask, route: StatusRoute | None, before: Callable[[], None]) -> None:
     """Mark each request, and serve the status ahead of Flask's sessions, logins and CSRF checks."""
     wsgi_app = app.wsgi_app
 
     def wrapped(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if route and route.owns(path_of(environ)):
+        path = path_of(environ)
+        if route and route.owns(path):
             before()
             return serve_status(route, environ, start_response)
-        serving = BlockingRequest()
+        serving = BlockingRequest(environ.get("REQUEST_METHOD", "GET"), path, _pattern)
         try:
             return wsgi_app(environ, start_response)
         finally:

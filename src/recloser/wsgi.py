@@ -12,6 +12,7 @@ from ._http.wsgi.refusals import Fallback, refuse
 from ._http.wsgi.request import BlockingRequest
 from ._http.wsgi.response_tracker import ResponseTracker
 from ._registry.registry import Registry
+from ._sharing.serving import join_pool_early
 from ._status.route import status_route
 from ._status.wsgi import path_of, serve_status
 
@@ -46,6 +47,7 @@ class CircuitBreakerMiddleware:
         self.app = app
         self._options = AdapterOptions(registry, fallbacks, **keywords)
         self._status = status_route(self._options)
+        join_pool_early()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         options, path = self._options, path_of(environ)
@@ -55,7 +57,7 @@ class CircuitBreakerMiddleware:
             tracker: ResponseTracker = GuardedRoute(environ, start_response, gate)
         else:
             tracker = ResponseTracker(environ, start_response)
-        request = BlockingRequest()
+        request = BlockingRequest(environ.get("REQUEST_METHOD", "GET"), path)
         try:
             return tracker.run(self.app)
         except Exception as raised:

@@ -65,7 +65,8 @@ def test_each_change_of_state_is_logged_once(breaker, clock, caplog):
         (
             "recloser",
             logging.WARNING,
-            "Breaker 'dep' opened: 2 failures in a row; last error DownError",
+            "Breaker 'dep' opened: 2 failures in a row; last error DownError; "
+            "operation 'tests.core.scenes.throw'",
         ),
         ("recloser", logging.INFO, "Breaker 'dep' is half-open: the wait is over"),
         ("recloser", logging.INFO, "Breaker 'dep' closed: 2 probes succeeded"),

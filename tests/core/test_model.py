@@ -45,6 +45,7 @@ class Ticket:
     epoch: int | None  # None if its outcome can change nothing
     late_at: float
     seated: bool
+    number: int
     slot_until: float | None = None
     counted: bool = False
 
@@ -56,6 +57,7 @@ class Model:
         self.state, self.override, self.override_until = "closed", None, math.inf
         self.history, self.tickets, self.totals = [], [], Counter()
         self.clean, self.tuned_threshold = True, 5
+        self.sent = self.last_answered = 0
 
     @property
     def shown(self):
@@ -118,7 +120,8 @@ class Model:
             return refusal
         self.totals["would_reject"] += bool(refusal)
         epoch = None if refusal or self.override else self.epoch
-        ticket = Ticket(epoch, self.now + (late_after or math.inf), seated=not refusal)
+        self.sent += 1
+        ticket = Ticket(epoch, self.now + (late_after or math.inf), not refusal, self.sent)
         if self.shown == "half_open" and not refusal:
             ticket.slot_until = self.now + (self.given["call_timeout"] or self.wait)
             ticket.late_at = self.now + (late_after or self.longest_probe())
@@ -142,6 +145,8 @@ class Model:
                 self.close()
             return
         failed = outcome == "failure"
+        if not failed:
+            self.last_answered = max(self.last_answered, ticket.number)
         if self.state == "half_open":
             self.passed += 1
             if failed:
@@ -149,8 +154,9 @@ class Model:
             elif self.passed >= self.given["success_threshold"]:
                 self.close()
             return
-        self.clean = self.clean and (failed or not self.run)
-        self.run = self.run + 1 if failed else 0
+        is_overtaken = failed and self.run and ticket.number < self.last_answered
+        self.clean = self.clean and (failed or not self.run) and not is_overtaken
+        self.run = self.run + (not is_overtaken) if failed else 0
         self.history.append((self.now, failed))
         if self.trips():
             self.open()
@@ -241,7 +247,7 @@ class Breakers(RuleBasedStateMachine):
 
     @initialize(
         data=st.data(),
-        # A look or a listener takes the breaker off its shortcuts, which need testing too.
+        # A look brings a review, and a breaker has to be right between reviews too.
         watched=st.booleans(),
         heard=one_of(False, False, True),
     )
@@ -256,8 +262,7 @@ class Breakers(RuleBasedStateMachine):
         self.events = self.stack.enter_context(collect_events(self.breaker, *kinds))
 
     def longest_probe(self):
-        (gate := gate_of(self.breaker)).refresh()
-        return max(LONGEST_WAIT, math.ceil(gate.limit.far))
+        return max(LONGEST_WAIT, math.ceil(2 * gate_of(self.breaker).operations.longest()))
 
     @rule(
         script=st.lists(outcomes, min_size=1, max_size=3),

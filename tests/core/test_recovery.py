@@ -1,6 +1,5 @@
 """Coming back: the first wait, the end of half-open, and the gradual return after a relapse."""
 
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -17,7 +16,6 @@ from tests.core.scenes import (
     ok,
     rejection,
     status,
-    succeed,
 )
 
 
@@ -154,50 +152,16 @@ def test_probes_that_stream_for_ever_close_it(half_open, clock):
 # Calls that their callers give up on
 
 
-def give_up(call):
-    call.fail(asyncio.CancelledError())
-
-
-def test_hung_calls_that_are_cancelled_open_it(registry, breaker, clock):
-    for _ in range(5):
-        call = Call(breaker)
-        clock.advance(3)
-        give_up(call)
-    assert (breaker.state, status(registry)["last_error"]) == ("open", "GivenUp")
-
-
 @pytest.mark.anyio
-async def test_fail_after_ends_a_hung_call_as_a_failure(registry, breaker, clock):
+async def test_a_hung_call_that_its_caller_gives_up_on_is_ignored(registry, breaker, clock):
     async def hang():
-        clock.advance(3)
+        clock.advance(30)
         await anyio.sleep_forever()
 
-    with pytest.raises(TimeoutError), anyio.fail_after(0.01):
-        await breaker.call(hang)
-    assert calls(registry) == {"failure": 1}
-
-
-def test_calls_that_are_cancelled_together_count_once(registry, breaker, clock):
-    running = [Call(breaker) for _ in range(20)]
-    clock.advance(3)
-    for call in running:
-        give_up(call)
-    assert calls(registry) == {"failure": 1, "ignored": 19}
-
-
-@pytest.mark.parametrize("why", ["young", "usual", "another answered", "exit", "in ignore"])
-def test_a_cancellation_that_shows_no_hang_is_ignored(registry, breaker, clock, why):
-    for _ in range(10 * (why == "usual")):
-        call = Call(breaker)
-        clock.advance(5)
-        call.succeed()
-    if why == "in ignore":
-        breaker.configure(ignore=asyncio.CancelledError)
-    call = Call(breaker)
-    clock.advance(0.9 if why == "young" else 3)
-    succeed(breaker, why == "another answered")
-    call.fail(SystemExit() if why == "exit" else asyncio.CancelledError())
-    assert calls(registry)["ignored"] == 1
+    for _ in range(6):
+        with pytest.raises(TimeoutError), anyio.fail_after(0.01):
+            await breaker.call(hang)
+    assert (breaker.state, calls(registry)) == ("closed", {"ignored": 6})
 
 
 # Streams

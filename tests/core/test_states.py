@@ -225,7 +225,7 @@ def test_only_a_critical_breaker_takes_the_status_down(registry, critical, overa
 
 def test_a_call_that_cannot_be_refused_is_counted_and_changes_no_open_circuit(registry, breaker):
     fail(breaker, 3)
-    gate_of(breaker).admit(refusable=False).returned(None)
+    gate_of(breaker).admit("COMMIT", refusable=False).returned(None)
     assert (breaker.state, calls(registry)) == ("open", {"failure": 3, "success": 1})
 
 
@@ -235,7 +235,7 @@ def test_a_rejection_and_the_log_say_why_but_not_in_the_errors_words(breaker, ca
     for error in (rejection(breaker), pickle.loads(pickle.dumps(rejection(breaker)))):
         assert str(error) == f"circuit 'dep' is open ({why}); try again in 10.0 s"
         assert type(error)(*error.args).retry_after == 10
-    assert caplog.messages == [f"Breaker 'dep' opened: {why}"]
+    assert caplog.messages == [f"Breaker 'dep' opened: {why}; operation 'tests.core.scenes.throw'"]
 
 
 def test_the_history_folds_failed_probes_into_one_change(registry, half_open, clock):

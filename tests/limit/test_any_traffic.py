@@ -12,8 +12,6 @@ from benchmarks.simulated_site import Schedule
 from recloser import BreakerError, CircuitBreaker
 from recloser._core.pool import Pool
 from recloser._core.pool_table import PoolTable
-from recloser._core.rules.backlog import UNCOUNTED, Backlog
-from recloser._core.rules.traffic import Traffic
 from recloser._http.wsgi.request import BlockingRequest
 
 pytestmark = pytest.mark.slow
@@ -45,9 +43,10 @@ def work(schedule, pool, dice, moods):
         breaker = dice.choice(breakers)
         if dice.random() < 0.01:
             moods[breaker.name] = [(dice.choice(SECONDS), dice.choice(ENDINGS)) for _ in range(2)]
-        request = BlockingRequest(pool)
-        with suppress(BreakerError, TimeoutError, ConnectionError):
-            breaker.call(dependency, breaker.name)
+        request = BlockingRequest(dice.choice(["GET", "POST"]), dice.choice("xyz"), pool=pool)
+        for _ in range(dice.choice([1, 1, 2])):
+            with suppress(BreakerError, TimeoutError, ConnectionError):
+                breaker.call(dependency, breaker.name)
         request.end()
         if dice.random() < 0.1:
             json.dumps(breaker.status(), allow_nan=False)
@@ -59,20 +58,8 @@ def test_calls_end_in_their_own_way_or_are_refused_and_leave_no_seat(seed):
     dice, schedule, table = random.Random(seed), Schedule(), PoolTable()
     workers, moods = dice.choice([2, 3, 4, 8]), {name: [(0.1, None)] for name in "ab"}
     for place in range(workers):
-        queued = partial(dice.choice, [0, 0, 1, 2, 30, 2048, UNCOUNTED])
+        queued = partial(dice.choice, [0, 0, 1, 2, 30, 2048])
         pool = Pool(workers, queued, table, [place], schedule.sleep, schedule.clock)
         schedule.start(partial(work, schedule, pool, dice, moods))
     schedule.run()
     assert table.seats() == {}
-
-
-def test_a_backlog_gives_rates_however_its_workers_writes_have_interleaved():
-    dice = random.Random(0)
-    for _ in range(20_000):
-        since, front, looked_at, now, *seen = (dice.choice(SECONDS) for _ in range(6))
-        calls, calls_then, *lengths = (dice.choice([0, 1, 2, 30, 2048]) for _ in range(4))
-        was, length = (dice.choice([each, each, UNCOUNTED]) for each in lengths)
-        backlog = Backlog(since, since, calls_then, front, looked_at, was)
-        backlog.look(now, length)
-        rates = backlog.rates(Traffic(*seen, calls), over=dice.choice(SECONDS))
-        assert all(0 <= rate < math.inf for rate in rates)

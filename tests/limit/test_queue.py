@@ -11,9 +11,8 @@ import httpx
 import pytest
 
 from harness.servers import HOST, serve
-from recloser._core.rules.backlog import UNCOUNTED
 from recloser._http.asgi.request import AnyioPool
-from recloser._sharing.listen_queue import unaccepted
+from recloser._sharing.listen_queue import UNCOUNTED, unaccepted
 
 VISITORS = 60
 
@@ -52,8 +51,7 @@ def test_a_pool_knows_how_many_requests_queue_for_it(
         pages = visitors.map(client.get, ["/queue"] * VISITORS)
         time.sleep(2)
         hang.unlink()
-        # One worker may take the last of the queue while another is counting it.
-        assert max({float(page.text) for page in pages} - {UNCOUNTED}) == VISITORS - threads
+        assert max(int(page.text) for page in pages) == VISITORS - threads
         assert client.get("/queue").text == "0"
 
 
@@ -83,7 +81,7 @@ def test_the_queues_of_all_a_servers_listeners_add_up(listeners):
 
 def test_a_queue_is_uncounted_where_the_system_does_not_say(listeners, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert unaccepted(listeners) == UNCOUNTED
+    assert [unaccepted([each]) for each in listeners] == [UNCOUNTED, UNCOUNTED]
 
 
 def test_so_is_a_unix_one_where_netlink_is_not_allowed(listeners, monkeypatch):

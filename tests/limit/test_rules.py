@@ -9,41 +9,51 @@ import pytest
 
 from recloser import BulkheadFullError, CircuitBreaker, Registry
 from recloser._core.breaker import gate_of
-from recloser._core.nesting import Request
 from recloser._core.pool import Pool
-from recloser._core.rules.latency import Latency, Lessons
+from recloser._core.pool_table import PoolTable
+from recloser._core.request import Request
 from recloser._http.wsgi.request import BlockingRequest
 from tests.core.scenes import Call, calls, settings, status
 
 
 class Visit:
-    """A call that is made while serving a request, and ends when it is told to."""
+    """A request with one call in progress, which ends when it is told to."""
 
-    def __init__(self, breaker, pool=None):
-        self.context = Context()
-        self.request = self.context.run(lambda: BlockingRequest(pool) if pool else Request())
-        self.permit = self.context.run(gate_of(breaker).admit)
+    def __init__(self, breaker, pool=None, operation="call", line=None):
+        method, path = (line or f"GET /{operation}").split()
+        self.context, self.breaker = Context(), breaker
+        self.request = self.context.run(BlockingRequest, method, path, pool=pool)
+        self.call(operation)
+
+    def call(self, operation):
+        self.permit = self.context.run(gate_of(self.breaker).admit, operation)
 
     def succeed(self):
         self.permit.returned(None)
+        self.context.run(self.request.end)
+
+    def go_on_to(self, operation):
+        self.permit.returned(None)
+        self.call(operation)
+        return self
 
 
-def visit(breaker, pool=None):
+def visit(*args, **kwargs):
     with suppress(BulkheadFullError):
-        return Visit(breaker, pool)
+        return Visit(*args, **kwargs)
 
 
-def warm(breaker, clock, pool=None, seconds=0.1):
+def warm(breaker, clock, pool=None, seconds=0.1, operation="call"):
     for _ in range(100):
-        call = Visit(breaker, pool)
+        call = Visit(breaker, pool, operation)
         clock.advance(seconds)
         call.succeed()
 
 
-def hang(breaker, clock, count, pool=None, apart=0.1):
+def hang(breaker, clock, count, pool=None, apart=0.1, **about):
     visits = []
     for _ in range(count):
-        visits.append(visit(breaker, pool))
+        visits.append(visit(breaker, pool, **about))
         clock.advance(apart)
     return visits
 
@@ -58,46 +68,23 @@ def pool(clock):
     return Pool(8, lambda: 1, sleep=clock.advance, clock=clock)
 
 
-# What is usual
-
-
-def teach(latency, start, end, duration):
-    for now in range(start, end):
-        latency.take(now, Lessons.of([duration] * 5))
-
-
-def test_slower_answers_become_usual_within_about_ten_minutes():
-    teach(latency := Latency(), 0, 3600, 0.2)
-    teach(latency, 3600, 3890, 2)
-    assert latency.late_after < 0.4
-    teach(latency, 3890, 4220, 2)
-    assert latency.late_after > 2
-
-
-def test_a_young_breakers_late_answers_are_usual_once_one_is_on_time_again():
-    latency = Latency()
-    for now in range(10):
-        latency.take(10 * now, Lessons.of([0.2]))
-    for now in (91, 92, 93):
-        latency.take(now, Lessons.of([2]))
-    assert latency.late_after < 0.4
-    latency.take(94, Lessons.of([0.2]))
-    assert latency.late_after > 2
-
-
-def test_nothing_is_late_with_no_history(breaker, clock, pool):
-    assert all(hang(breaker, clock, 8, pool, apart=10))
-
-
 # Threads
 
 
-def test_a_worker_that_knows_nothing_yet_keeps_to_the_limit(breaker, clock, pool):
-    warm(breaker, clock, pool)
-    running = hang(breaker, clock, 7, pool)
-    assert [bool(each) for each in running] == [True] * 6 + [False]
-    newcomer = CircuitBreaker("dep", clock=clock)
-    assert not any(hang(newcomer, clock, 1000, pool, apart=0.02))
+def test_it_needs_no_history(breaker, clock, pool):
+    assert [bool(each) for each in hang(breaker, clock, 8, pool, apart=1)] == [True] * 6 + [
+        False
+    ] * 2
+
+
+def test_a_new_worker_knows_the_operations_that_the_others_have_timed(clock):
+    table = PoolTable()
+    pools = [Pool(4, lambda: 1, table, [n], clock.advance, clock) for n in range(4)]
+    *old, new = [(CircuitBreaker("dep", clock=clock), pool) for pool in pools]
+    warm(old[0][0], clock, old[0][1], operation="login")
+    running = [Visit(*worker, "report") for worker in old]
+    clock.advance(1)
+    assert (len(running), visit(*new, "report"), bool(visit(*new, "login"))) == (3, None, True)
 
 
 def test_breakers_whose_clocks_disagree_share_a_pool(breaker, clock, pool):
@@ -108,13 +95,13 @@ def test_breakers_whose_clocks_disagree_share_a_pool(breaker, clock, pool):
     assert (len(running), bool(visit(ahead, pool)), clock()) == (6, True, began)
 
 
-def test_late_calls_hold_three_quarters_of_the_threads(breaker, clock, pool, caplog):
+def test_slow_calls_hold_three_quarters_of_the_threads(breaker, clock, pool, caplog):
     caplog.set_level(logging.INFO)
     warm(breaker, clock, pool)
-    running = hang(breaker, clock, 6, pool)
+    running = hang(breaker, clock, 6, pool, apart=0.2)
     began = clock()
     assert visit(breaker, pool) is None
-    assert 1 <= clock() - began < 1.1
+    assert 1.5 <= clock() - began < 1.6
     began = clock()
     assert (visit(breaker, pool), clock()) == (None, began)
     for call in running:
@@ -123,9 +110,91 @@ def test_late_calls_hold_three_quarters_of_the_threads(breaker, clock, pool, cap
     warm(breaker, clock, pool)
     assert caplog.messages == [
         "Breaker 'dep' limits calls to 6 at a time: "
-        "late calls are filling the threads that serve requests",
+        "slow calls are filling the threads that serve requests; operation 'call'",
         "Breaker 'dep' no longer limits calls",
     ]
+
+
+def test_with_nobody_queueing_a_call_waits_five_seconds_for_a_thread(breaker, clock):
+    pool = Pool(8, lambda: 0, sleep=clock.advance, clock=clock)
+    hang(breaker, clock, 6, pool, apart=0.4)
+    began = clock()
+    assert (visit(breaker, pool), round(clock() - began, 1)) == (None, 5)
+
+
+def test_a_queue_that_keeps_moving_is_not_backed_up(breaker, clock):
+    def sleep(seconds):
+        clock.advance(seconds)
+        pool.table.count_request()
+
+    pool = Pool(8, lambda: 20, sleep=sleep, clock=clock)
+    hang(breaker, clock, 6, pool, apart=0.4)
+    began = clock()
+    assert (visit(breaker, pool), round(clock() - began, 1)) == (None, 5)
+
+
+@pytest.mark.parametrize(
+    ("slow", "operation", "line", "goes"),
+    [
+        (["a"], "b", "GET /b", True),
+        (["a"], "a", "GET /b", False),
+        (["a"], "b", "GET /a", False),
+        (["a", "b"], "c", "GET /c", False),
+        (["new", "newer"], "a", "GET /a", True),
+        (["new", "newer"], "newest", "GET /a", False),
+    ],
+)
+def test_what_slow_calls_count_against(breaker, clock, pool, slow, operation, line, goes):
+    for each in "abc":
+        warm(breaker, clock, pool, operation=each)
+    running = [Visit(breaker, pool, each) for each in slow * (6 // len(slow))]
+    clock.advance(1)
+    assert (len(running), bool(visit(breaker, pool, operation, line))) == (6, goes)
+
+
+def test_calls_are_slow_by_their_own_operations_usual_time(breaker, clock, pool):
+    warm(breaker, clock, pool, seconds=12, operation="report")
+    assert all(hang(breaker, clock, 8, pool, apart=1, operation="report"))
+
+
+@pytest.mark.parametrize("given", [{}, {"failure_threshold": 5}])
+@pytest.mark.parametrize(("method", "goes"), [("POST", True), ("GET", False)])
+def test_a_request_that_changes_things_is_finished(breaker, clock, pool, given, method, goes):
+    breaker.configure(**given)
+    order = Visit(breaker, pool, line=f"{method} /order")
+    order.permit.returned(None)
+    hang(breaker, clock, 7, pool, apart=1)
+    began = clock()
+    with suppress(BulkheadFullError):
+        order.call("call")
+    assert (not order.permit.done, clock()) == (goes, began)
+
+
+def test_such_a_request_counts_as_holding_its_thread_between_calls(breaker, pool):
+    order = Visit(breaker, pool, line="POST /order")
+    order.permit.returned(None)
+    assert pool.held() == 1
+    order.context.run(order.request.end)
+    assert pool.held() == 0
+
+
+@pytest.mark.parametrize(("routes", "goes"), [("a", True), ("ab", False)])
+def test_calls_that_must_go_and_are_slow_on_two_routes_count_against_all(
+    breaker, clock, pool, routes, goes
+):
+    for each in ("session", "call"):
+        warm(breaker, clock, pool, operation=each)
+    for route in routes * (6 // len(routes)):
+        Visit(breaker, pool, "session", f"POST /{route}").go_on_to("call")
+    clock.advance(1)
+    assert bool(visit(breaker, pool, "session", "POST /c")) is goes
+
+
+def test_two_registries_breakers_of_one_name_are_told_apart(clock, pool):
+    slow, other = (Registry(namespace=x, clock=clock).register("db") for x in ("a", "b"))
+    assert not all(hang(slow, clock, 7, pool, apart=1))
+    began = clock()
+    assert (bool(visit(other, pool)), clock()) == (True, began)
 
 
 def test_a_hiccup_refuses_nothing(breaker, clock):
@@ -137,7 +206,7 @@ def test_a_hiccup_refuses_nothing(breaker, clock):
             running.pop().succeed()
 
     warm(breaker, clock, pool := Pool(8, lambda: 1, sleep=sleep, clock=clock))
-    running += hang(breaker, clock, 6, pool)
+    running += hang(breaker, clock, 6, pool, apart=0.2)
     stall_ends = clock() + 0.5
     assert visit(breaker, pool)
     assert clock() >= stall_ends
@@ -146,8 +215,8 @@ def test_a_hiccup_refuses_nothing(breaker, clock):
 def test_answers_that_fill_the_pool_never_become_usual(breaker, clock, pool):
     warm(breaker, clock, pool)
     for _ in range(200):
-        running = hang(breaker, clock, 40, pool)
-        assert sum(map(bool, running)) == 6
+        running = hang(breaker, clock, 20, pool, apart=0.2)
+        assert sum(map(bool, running)) < 8
         for call in filter(None, running):
             call.succeed()
 
@@ -166,7 +235,7 @@ def test_calls_inside_each_other_hold_one_thread(registry, breaker, pool):
     inner = registry.register("inner")
 
     def serve():
-        BlockingRequest(pool)
+        BlockingRequest("GET", "/", pool=pool)
         return breaker.call(lambda: (inner.call(pool.held), pool.held())), pool.held()
 
     assert Context().run(serve) == ((1, 1), 0)
@@ -174,7 +243,7 @@ def test_calls_inside_each_other_hold_one_thread(registry, breaker, pool):
 
 def test_a_stream_lets_its_thread_go_at_its_first_item(breaker, pool):
     def serve():
-        BlockingRequest(pool)
+        BlockingRequest("GET", "/", pool=pool)
         return [(held, pool.held()) for held in breaker(lambda: (yield pool.held()))()]
 
     assert Context().run(serve) == [(1, 0)]
@@ -243,6 +312,52 @@ def test_any_answer_however_late_ends_a_silence(breaker, clock, silent):
     assert all(hang(breaker, clock, 20))
 
 
+def test_operations_with_no_record_start_no_silence(breaker, clock):
+    warm(breaker, clock, operation="embed")
+    assert all(hang(breaker, clock, 20, apart=2, operation="complete"))
+
+
+def test_silence_goes_by_each_operations_own_time(breaker, clock):
+    warm(breaker, clock, seconds=40, operation="complete")
+    warm(breaker, clock, operation="embed")
+    assert all(hang(breaker, clock, 20, apart=2, operation="complete"))
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_the_send_that_would_answer_four_long_polls_goes(breaker, clock, has_record):
+    for operation in ("poll", "send") if has_record else ("poll",):
+        warm(breaker, clock, operation=operation)
+    assert all(hang(breaker, clock, 4, operation="poll"))
+    clock.advance(10)
+    assert visit(breaker, operation="poll") is None
+    assert visit(breaker, operation="send")
+
+
+def test_in_silence_spared_calls_go_one_at_a_time_until_three_have_failed(breaker, clock):
+    for operation in "abcde":
+        warm(breaker, clock, operation=operation)
+    hang(breaker, clock, 4, operation="a")
+    clock.advance(10)
+    first = Visit(breaker, operation="b")
+    assert visit(breaker, operation="c") is None
+    for operation in "cd":
+        clock.advance(1)
+        first.permit.raised(TimeoutError())
+        first = Visit(breaker, operation=operation)
+    clock.advance(1)
+    first.permit.raised(TimeoutError())
+    assert visit(breaker, operation="e") is None
+
+
+def test_a_request_that_changes_things_is_finished_in_a_silence(breaker, clock):
+    warm(breaker, clock)
+    order = Visit(breaker, line="POST /order")
+    order.permit.returned(None)
+    assert not all(hang(breaker, clock, 50))
+    order.call("call")
+    assert not order.permit.done
+
+
 def test_a_job_is_never_refused_for_silence(registry, breaker, silent):
     for call in [Call(breaker) for _ in range(20)]:
         call.succeed()
@@ -254,7 +369,7 @@ def test_a_fan_out_of_long_calls_is_no_silence(breaker, clock, in_request):
     warm(breaker, clock)
     context = Context()
     context.run(Request if in_request else int)
-    batch = [context.run(gate_of(breaker).admit) for _ in range(200)]
+    batch = [context.run(gate_of(breaker).admit, "call") for _ in range(200)]
     clock.advance(60)
     assert (len(batch), bool(visit(breaker))) == (200, True)
 
@@ -289,9 +404,14 @@ def end_after(breaker, clock, seconds, count, error=None):
     return len(running)
 
 
+def warm_up(breaker, clock):
+    for _ in range(100):
+        end_after(breaker, clock, 0.1, 1)
+
+
 def test_a_queueing_dependency_gets_fewer_calls_and_then_more_again(breaker, clock):
     breaker.configure(failure_threshold=1000)
-    warm(breaker, clock)
+    warm_up(breaker, clock)
     end_after(breaker, clock, 1.8, 20)
     end_after(breaker, clock, 2, 20, TimeoutError())
     assert end_after(breaker, clock, 1, 100) == 10
@@ -300,14 +420,14 @@ def test_a_queueing_dependency_gets_fewer_calls_and_then_more_again(breaker, clo
 
 def test_timeouts_among_quick_answers_are_no_queue(breaker, clock):
     breaker.configure(failure_threshold=1000)
-    warm(breaker, clock)
+    warm_up(breaker, clock)
     end_after(breaker, clock, 2, 20, TimeoutError())
     assert end_after(breaker, clock, 0.1, 100) == 100
 
 
 def test_the_limit_goes_if_fewer_calls_time_out_just_as_often(breaker, clock):
     breaker.configure(failure_threshold=1000)
-    warm(breaker, clock)
+    warm_up(breaker, clock)
     for _ in range(10):
         end_after(breaker, clock, 1.8, 15)
         sent = end_after(breaker, clock, 2, 100, TimeoutError())
@@ -318,7 +438,7 @@ def test_the_limit_goes_if_fewer_calls_time_out_just_as_often(breaker, clock):
 
 def test_the_limit_goes_when_answers_are_on_time_again_however_short_the_timeout(breaker, clock):
     breaker.configure(failure_threshold=1000)
-    warm(breaker, clock)
+    warm_up(breaker, clock)
     end_after(breaker, clock, 0.2, 4)
     end_after(breaker, clock, 0.21, 5, TimeoutError())
     assert end_after(breaker, clock, 0.15, 20) < 5

@@ -178,7 +178,10 @@ def test_listeners_of_the_family_and_the_registry_hear_every_key(registry, famil
     with collect_events(family, "open") as near, collect_events(registry, "open") as far:
         fail(family["a\n"])
     assert [(event.name, event.key) for event in near + far] == [("dep", "a\n")] * 2
-    assert caplog.messages == [r"Breaker 'dep'['a\n'] opened: 1 failure; last error DownError"]
+    assert caplog.messages == [
+        r"Breaker 'dep'['a\n'] opened: 1 failure; last error DownError; "
+        "operation 'tests.core.scenes.throw'"
+    ]
 
 
 def test_only_the_token_shows_a_key(registry, family):

@@ -429,15 +429,6 @@ def test_a_shadow_worker_adds_to_the_totals_and_changes_nobodys_state(workers):
     assert live.breaker.state == "closed"
 
 
-def test_a_new_worker_and_an_idle_one_know_what_is_usual(workers):
-    idle, a = workers(2)
-    for _ in range(10):
-        a.breaker.call(time.sleep, 0.01)
-    exchange(a)
-    for worker in (idle, *workers(1)):
-        wait_for(lambda worker=worker: 0.01 < gate_of(worker.breaker).limit.latency.late_after < 1)
-
-
 def test_a_blocking_call_on_an_event_loop_is_the_only_probe(workers):
     fleet = workers(4, failure_threshold=1, open_timeout=0.3, call_timeout=10)
     fleet[0].fail()

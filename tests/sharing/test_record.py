@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recloser import CircuitBreaker
-from recloser._core.rules.latency import Lessons
 from recloser._core.snapshot import read
 from recloser._sharing.encoding import (
     DamagedRecordError,
@@ -43,7 +42,11 @@ def stored(name, **changes):
 @pytest.mark.parametrize(("kind", "decode"), [("host", decode_host), ("fleet", decode_fleet)])
 def test_version_2_is_written_back_as_it_was_read(kind, decode):
     name = f"version-2-{kind}"
-    assert json.loads(encode(decode(stored(name)))) == SAMPLES[name]
+    unused = {"usual": [{}, {}, {}], "learning": [0, 0]} if kind == "host" else {}
+    blame = {"operation": "POST /chat/completions small", "only_throttled": True}
+    no_blame = {"operation": None, "only_throttled": False}
+    assert json.loads(encode(decode(stored(name)))) == SAMPLES[name] | unused | no_blame
+    assert json.loads(encode(decode(stored(name, **blame)))) == SAMPLES[name] | unused | blame
 
 
 def test_version_1_loses_nothing_but_its_writers():
@@ -59,16 +62,6 @@ def test_version_1_loses_nothing_but_its_writers():
 def test_the_seconds_of_a_large_fleets_calls_are_not_taken_for_damage():
     seconds = 10_000 * 366 * 24 * 3600.0  # so many calls at a time, for a year
     assert decode_fleet(stored("version-2-fleet", seconds=seconds)).stats.total.seconds == seconds
-
-
-def test_a_weight_that_has_faded_to_nothing_is_not_taken_for_damage():
-    record = decode_host(stored("version-2-host"))
-    now = record.written
-    record.latency.take(now, Lessons({40: 1}))
-    for _ in range(400):
-        record.latency.take(now, Lessons({41: 50}, are_filling=True))
-    assert record.latency.newer[40] == 0
-    assert decode_host(encode(record)).latency.usual == record.latency.usual
 
 
 def test_the_docs_describe_every_field():
@@ -88,7 +81,7 @@ def test_a_record_is_refused_or_harmless(where, value):
         return
     breaker = CircuitBreaker("a", clock=lambda: 1767225610, failure_rate=0.5, shadow=True)
     gate = breaker._gate
-    gate.circuit, gate.limit.latency = shifted(host.circuit, 0), host.latency
+    gate.circuit = shifted(host.circuit, 0)
     gate.recorder.stats = fleet.stats
     assert breaker.call(int, "7") == 7
     assert describe(read(gate), trusted=True, detail=True)["state"] == breaker.state

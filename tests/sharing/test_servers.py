@@ -240,8 +240,8 @@ def test_a_directory_that_others_can_use_is_refused_and_the_app_serves(scene, tm
     with scene.serving("gunicorn", workers=1, present=1, TMPDIR=str(tmp_path)):
         assert scene.paced(3, 0.2) == [200] * 3
         assert scene.status()["store"] == {"kind": "sqlite", "healthy": False}
-        registries = 2
-        assert scene.server.log.count("only this user can use") == registries
+        registries, tables_of_threads = 2, 1
+        assert scene.server.log.count("only this user can use") == registries + tables_of_threads
     assert list(directory.iterdir()) == []
 
 

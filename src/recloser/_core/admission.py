@@ -2,32 +2,38 @@
 
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
-from . import counting
+from . import counting, event_loops
 from .errors import BreakerError, BulkheadFullError, CircuitOpenError
 from .gate_state import GateState
 from .limit import BULKHEAD
 from .nesting import mark_rejection
 from .outcomes import FAILURE
+from .pause import Pause
 from .permit import OVERRUN, Permit
-from .rules.circuit import CLOSED, WRITTEN_OFF_AFTER, Circuit
-from .rules.crowding import GO, REFUSE, WAIT
+from .rules import crowding
+from .rules.circuit import CLOSED, HALF_OPEN, WRITTEN_OFF_AFTER, Circuit
+from .rules.crowding import REFUSE
 from .rules.ramp import TRICKLE
+
+LONGEST_VERDICT_WAIT = 1.0  # seconds
 
 # An error itself, in a local of a frame that raises it, would be a reference cycle.
 MakeError = Callable[[], BreakerError]
 
 
 def decide(now: float, gate: GateState, permit: Permit) -> None:
-    """Admit a call, refuse it, or give it something to wait for first."""
+    """Admit a call, refuse it, or give it something to wait for, after which it asks again."""
     waited, permit.wait = permit.wait, None
-    permit.settings, permit.generation, permit.started = gate.settings, gate.circuit.generation, now
-    if permit.lease is not None and _has_claimed(
-        now, gate, permit, bool(waited and waited.answered)
-    ):
+    permit.settings, permit.generation = gate.settings, gate.circuit.generation
+    permit.started = now - permit.connected_in
+    permit.operation = gate.operations.named(permit.name, now)
+    has_asked_store = permit.lease is not None
+    if has_asked_store and _keeps_lease(now, gate, permit, bool(waited and waited.answered)):
         return
     kin = permit.parent
     if kin and kin.outcome is None and kin.generation == gate.circuit.generation:
@@ -35,19 +41,36 @@ def decide(now: float, gate: GateState, permit: Permit) -> None:
         permit.inside_retry = kin.settings.retry is not None and kin.retries
         gate.in_flight.unseated.add(permit)
         return
-    permit.parent = None
+    permit.parent, permit.weighed, permit.is_spared = None, True, False
     if kin and kin.outcome is FAILURE:
         permit.failed_parent = kin
     if not permit.refusable:
         permit.weighed = gate.ruling().shown is CLOSED
-    elif refusal := _refusal(now, gate, permit, is_nested=bool(kin)):
+        return _let_go(now, gate, permit)
+
+    refusal = None
+    if not gate.is_calm:
+        refusal = _ask_circuit(now, gate, permit, is_nested=bool(kin), lost_slot=has_asked_store)
+    if not (refusal or permit.wait or kin):
+        refusal = _ask_limit(now, gate, permit)
+    if refusal:
         if not gate.settings.shadow:
             raise reject(now, gate, refusal())
         gate.recorder.counts(now).count("would_reject")
-        permit.weighed = False
-    elif permit.wait:
-        return
-    _let_go(now, gate, permit)
+        permit.weighed = permit.is_spared = False
+    if not permit.wait:
+        _let_go(now, gate, permit)
+
+
+def decide_statement(now: float, gate: GateState, permit: Permit) -> None:
+    """A database call was admitted to connect. Now that its statement is known, judge that."""
+    permit.free_thread()
+    if permit in gate.in_flight.seated and permit.lease is None:
+        gate.in_flight.remove(permit)
+        permit.wanted_thread_at = None
+        return decide(now, gate, permit)
+    permit.operation = gate.operations.named(permit.name, now)
+    gate.limit.take_thread(permit)
 
 
 def reject(now: float, gate: GateState, error: BreakerError) -> BreakerError:
@@ -63,68 +86,150 @@ def _open_error(gate: GateState, circuit: Circuit, wait: float) -> CircuitOpenEr
     return error
 
 
-def _has_claimed(now: float, gate: GateState, permit: Permit, is_answered: bool) -> bool:
-    """Whether a call that asked the store for a probe's slot goes as a probe. It may raise."""
-    probed = gate.half_open_circuits()
-    if is_answered or not (gate.replica and gate.replica.is_cut_off):
-        is_granted = is_answered and probed and all(permit.lease in each.leases for each in probed)
-        if not is_granted:
-            counting.end_lease(now, gate, permit)
-            gate.in_flight.remove(permit)
-            permit.lease = None
-            if probed and not gate.settings.shadow:
-                raise reject(now, gate, _open_error(gate, probed[0], 0.0))
-    return permit.lease is not None
+# The circuit
 
 
-def _refusal(now: float, gate: GateState, permit: Permit, *, is_nested: bool) -> MakeError | None:
-    """Give a call its place or a wait for one, or else say why not."""
-    settings = gate.settings
-    if not gate.is_calm and (refusal := _circuits_refusal(now, gate, permit, is_nested=is_nested)):
-        return refusal
-    if is_nested:
-        return None
-    verdict = GO
-    if settings.max_concurrency is None:
-        verdict = gate.limit.ask(now, permit, is_routine=gate.ruling().is_running(CLOSED))
-    if verdict is WAIT and not settings.shadow:
-        permit.wait = permit.pooled
-        return None
-    if verdict is not REFUSE and not gate.in_flight.seat(permit, settings.places):
-        verdict = gate.limit.refuse(now, settings.max_concurrency, BULKHEAD)
-    if verdict is not REFUSE:
-        return None
-    gate.review_soon()
-    return partial(BulkheadFullError, gate.name, key=gate.key)
-
-
-def _circuits_refusal(
-    now: float, gate: GateState, permit: Permit, *, is_nested: bool
+def _ask_circuit(
+    now: float, gate: GateState, permit: Permit, *, is_nested: bool, lost_slot: bool
 ) -> MakeError | None:
-    settings = gate.settings
+    """`lost_slot` says that the store has just denied this call a probe's slot."""
     for circuit in gate.half_open_circuits():
-        if circuit.lapse(now, settings) and gate.replica:
+        if circuit.lapse(now, gate.settings) and gate.replica:
             gate.replica.lapsed(now)
     if gate.fleet and gate.fleet.state is CLOSED:
         gate.fleet = None
     permit.generation, ruling = gate.circuit.generation, gate.ruling()
-    for circuit in (ruling, *gate.half_open_circuits()):
-        if (wait := circuit.blocked_for(now, settings)) is not None:
+    is_self_tuned = gate.settings.is_self_tuned and not ruling.override
+
+    is_covered = is_self_tuned and _is_covered(now, gate, ruling, permit)
+    if is_covered and (gate.spared is None or gate.spared is permit or not gate.spared.is_waiting):
+        permit.is_spared, permit.weighed = True, False
+        return None
+    if (refusal := _blockage(now, gate, ruling, lost_slot=lost_slot)) is None:
+        if is_nested or _passes_ramp(now, gate, ruling, permit):
+            return None
+        refusal = partial(_open_error, gate, ruling, 1 / TRICKLE)
+    if is_self_tuned and permit.must_go:
+        permit.weighed = ruling.state is CLOSED
+        return None
+    if is_self_tuned and _may_wait_for_verdict(
+        now, gate, permit, gate.spared if is_covered else None
+    ):
+        permit.wait = Pause(now - permit.arrived, time.sleep)
+        return None
+    return refusal
+
+
+def _is_covered(now: float, gate: GateState, circuit: Circuit, permit: Permit) -> bool:
+    """Whether the trouble that the circuit is reacting to leaves this call's operation out."""
+    return circuit.state is not CLOSED and _is_unaffected(now, gate, circuit, permit)
+
+
+def _is_unaffected(now: float, gate: GateState, circuit: Circuit, permit: Permit) -> bool:
+    return gate.sparing.covers(
+        now,
+        permit.operation,
+        gate.operations,
+        blamed=[circuit.operation],
+        is_isolated=circuit.is_only_throttled,
+    )
+
+
+def _blockage(now: float, gate: GateState, ruling: Circuit, *, lost_slot: bool) -> MakeError | None:
+    """Why the call cannot go, not even as a probe."""
+    probed = gate.half_open_circuits()
+    if lost_slot and probed:
+        return partial(_open_error, gate, probed[0], 0.0)
+    for circuit in (ruling, *probed):
+        if (wait := circuit.blocked_for(now, gate.settings)) is not None:
             return partial(_open_error, gate, circuit, wait)
-    is_new = not (is_nested or (permit.pooled and permit.pooled.has_waited))
-    if is_new and (share := ruling.share(now)) < 1 and not gate.pacer.lets_through(now, share):
-        return partial(_open_error, gate, ruling, 1 / TRICKLE)
     return None
 
 
+def _passes_ramp(now: float, gate: GateState, circuit: Circuit, permit: Permit) -> bool:
+    """A gradual return chooses among requests. It leaves out what answered through the outage."""
+    if (share := circuit.share(now)) == 1 or permit.is_paced:
+        return True
+    request = permit.request
+    if request and (gate in request.let_through_by or gate in request.answered_by):
+        return True
+    if gate.sparing.is_answering and _is_unaffected(now, gate, circuit, permit):
+        return True
+    permit.is_paced = gate.pacer.lets_through(now, share)
+    if permit.is_paced and request:
+        request.let_through_by |= {gate}
+    return permit.is_paced
+
+
+def _may_wait_for_verdict(
+    now: float, gate: GateState, permit: Permit, spared: Permit | None
+) -> bool:
+    """Whether a probe, or this spared call, is young enough for the caller to see how it goes."""
+    if gate.clock is not time.monotonic or gate.settings.shadow:
+        return False
+    usual = gate.operations.timing_of(permit.operation)
+    young_after = now - min(crowding.slow_after(usual), LONGEST_VERDICT_WAIT)
+    is_young = spared is not None and spared.started > young_after
+    if gate.ruling().state is HALF_OPEN:
+        is_young = is_young or gate.latest_probe_began(now) > young_after
+    if not is_young or now - permit.arrived >= LONGEST_VERDICT_WAIT:
+        return False
+    if not permit.blocks:
+        return event_loops.on_event_loop()
+    # A call that blocks would hold up the very thing that it waits for.
+    here = threading.get_ident()
+    is_here = any(each.thread_id == here for each in gate.in_flight.seated.copy())
+    return not (is_here or event_loops.on_event_loop())
+
+
+def _keeps_lease(now: float, gate: GateState, permit: Permit, is_answered: bool) -> bool:
+    """Whether a call that asked the store for a probe's slot goes as a probe."""
+    if not is_answered and gate.replica and gate.replica.is_cut_off:
+        return True
+    probed = gate.half_open_circuits()
+    if is_answered and probed and all(permit.lease in each.leases for each in probed):
+        return True
+    counting.end_lease(now, gate, permit)
+    gate.in_flight.remove(permit)
+    permit.free_thread()
+    permit.lease = permit.thread_id = None
+    return False
+
+
+# The limit
+
+
+def _ask_limit(now: float, gate: GateState, permit: Permit) -> MakeError | None:
+    """Give a call its place or a wait for one, or else say why not."""
+    settings, limit = gate.settings, gate.limit
+    if settings.max_concurrency is None:
+        is_routine = gate.is_calm or gate.ruling().is_running(CLOSED)
+        if limit.ask(now, permit, is_routine=is_routine) is not REFUSE:
+            if not permit.wait:
+                gate.in_flight.seated.add(permit)
+            return None
+    elif gate.in_flight.seat(permit, settings.places):
+        return None
+    else:
+        limit.refuse(now, permit, settings.max_concurrency, BULKHEAD)
+    gate.review_soon()
+    return partial(BulkheadFullError, gate.name, key=gate.key)
+
+
+# Going
+
+
 def _let_go(now: float, gate: GateState, permit: Permit) -> None:
+    gate.sent = permit.number = gate.sent + 1
     if permit not in gate.in_flight.seated:
         gate.in_flight.unseated.add(permit)
-    if permit.pooled:
-        permit.pooled.sit()
+    gate.limit.take_thread(permit)
     if gate.is_calm:
         return
-    permit.weighed = permit.weighed and not gate.ruling().override
+    ruling = gate.ruling()
+    permit.weighed = permit.weighed and not ruling.override
+    if permit.is_spared and not (gate.sparing.is_answering or ruling.is_only_throttled):
+        gate.spared, permit.thread_id = permit, threading.get_ident()
     if permit.weighed and gate.half_open_circuits():
         _lend(now, gate, permit)
 
@@ -135,9 +240,10 @@ def _lend(now: float, gate: GateState, permit: Permit) -> None:
     if settings.call_timeout and gate.clock is time.monotonic:
         term += OVERRUN  # or another probe slips in while this one's timeout is being raised
     if not (settings.call_timeout or settings.slow_call):  # half-open has to end
-        permit.late_after = max(term, WRITTEN_OFF_AFTER, gate.limit.far)
+        permit.late_after = max(term, WRITTEN_OFF_AFTER, 2 * gate.operations.longest())
         gate.in_flight.next_late = -math.inf
-    permit.lease = os.urandom(6).hex()
+    permit.lease, permit.thread_id = os.urandom(6).hex(), threading.get_ident()
     for circuit in probed:
         circuit.lend(permit.lease, now, term)
+    gate.latest_probe_began(now)
     permit.wait = gate.replica.claim(now, permit.lease, term) if gate.replica else None

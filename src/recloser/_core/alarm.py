@@ -12,13 +12,20 @@ from .log import log
 
 
 class Alarm:
-    """Runs `action` on another thread after `seconds`, unless it is cancelled first."""
+    """Runs `action` on another thread after `seconds`, unless it is cancelled first.
+
+    Attributes:
+        late_by: Once it has rung, how long after its time that was.
+    """
+
+    late_by = 0.0
 
     def __init__(self, seconds: float, action: Callable[[], object]) -> None:
         self._action: Callable[[], object] | None = action
         self._ringing, self._rang = threading.Lock(), False
         self._timer = _timers.get(os.getpid()) or _start_timer()
-        self._timer.add(self, time.monotonic() + seconds)
+        self._due = time.monotonic() + seconds
+        self._timer.add(self, self._due)
 
     def cancel(self) -> bool:
         """Whether that was in time. Either way the action is not running, and never will be."""
@@ -30,7 +37,7 @@ class Alarm:
     def ring(self) -> None:
         with self._ringing:
             if self._action is not None:
-                self._rang = True
+                self._rang, self.late_by = True, time.monotonic() - self._due
                 try:
                     self._action()
                 except Exception:

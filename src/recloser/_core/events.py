@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -55,14 +54,6 @@ _CHANGES: dict[State, tuple[Kind, int, str]] = {
 }
 
 
-def describe(error: BaseException) -> tuple[str, str]:
-    """An error's type and the start of its text."""
-    text = ""
-    with suppress(Exception):  # `__str__` is anyone's code
-        text = str(error)[:200]
-    return type(error).__name__, text
-
-
 class Audience:
     """The listeners of one breaker. They are called once its lock has been let go.
 
@@ -111,13 +102,13 @@ class Audience:
             cause += f", because {circuit.override.reason!r}"
         kind, level, verb = _CHANGES[state]
         why = with_error(cause, circuit.why[1]) if state is OPEN else cause
+        if circuit.is_running(OPEN) and circuit.operation:  # only the log may name it
+            why += f"; operation {circuit.operation!r}"
         line = partial(log.log, level, "Breaker %s %s: %s", label(name, key), verb, why)
         self._lock.afterwards(line)
         self._lock.afterwards(partial(publish, Event(kind, name, key, cause), self.listeners(kind)))
 
-    def announce_limit(
-        self, name: str, key: str | None, limit: tuple[int, str, float, float] | None
-    ) -> None:
+    def announce_limit(self, name: str, key: str | None, limit: str | None) -> None:
         """Log that a self-tuned limit has begun or ended, if that is news."""
         if self.limited is (limit is not None):
             return
@@ -125,8 +116,7 @@ class Audience:
         if limit is None:
             self._lock.afterwards(partial(log.info, "Breaker %s no longer limits calls", who))
         else:
-            line = "Breaker %s limits calls to %d at a time: %s"
-            self._lock.afterwards(partial(log.warning, line, who, *limit[:2]))
+            self._lock.afterwards(partial(log.warning, "Breaker %s limits calls to %s", who, limit))
 
 
 def publish(event: Event, listeners: Sequence[Listener]) -> None:

@@ -8,18 +8,18 @@ from typing import Any, Self, TypeVar, cast
 
 from . import admission, counting
 from .errors import BreakerError, BulkheadFullError
-from .events import describe
 from .gate_state import GateState
-from .limit import Limit
-from .nesting import enclosures, innermost, serving_request
-from .outcomes import FAILURE, SUCCESS, Outcome
+from .nesting import enclosures, innermost
+from .outcomes import Outcome
 from .permit import OVERRUN, Clock, Permit
-from .pool import PooledCall
+from .replication import Wait
+from .request import serving_request
 from .rules.backoff import Budget
 from .rules.circuit import CLOSED, Circuit, Override, State
 from .settings import Settings
 
 T = TypeVar("T")
+Decide = Callable[[float, GateState, Permit], None]
 
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
@@ -31,7 +31,6 @@ class Gate(GateState):
     whoever takes the lock at or after `review_at` first applies what time has brought about.
     """
 
-    __slots__ = ()
     members: "Callable[[], Iterable[Gate]]"
 
     def __init__(
@@ -48,73 +47,111 @@ class Gate(GateState):
     # Admitting
 
     def admit(
-        self, interruptible: bool = True, waits: bool = True, refusable: bool = True
+        self,
+        operation: str,
+        *,
+        by_route: bool = False,
+        interruptible: bool = True,
+        refusable: bool = True,
     ) -> Permit:
-        """Give a permit or raise.
+        """Give a permit for a blocking call, or raise. The call may have to wait here.
 
         Args:
+            operation: What tells this kind of call from the others.
+            by_route: Whether the route being served is part of the operation.
             interruptible: Without it, `call_timeout` acts as `slow_call`.
-            waits: Whether the call blocks its thread, and so may be made to wait here.
             refusable: Without it, the call is counted but never refused or made to wait.
         """
-        permit = Permit(self, refusable)
+        permit = self._new_permit(operation, by_route, interruptible, refusable, blocks=True)
+        return self._see_in(permit, admission.decide)
+
+    async def admit_async(
+        self, operation: str, *, by_route: bool = False, interruptible: bool = True
+    ) -> Permit:
+        """`admit`, but a wait leaves the event loop free."""
+        permit = self._new_permit(operation, by_route, interruptible, True, blocks=False)
+        return await self._see_in_async(permit, admission.decide)
+
+    def connected(self, permit: Permit) -> None:
+        """Note that a call that was admitted as `CONNECTING` has its connection."""
+        self.lock.run(self._step, counting.connected, (self, permit))
+
+    def admit_statement(self, permit: Permit, operation: str, *, refusable: bool) -> Permit:
+        """Let such a call go on to its first statement, or raise."""
+        permit.name, permit.refusable = operation, refusable
+        return self._see_in(permit, admission.decide_statement)
+
+    async def admit_statement_async(
+        self, permit: Permit, operation: str, *, refusable: bool
+    ) -> Permit:
+        permit.name, permit.refusable = operation, refusable
+        return await self._see_in_async(permit, admission.decide_statement)
+
+    def _new_permit(
+        self, operation: str, by_route: bool, interruptible: bool, refusable: bool, *, blocks: bool
+    ) -> Permit:
+        """A permit that knows the call, the request and the thread that it runs inside."""
+        permit = Permit(self, operation, refusable, blocks)
         if not interruptible and self.settings.call_timeout:
             permit.late_after = self.settings.call_timeout
-        try:
-            self._place(permit, waits)
-            self._ask(permit)
-            while waits and permit.wait:
-                permit.wait.block()
-                self._ask(permit)
-            return permit
-        except BaseException:
-            permit.done = True
-            self._give_up(permit)
-            raise
-
-    def _place(self, permit: Permit, blocks: bool) -> None:
-        """Find a call's parent, or else its thread in a pool."""
         outer = innermost.get()
-        permit.outer = outer = outer.outer if outer is not None and outer.done else outer
+        if outer is not None and outer.done:
+            outer = outer.outer
         if outer is None:
-            return
+            return permit
         if outer.in_call:
             around = enclosures()
-            permit.outer = around[0] if around else None
-            for each in around:
-                if isinstance(call := each.call, Permit) and call.gate is self:
-                    permit.parent = call
-                    return
-        request = self.settings.max_concurrency is None and serving_request(permit)
-        if request and (thread := request.pool_thread(blocks)):
-            permit.pooled = PooledCall(thread, self.limit.dependency, self.limit.latency)
-            permit.pooled.sit()
+            outer = around[0] if around else None
+            calls = (each.call for each in around)
+            own = (call for call in calls if isinstance(call, Permit) and call.gate is self)
+            permit.parent = next(own, None)
+        permit.outer = outer
+        if request := serving_request(outer):
+            permit.request = request
+            if by_route:
+                permit.name = f"{operation} in {request.route}"
+            if permit.parent is None and self.settings.max_concurrency is None:
+                permit.thread = request.pool_thread(blocks)
+        return permit
 
-    async def admit_async(self, interruptible: bool = True) -> Permit:
-        """`admit`, but a wait leaves the event loop free."""
-        permit = self.admit(interruptible, False)
+    def _see_in(self, permit: Permit, decide: Decide) -> Permit:
         try:
+            if joining := self._joining(permit):
+                joining.block()
+            self.lock.run(self._step, decide, (self, permit))
             while permit.wait:
-                await permit.wait.sleep()
-                self._ask(permit)
+                permit.wait.block()
+                self.lock.run(self._step, admission.decide, (self, permit))
             return permit
         except BaseException:
             permit.done = True
             self._give_up(permit)
             raise
 
-    def _ask(self, permit: Permit) -> None:
-        may_join = permit.wait is None and permit.refusable and permit.started >= self.review_at
-        if may_join and self.replica and (joining := self.replica.join()):
-            permit.wait = joining
-        else:
-            self.lock.run(self._step, admission.decide, (self, permit))
+    async def _see_in_async(self, permit: Permit, decide: Decide) -> Permit:
+        try:
+            if joining := self._joining(permit):
+                await joining.sleep()
+            self.lock.run(self._step, decide, (self, permit))
+            while permit.wait:
+                await permit.wait.sleep()
+                self.lock.run(self._step, admission.decide, (self, permit))
+            return permit
+        except BaseException:
+            permit.done = True
+            self._give_up(permit)
+            raise
+
+    def _joining(self, permit: Permit) -> Wait | None:
+        """The wait for the store's first word, if there is one to come."""
+        if self.replica and permit.refusable and permit.arrived >= self.review_at:
+            return self.replica.join()
+        return None
 
     def _give_up(self, permit: Permit) -> None:
         """Undo an admission that was cut short."""
         self.in_flight.remove(permit)
-        if permit.pooled:
-            permit.pooled.withdraw()
+        permit.free_thread()
         if permit.lease is not None:
             self.update(counting.end_lease, self, permit)
 
@@ -130,10 +167,7 @@ class Gate(GateState):
         if permit.done:
             return
         permit.done, permit.holder = True, None
-        if permit.pooled is not None:
-            permit.free_thread(answered=outcome is SUCCESS)
-        told = describe(error) if outcome is FAILURE and error is not None else None
-        self.lock.run_unnested(self._step, counting.end, (self, permit, outcome, error, told))
+        self.lock.run_unnested(self._step, counting.end, (self, permit, outcome, error))
 
     def watch_overrun(self, permit: Permit) -> None:
         """Have a call that is past its deadline count as late, unless it ends in a moment."""
@@ -239,8 +273,8 @@ class Gate(GateState):
 
         def step(now: float) -> None:
             self.circuit = Circuit(since=now, generation=self.circuit.generation + 1)
-            self.budget, self.audience.announced = Budget(now), CLOSED
-            self.limit, self.audience.limited = Limit(self.name, self.key, self.in_flight), False
+            self.budget, self.audience.announced, self.audience.limited = Budget(now), CLOSED, False
+            self.forget_operations(self.limit.dependency)
             self.fleet = None
             self.recorder.renew()
             self.in_flight.clear()

@@ -10,11 +10,14 @@ from .limit import Limit
 from .lock import Lock
 from .outcomes import Outcome
 from .permit import Clock, Permit
+from .pool_table import number_of
 from .replication import Replication
 from .rules import fleet
 from .rules.backoff import Budget
 from .rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit
+from .rules.operations import MOST_FOR_A_KEY, MOST_OPERATIONS, Operations
 from .rules.ramp import Pacer
+from .rules.sparing import Sparing
 from .settings import Settings
 from .stats import Recorder
 
@@ -34,13 +37,11 @@ class GateState:
         is_calm: Whether, until then, the circuit and the limit's rules let every call through.
         successes: How many calls have succeeded while it was calm. The circuit and the other
             workers are told of them in one piece, at the next review or failure.
+        sent: The number of the last call that was sent.
+        last_answered: The highest number of a call that has been answered.
+        sparing: How the spared calls of the latest outage have gone.
+        spared: The spared call that is being tried, while they go one at a time.
     """
-
-    __slots__ = (
-        "__weakref__", "audience", "budget", "circuit", "clock", "fleet", "head", "in_flight",
-        "is_calm", "key", "limit", "lock", "members", "name", "pacer", "recorder", "replica",
-        "review_at", "settings", "skips_waits", "succeeded_at", "successes", "updated",
-    )  # fmt: skip
 
     def __init__(
         self, name: str, settings: Settings, clock: Clock, head: Self | None, key: str | None
@@ -55,10 +56,23 @@ class GateState:
         self.fleet: Circuit | None = None
         self.updated = now = clock()
         self.circuit, self.budget, self.in_flight = Circuit(since=now), Budget(now), InFlight()
-        self.limit, self.pacer = Limit(name, key, self.in_flight), Pacer()
+        self.pacer, self.sent, self.last_answered = Pacer(), 0, 0
+        self.forget_operations(number_of(repr((name, key))))
+        self._probes_seen: set[str] = set()
+        self._probe_seen_at, self._is_tripped = -math.inf, False
         self.successes, self.succeeded_at = 0, now
         self.review_soon()
         self.skips_waits = False
+
+    def forget_operations(self, dependency: int) -> None:
+        self.operations = Operations(MOST_FOR_A_KEY if self.head else MOST_OPERATIONS)
+        self.limit = Limit(dependency, self.operations, self.in_flight)
+        self.sparing = Sparing(-math.inf)
+        self.spared: Permit | None = None
+
+    def belong_to(self, namespace: str) -> None:
+        """Tell its calls from those of another registry's breaker that has the same name."""
+        self.limit.dependency = number_of(repr((namespace, self.name, self.key)))
 
     def settle(self, permit: Permit, outcome: Outcome, error: BaseException | None) -> None:
         raise NotImplementedError
@@ -84,6 +98,14 @@ class GateState:
         both = [ruling, self.circuit] if ruling is self.fleet else [ruling]
         return [each for each in both if each.is_running(HALF_OPEN)]
 
+    def latest_probe_began(self, now: float) -> float:
+        """For another worker's probe, that is when this one first noticed it."""
+        probes = {lease for circuit in self.half_open_circuits() for lease in circuit.leases}
+        if probes - self._probes_seen:
+            self._probe_seen_at = now
+        self._probes_seen = probes
+        return self._probe_seen_at
+
     def announce(self) -> None:
         self.audience.announce(self.name, self.key, self._own_or_fleets())
 
@@ -93,10 +115,14 @@ class GateState:
         if self.fleet:
             self.fleet.advance(now)
         self.announce()
+        was_tripped, self._is_tripped = self._is_tripped, self._own_or_fleets().state is not CLOSED
+        if self._is_tripped and not was_tripped:
+            self.sparing, self.spared = Sparing(now), None
         if self.settings.max_concurrency is None:
             self.limit.follow_time(now, is_flowing=self.circuit.state is CLOSED)
         binding = self.limit.review_binding(now)
-        self.audience.announce_limit(self.name, self.key, None if self.settings.places else binding)
+        is_told = binding is not None and not self.settings.places
+        self.audience.announce_limit(self.name, self.key, str(binding) if is_told else None)
 
     def review_soon(self) -> None:
         self.review_at, self.is_calm = -math.inf, False

@@ -1,63 +1,68 @@
-"""The limit that a breaker sets itself while its dependency is late."""
+"""The limit that a breaker sets itself while its dependency is slow."""
 
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from .in_flight import InFlight
-from .nesting import serving_request
 from .outcomes import FAILURE, SUCCESS, Outcome
+from .pause import Pause
 from .permit import Permit
-from .pool_table import dependency_number
-from .rules import silence
-from .rules.crowding import AFTER_REFUSAL, GO, REFUSE, Verdict
-from .rules.latency import Latency, Lessons
-from .rules.queueing import Queueing
+from .pool import Pool, PoolThread
+from .pool_table import number_of
+from .rules import crowding, queueing, silence
+from .rules.crowding import GO, REFUSE, WAIT, Seat, Verdict
+from .rules.operations import SEVERAL, Operation, Operations, Timing
+from .rules.sparing import Sparing
 
-GIVEN_UP_AFTER = 1.0
-TOGETHER = 0.1  # seconds within which cancellations are taken to have one cause
-_EXITS = (GeneratorExit, KeyboardInterrupt, SystemExit)
-
-CROWDING = "late calls are filling the threads that serve requests"
+CROWDING = "slow calls are filling the threads that serve requests"
 QUEUEING = "calls time out and answers are slow"
 BULKHEAD = "that is its max_concurrency"
 SILENCE = "nothing has answered for some time"
 
+SHOWN_FOR = 10.0  # seconds after its last refusal, for a limit that has no other end
+
 
 class Binding(NamedTuple):
-    """A limit that has refused a call."""
+    """A limit that has refused a call. `at` and `operation` are those of the latest refusal."""
 
     calls: int
     why: str
     since: float
-    at: float  # of the latest refusal
+    at: float
+    operation: str
+
+    def __str__(self) -> str:
+        return f"{self.calls} at a time: {self.why}; operation {self.operation!r}"
 
     def has_ended(self, now: float) -> bool:
         """For one that ends with time alone."""
-        return self.why in (CROWDING, BULKHEAD) and now - self.at > AFTER_REFUSAL
+        return self.why in (CROWDING, BULKHEAD) and now - self.at > SHOWN_FOR
 
 
 class Limit:
-    """Feeds one gate's calls to the rules about lateness, and asks them. The gate's lock guards it.
+    """Times one gate's calls, and asks the three rules about slowness. The gate's lock guards it.
 
     Attributes:
+        dependency: What stands for this gate in a pool's table.
         heard_at: When the dependency last answered. Any thread may set it.
         next_look: Silence cannot begin before this time.
     """
 
     __slots__ = (
-        "_flows_since", "_given_up_at", "_in_flight", "_last_duration", "_lessons", "binding",
-        "dependency", "heard_at", "latency", "next_look", "queueing", "silence",
+        "_flows_since", "_in_flight", "_operations", "_spared", "_sparing", "binding",
+        "dependency", "heard_at", "next_look", "queueing", "silence",
     )  # fmt: skip
 
-    def __init__(self, name: str, key: str | None, in_flight: InFlight) -> None:
-        self.dependency, self._in_flight = dependency_number(name, key), in_flight
-        self.latency, self._lessons, self._last_duration = Latency(), Lessons(), 0.0
-        self.heard_at = self._given_up_at = self._flows_since = -math.inf
+    def __init__(self, dependency: int, operations: Operations, in_flight: InFlight) -> None:
+        self.dependency, self._operations, self._in_flight = dependency, operations, in_flight
+        self.heard_at = self._flows_since = -math.inf
         self.forget_trouble()
 
     def forget_trouble(self) -> None:
-        self.silence, self.queueing, self.next_look = silence.Silence(), Queueing(), -math.inf
+        self.silence, self.queueing = silence.Silence(), queueing.Queueing()
+        self.next_look, self._sparing = -math.inf, Sparing(-math.inf)
+        self._spared: Permit | None = None
         self.binding: Binding | None = None
 
     @property
@@ -65,71 +70,136 @@ class Limit:
         """Until when only a full pool can keep a call back."""
         return -math.inf if self.silence or self.queueing else self.next_look
 
-    @property
-    def far(self) -> float:
-        """The age at which a call is far past usual."""
-        return max(silence.SOONEST, 2 * self.latency.longest_expected(), 2 * self._last_duration)
+    # Deciding
+
+    def ask(self, now: float, permit: Permit, *, is_routine: bool) -> Verdict:
+        """Whether a call may go. A probe, or a call under an override, is not `is_routine`."""
+        if is_routine and self.queueing and not permit.must_go:
+            recent = 2 * self.queueing.timeout
+            sent = sum(now - each.started < recent for each in self._unanswered())
+            if sent >= int(self.queueing.limit):
+                self.queueing.needed_at = now
+                return self.refuse(now, permit, int(self.queueing.limit), QUEUEING)
+        if is_routine and self.silence and not self._passes_silence(now, permit):
+            return self.refuse(now, permit, 0, SILENCE)
+        if (thread := permit.thread) is None:
+            return GO
+        if (verdict := self._ask_for_thread(permit, thread)) is REFUSE:
+            return self.refuse(now, permit, thread.pool.free_threads, CROWDING)
+        return verdict
+
+    def refuse(self, now: float, permit: Permit, calls: int, why: str) -> Verdict:
+        since = self.binding.since if self.binding else now
+        self.binding = Binding(calls, why, since, now, permit.operation.name)
+        return REFUSE
+
+    def _passes_silence(self, now: float, permit: Permit) -> bool:
+        if permit.request is None or permit.must_go or permit.is_paced:
+            return True
+        blamed = self.silence.operations
+        is_free = self._spared is None or self._spared is permit or not self._spared.is_waiting
+        if is_free and self._sparing.covers(
+            now, permit.operation, self._operations, blamed, is_isolated=len(blamed) == 1
+        ):
+            self._spared = permit
+            return True
+        permit.is_paced = self.silence.lets_through(now)
+        return permit.is_paced
+
+    def _ask_for_thread(self, permit: Permit, thread: PoolThread) -> Verdict:
+        seat = self._seat_for(permit, thread.pool)
+        if seat.must_go:
+            thread.sit(seat)
+        else:
+            began = permit.wanted_thread_at
+            waited = 0.0 if began is None else seat.sent - began
+            if (verdict := thread.ask(seat, waited)) is not GO:
+                if verdict is WAIT and not permit.settings.shadow:
+                    permit.wait = Pause(waited, thread.pool.sleep)
+                    permit.wanted_thread_at = seat.sent - waited
+                return verdict
+        permit.seat = seat
+        return GO
+
+    def take_thread(self, permit: Permit) -> None:
+        """Seat a call that goes whatever the rule says."""
+        if permit.thread is not None and permit.seat is None:
+            permit.seat = self._seat_for(permit, permit.thread.pool)
+            permit.thread.sit(permit.seat)
+
+    def _seat_for(self, permit: Permit, pool: Pool) -> Seat:
+        operation, request = permit.operation, permit.request
+        assert request is not None  # only a request has a thread of a pool
+        number = number_of(operation.name, self.dependency)
+        if pool.is_shared:
+            pool.table.read_timing(number, operation.timing)
+        if not (timing := operation.timing).answers:
+            number, timing = 0, self._operations.unrecorded
+            if pool.is_shared:
+                pool.table.read_timing(self.dependency, timing)
+        return Seat(
+            self.dependency,
+            number,
+            number_of(request.page),
+            permit.must_go,
+            crowding.slow_in_pool_after(timing, pool.threads),
+            crowding.ends_within(timing),
+            pool.clock(),
+        )
 
     # Learning
 
-    def answered(self, at: float, durations: list[float], instant: int = 0) -> None:
-        """Take answers that were not late."""
-        self.heard_at = max(self.heard_at, at)
-        self._last_duration = durations[-1] if durations else 0.0
-        self.queueing.answered_on_time(at, len(durations) + instant)
-        self._learn(at, Lessons.of(durations, instant))
-
     def ended(self, now: float, permit: Permit, outcome: Outcome) -> None:
         """Take the real end of a call, whatever it was counted as before."""
-        duration = permit.duration(now)
-        is_late = duration > self.latency.late_after
-        is_far = duration > 2 * self.latency.late_after  # not every timeout is a `TimeoutError`
-        if outcome is SUCCESS or (outcome is FAILURE and not (is_late or permit.timeout_like)):
-            heard_before, self.heard_at = self.heard_at, now
-        else:
-            heard_before = self.heard_at
+        seconds, timing = permit.duration(now), permit.operation.timing
+        failure, heard_before = permit.failure if outcome is FAILURE else None, self.heard_at
+        timed_out = failure and (failure.is_timeout or seconds > crowding.slow_after(timing))
+        if outcome is SUCCESS or (failure and not timed_out):
+            self.heard_at = now
+        if permit is self._spared:
+            self._spared = None
+            if failure:
+                self._sparing.failed(could_connect=failure.could_connect)
         if permit.patient or permit.parent:
             return
-        if is_late and heard_before > permit.started + self.latency.late_after:
-            self._note_if_hung(now, duration)
-        if outcome is SUCCESS and not is_late:
-            self.answered(now, [duration])
+        if seconds > silence.SOONEST:
+            self._note_if_hung(now, permit, heard_before)
+        is_late = queueing.is_late(seconds, self._operations.timing_of(permit.operation))
+        if outcome is SUCCESS and is_late:
+            self.queueing.answered_late(now, seconds)
         elif outcome is SUCCESS:
-            self._last_duration = duration
-            self.queueing.answered_late(now, duration)
-            is_filling = permit.fills_pool or bool(self.queueing)
-            self._learn(now, Lessons(are_filling=True) if is_filling else Lessons.of([duration]))
-        elif outcome is FAILURE and is_late and (permit.timeout_like or is_far):
-            self.queueing.timed_out(now, duration)
+            self.queueing.answered_on_time(now)
+        elif timed_out and is_late:
+            self.queueing.timed_out(now, seconds)
+        if outcome is SUCCESS or failure:
+            self.time(permit, seconds, is_answer=outcome is SUCCESS)
 
-    def _learn(self, now: float, lessons: Lessons) -> None:
-        self.latency.take(now, lessons)
-        self._lessons.add(lessons)
+    def time(self, permit: Permit, seconds: float, *, is_answer: bool) -> None:
+        """Add a call to its operation's timing, and share that with the pool's other workers."""
+        operation, pool = permit.operation, permit.thread and permit.thread.pool
+        in_trouble = bool(self.queueing or (pool and pool.is_strained_by(self.dependency)))
+        timings: list[tuple[Operation | None, Timing]] = [(operation, operation.timing)]
+        if not operation.timing.answers:
+            timings.append((None, self._operations.unrecorded))
+        for owner, timing in timings:
+            if table := pool and pool.is_shared and pool.table:
+                number = number_of(owner.name, self.dependency) if owner else self.dependency
+                table.read_timing(number, timing)
+            if is_answer:
+                timing.answered(seconds, in_trouble=in_trouble)
+            else:
+                timing.failed(seconds)
+            if table:
+                table.write_timing(number, timing)
 
-    def take_lessons(self) -> Lessons:
-        """What it has learnt since it was last asked, for the host's other workers."""
-        lessons, self._lessons = self._lessons, Lessons()
-        return lessons
-
-    def _note_if_hung(self, now: float, age: float) -> None:
-        if age > silence.SOONEST and age > 2 * self.latency.late_after:
+    def _note_if_hung(self, now: float, permit: Permit, heard_at: float) -> None:
+        """Note a call that is overdue although the dependency has answered others meanwhile."""
+        timing = permit.operation.timing
+        is_overtaken = heard_at > permit.started + queueing.LATE * timing.usual
+        if is_overtaken and timing.answers and permit.duration(now) > crowding.slow_after(timing):
             self.silence.patchy_at = now
 
-    def shows_hang(self, now: float, permit: Permit, error: BaseException | None) -> bool:
-        """Whether a call that is ignored was given up on while nothing answered."""
-        if error is None or isinstance(error, (Exception, *_EXITS)) or permit.patient:
-            return False
-        ignored = permit.settings.ignore
-        usual = self.latency.late_after if self.latency.late_after < math.inf else 0.0
-        if (
-            now - permit.started < max(GIVEN_UP_AFTER, usual)
-            or self.heard_at > permit.started
-            or now - self._given_up_at < TOGETHER
-            or (isinstance(ignored, tuple) and isinstance(error, ignored))
-        ):
-            return False
-        self._given_up_at = now
-        return True
+    # Following time
 
     def follow_time(self, now: float, *, is_flowing: bool) -> None:
         """`is_flowing` says whether the circuit lets every call through."""
@@ -139,6 +209,7 @@ class Limit:
         self.silence.follow(now, self.heard_at)
         if now >= self.next_look and not self.silence:
             self.next_look = self._look_for_silence(now)
+            self._sparing = Sparing(now)
 
     def review_binding(self, now: float) -> Binding | None:
         if binding := self.binding:
@@ -149,41 +220,17 @@ class Limit:
     def _look_for_silence(self, now: float) -> float:
         if now - self.heard_at < silence.QUIET:
             return self.heard_at + silence.QUIET
-        if self.latency.late_after == math.inf:
-            return now + silence.QUIET
-        requests: dict[object, float] = {}
         since = max(self.heard_at, self._flows_since)
-        for permit in self._unanswered():
-            if permit.started < self.heard_at - self.latency.late_after:
-                self._note_if_hung(now, now - permit.started)
-            elif permit.started >= since and (request := serving_request(permit)):
-                requests[request] = min(requests.get(request, now), permit.started)
-        return self.silence.look(now, sorted(requests.values()), self.far)
+        first_calls: dict[object, silence.Unanswered] = {}
+        for permit in sorted(self._unanswered(), key=lambda each: each.number):
+            operation, request = permit.operation, permit.request
+            if permit.started < since:
+                self._note_if_hung(now, permit, self.heard_at)
+            elif request and not request.done and operation.timing.answers >= SEVERAL:
+                overdue_at = permit.started + silence.overdue_after(operation.timing)
+                call = silence.Unanswered(overdue_at, permit.started, operation.name)
+                first_calls.setdefault(request, call)
+        return self.silence.look(now, list(first_calls.values()))
 
     def _unanswered(self) -> Iterable[Permit]:
-        calls = self._in_flight.seated.copy()
-        return (each for each in calls if each.is_waiting)
-
-    # Deciding
-
-    def ask(self, now: float, permit: Permit, *, is_routine: bool) -> Verdict:
-        """Whether a call may go. A probe, or a call under an override, is not `is_routine`."""
-        if is_routine and (queueing := self.queueing):
-            sent = sum(now - each.started < 2 * queueing.timeout for each in self._unanswered())
-            if sent >= int(queueing.limit):
-                queueing.needed_at = now
-                return self.refuse(now, int(queueing.limit), QUEUEING)
-        is_trial = is_routine and self.silence and serving_request(permit)
-        if is_trial and not permit.is_trial:
-            if not self.silence.lets_through(now):
-                return self.refuse(now, 0, SILENCE)
-            permit.is_trial = True
-        if (pooled := permit.pooled) is None:
-            return GO
-        if (verdict := pooled.ask()) is REFUSE:
-            return self.refuse(now, pooled.limit, CROWDING)
-        return verdict
-
-    def refuse(self, now: float, calls: int, why: str) -> Verdict:
-        self.binding = Binding(calls, why, self.binding.since if self.binding else now, now)
-        return REFUSE
+        return (each for each in self._in_flight.seated.copy() if each.is_waiting)

@@ -1,9 +1,7 @@
 """How a call finds the calls and the request that it runs inside."""
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
-
-from .pool import PoolThread
+from typing import Any
 
 
 class Enclosure:
@@ -18,9 +16,6 @@ class Enclosure:
         saw_rejection: Whether a breaker rejected a call inside it.
         saw_timeout: Whether a call inside it ran out of `call_timeout`.
     """
-
-    if not TYPE_CHECKING:
-        __slots__ = ()  # an object is quicker to free if all its slots are in one class
 
     outer: "Enclosure | None"
     done: bool
@@ -68,46 +63,6 @@ class Work(Enclosure):
     @property
     def call(self) -> Enclosure:
         return self._call
-
-
-class Request(Enclosure):
-    """A request that is being served. What follows in this context is inside it.
-
-    Attributes:
-        answered: Whether its response has begun, so that the work that is left keeps no visitor.
-    """
-
-    __slots__ = ("__dict__", "_token", "done", "in_call", "outer")
-
-    @property
-    def answered(self) -> bool:
-        return False
-
-    def pool_thread(self, blocks: bool) -> PoolThread | None:
-        """The thread of a pool that a call made now will hold. An async call does not block."""
-        return None
-
-    def __init__(self) -> None:
-        self.outer, self.done, self.in_call = None, False, False
-        outer = innermost.get()
-        if outer is not None and (outer.outer or not outer.done) and (around := enclosures()):
-            self.outer, self.in_call = around[0], around[0].in_call
-        self._token = innermost.set(self)
-
-    def end(self) -> None:
-        self.done = True
-        try:  # noqa: SIM105 (`suppress` would cost a request 3%)
-            innermost.reset(self._token)
-        except ValueError:  # its coroutine is being collected unfinished, in some other context
-            pass
-
-
-def serving_request(call: Enclosure) -> Request | None:
-    """The request that is waiting for this call, if there is one."""
-    outer = call.outer
-    while outer is not None and not isinstance(outer, Request):
-        outer = outer.outer
-    return None if outer is None or outer.done or outer.answered else outer
 
 
 def mark_rejection() -> None:

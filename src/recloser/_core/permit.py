@@ -6,11 +6,15 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .errors import CallTimeoutError
+from .failures import Failure, failure_in
 from .nesting import Enclosure, enclosures
 from .outcomes import FAILURE, IGNORED, SUCCESS, Outcome, judge_error, judge_result
-from .pool import PooledCall
+from .pause import Pause
+from .pool import PoolThread
 from .replication import Wait
-from .retry_after import retry_after_of
+from .request import Request
+from .rules.crowding import Seat
+from .rules.operations import Operation
 from .settings import Settings
 
 Clock = Callable[[], float]
@@ -38,50 +42,63 @@ class Permit(Enclosure):
     exception also sets `done`, which takes no call, and the gate then frees the call's place.
 
     Attributes:
+        name: The name of its operation.
+        refusable: False for the rest of something that has begun, such as a transaction.
+        blocks: Whether it keeps its thread, as an async call does not.
+        request: The request that is waiting for it.
+        number: Its place in the order in which its gate's calls were sent.
         outcome: What a decision counted it as. A late call has one before it is done.
         weighed: Whether its outcome may change the state.
         wait: What it must wait for before it is admitted.
-        pooled: Its hold on a thread that serves requests.
-        fills_pool: Whether it was one of the late calls for which others were refused.
-        is_trial: Whether it has been let through a silence.
+        thread: The thread of a server's pool that it runs on.
+        seat: Its entry in that pool's table, while it holds the thread.
+        wanted_thread_at: When it first had to wait for that, on the pool's clock.
+        is_paced: Whether a gradual return or a silence has let it through as one of a few.
+        is_spared: Whether it goes because its operation still works, while others are refused.
         lease: Its slot, if it is a probe.
         parent: The call through the same gate that this one is part of.
         failed_parent: One that has been counted as a failure already, so that this counts apart.
         held_successes: Those of such calls inside it, which have yet to be weighed.
+        connected_in: For a database call, the seconds that it took to get its connection.
         late_after: The age at which it is a failure, if that is not `slow_call`.
         attempt: Its number among the attempts at one call.
         retries: Whether its holder repeats it on failure, so that the calls inside need not.
         inside_retry: Whether it is one of those calls.
         expired: Whether it ran out of `call_timeout`.
-        failed: Whether its holder settled it as a failure, whatever had been counted by then.
-        hint: The `Retry-After` of that failure.
+        failure: What its holder settled it with, whatever had been counted by then.
     """
 
+    operation: Operation
     holder: object = None
-    generation = -1
+    request: Request | None = None
+    generation = number = -1
     outcome: Outcome | None = None
     weighed = True
-    retries = False
-    wait: Wait | PooledCall | None = None
-    pooled: PooledCall | None = None
+    wait: Wait | Pause | None = None
+    thread: PoolThread | None = None
+    seat: Seat | None = None
+    wanted_thread_at: float | None = None
+    is_paced = is_spared = False
     lease: str | None = None
+    thread_id: int | None = None
     parent: "Permit | None" = None
     failed_parent: "Permit | None" = None
     held_successes = 0
+    connected_in = 0.0
     late_after: float | None = None
     answered_at: float | None = None
     _asked_at = _was_due = math.inf
     _excused = 0.0
+    _timer_late_by: float | None = None
     attempt = 1
-    inside_retry = failed = expired = patient = fills_pool = is_trial = timeout_like = was_late = (
-        False
-    )
-    hint: float | None = None
-    error_class: str | None = None
+    retries = inside_retry = expired = patient = was_late = False
+    failure: Failure | None = None
 
-    def __init__(self, gate: Issuer, refusable: bool) -> None:
-        self.gate, self.settings, self.refusable = gate, gate.settings, refusable
-        self.started, self.outer, self.done = gate.clock(), None, False
+    def __init__(self, gate: Issuer, name: str, refusable: bool, blocks: bool) -> None:
+        self.gate, self.settings, self.name = gate, gate.settings, name
+        self.refusable, self.blocks = refusable, blocks
+        self.started = self.arrived = gate.clock()
+        self.outer, self.done = None, False
 
     @property
     def due(self) -> float:
@@ -96,6 +113,13 @@ class Permit(Enclosure):
     def is_waiting(self) -> bool:
         """Whether the dependency owes it an answer."""
         return self.answered_at is None and not (self.patient or self.done)
+
+    @property
+    def must_go(self) -> bool:
+        """Whether it is the rest of a request that changes things, or of a transaction."""
+        if not self.refusable:
+            return True
+        return self.request is not None and self.request.must_be_finished_by(self.gate)
 
     def tie_to(self, holder: object) -> None:
         """Settle it as ignored if `holder` is collected first."""
@@ -117,8 +141,7 @@ class Permit(Enclosure):
     def settle(self, outcome: Outcome, cause: object = None) -> None:
         """End the call. `cause` is the error or the response behind a failure."""
         if outcome is FAILURE and not self.done:
-            self.failed, self.hint = True, retry_after_of(cause)
-            self.timeout_like = isinstance(cause, TimeoutError)
+            self.failure = failure_in(cause)
         self.gate.settle(self, outcome, cause if isinstance(cause, BaseException) else None)
 
     def timed_out(self, kind: type[CallTimeoutError] = CallTimeoutError) -> CallTimeoutError:
@@ -131,23 +154,46 @@ class Permit(Enclosure):
         self.settle(FAILURE, error)
         return error
 
+    def timer_rang(self, late_by: float) -> None:
+        """Say how long after its deadline the call's timer went off. The first word counts."""
+        if self._timer_late_by is None:
+            self._timer_late_by = late_by
+
+    @property
+    def was_held_up(self) -> bool:
+        """Whether its timer was so late that this process must have stalled, answer or no."""
+        if self._timer_late_by is None:
+            return False
+        return self._timer_late_by > max(OVERRUN, (self.settings.call_timeout or 0) / 10)
+
     def be_patient(self) -> None:
         """Mark a call that is meant to block. It is never late."""
         self.patient = True
-        if self.pooled is not None:
-            self.pooled.withdraw()
+        self.free_thread()
 
     def answered(self) -> None:
         """Stop its clock: the dependency has answered, and the rest goes at the reader's pace."""
-        gate = self.gate
-        now = gate.clock()
+        now = self.gate.clock()
         if (due := self.due) <= now:
             self._was_due = due
         self._asked_at = math.inf
         if self.answered_at is None:
             self.answered_at = now
-            self.free_thread(answered=True)
-        gate.heard(now)
+            self.tell_request(SUCCESS)
+            self.free_thread()
+        self.gate.heard(now)
+
+    def tell_request(self, outcome: Outcome) -> None:
+        """An answer commits the breaker to the rest of the request, and a failure releases it."""
+        if (request := self.request) is None or outcome is IGNORED:
+            return
+        if outcome is FAILURE:
+            request.answered_by -= {self.gate}
+            return
+        if self.gate not in request.answered_by:
+            request.answered_by |= {self.gate}
+        if self.thread is not None and request.changes_things:
+            self.thread.reserve()
 
     def excuse(self, seconds: float) -> None:
         """Leave so much of its time out of `slow_call`, as a wait for its client's own pool."""
@@ -157,15 +203,11 @@ class Permit(Enclosure):
         """Start its clock anew, for the next item of a stream."""
         self._asked_at = self.gate.clock()
 
-    def free_thread(self, *, answered: bool) -> None:
+    def free_thread(self) -> None:
         """Say that no thread of a pool is waiting for it any longer."""
-        if (pooled := self.pooled) is not None and pooled.end(answered=answered):
-            self.fills_pool = True
+        seat, self.seat = self.seat, None
+        if seat is not None and self.thread is not None:
+            self.thread.stand(seat)
 
     def duration(self, now: float) -> float:
         return (now if self.answered_at is None else self.answered_at) - self.started
-
-    def time_left(self) -> float | None:
-        """What remains of `call_timeout`."""
-        limit = self.settings.call_timeout
-        return None if limit is None else max(0.0, self.started + limit - self.gate.clock())

@@ -74,6 +74,7 @@ _NOTES: dict[str, Any] = {
 }
 CHECKS: dict[str, Check] = {name: notes[0] for name, notes in _NOTES.items()}
 _RATE_DETAILS = ("window", "minimum_calls")
+_CIRCUIT_SETTINGS = ("failure_threshold", "failure_rate", "open_timeout", "half_open_calls")
 
 
 def no_such_setting(wrong: str, valid: Collection[str]) -> str:
@@ -95,15 +96,17 @@ class Settings:
 
     Attributes:
         places: The number of calls at a time, if `max_concurrency` sets one.
+        is_self_tuned: Whether nothing is set that says when the circuit opens or is probed.
     """
 
-    __slots__ = (*CHECKS, "given", "places")
+    __slots__ = (*CHECKS, "given", "is_self_tuned", "places")
 
     def __init__(self, **given: Any) -> None:
         self.given = given
         for name, (_check, default, *_) in _NOTES.items():
             setattr(self, name, given.get(name, default))
         self.places = None if self.max_concurrency == math.inf else self.max_concurrency
+        self.is_self_tuned = given.keys().isdisjoint(_CIRCUIT_SETTINGS)
 
     if TYPE_CHECKING:
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from .gate import Gate
+from .permit import Permit
 from .rules.causes import Cause
 from .rules.circuit import Change, Circuit, Override, State
-from .rules.latency import Latency
+from .rules.crowding import SLOWER
+from .rules.operations import Operation
 from .settings import Settings
 from .stats import Stats
 
@@ -72,26 +74,26 @@ def activity_of(gate: Gate) -> Activity:
             began = min(began, binding.since)
         if each.in_flight.seated:
             calls = each.in_flight.seated.copy()
-            ages = [now - call.started for call in calls if call.is_waiting]
-            oldest = round(max(ages) * 1000) if ages else None
+            waiting = [call for call in calls if call.is_waiting]
+            oldest = max((round((now - call.started) * 1000) for call in waiting), default=None)
             activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
-            if ages and _is_hung(each, max(ages)):
-                began = min(began, now - max(ages))
+            began = min([began, *(call.started for call in waiting if _is_hung(each, call, now))])
     abandoned, lasted = len(gate.in_flight.abandoned), _length_of_spell(gate, began, now)
     if abandoned or lasted is not None:
         activity = activity.plus(Activity(abandoned, held_up_for=lasted))
     return activity
 
 
-def _is_hung(gate: Gate, age: float) -> bool:
-    """Recent answers are left out of what is usual, or the first slow one would excuse the rest."""
+def _is_hung(gate: Gate, call: Permit, now: float) -> bool:
+    """It goes by the usual time. By the longest, the first slow answer would excuse the rest."""
+    age = now - call.started
     if age < max(HUNG_AFTER, gate.settings.slow_call or gate.settings.call_timeout or 0):
         return False
-    usual = Latency(gate.limit.latency.usual).longest_expected()
+    usual = gate.operations.usual_or_quickest(call.operation)
     if gate.head:  # a key may have had few answers or none
         total = gate.recorder.stats.total
         usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))
-    return age >= 2 * usual
+    return age >= SLOWER * usual
 
 
 def _length_of_spell(gate: Gate, began: float, now: float) -> int | None:
@@ -123,6 +125,7 @@ class Snapshot:
         failing_since: When a good share of its calls began to fail, if they still do.
         members: For a family, and if asked for, the snapshots of its keys that are not closed.
         keys_tripped_at: For a family, when the first of its tripped keys tripped.
+        operations: Copies of this worker's busiest, slowest and failing ones.
         hosts: With a fleet, how many hosts are in each state.
     """
 
@@ -146,6 +149,7 @@ class Snapshot:
     members: tuple["Snapshot", ...] = ()
     keys_tripped_at: float | None = None
     activity: Activity = IDLE
+    operations: tuple[Operation, ...] = ()
     hosts: dict[State, int] | None = None
 
     def calls(self, outcome: str) -> int:
@@ -217,6 +221,7 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
         # It falls on a whole second, and the error in the offsets would put it on either side.
         failing_since=None if failing is None else round(failing - offset + to_unix),
         activity=activity_of(gate),
+        operations=gate.operations.most_notable(),
     )
 
 

@@ -4,6 +4,7 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
+from .rules.operations import Operation
 from .settings import CHECKS, Retry
 from .snapshot import Snapshot
 from .stats import OUTCOMES, STEP
@@ -53,6 +54,8 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
             ],
             "timeline": {"step": STEP, **stats.timeline(now)},
         }
+    if detail and trusted:
+        document["operations"] = [_operation(each) for each in snapshot.operations]
     return document
 
 
@@ -72,6 +75,18 @@ def _state(snapshot: Snapshot, *, trusted: bool) -> Document:
         if trusted:
             document["reason"] = override.reason
     return document
+
+
+def _operation(operation: Operation) -> Document:
+    timing = operation.timing
+    return {
+        "name": operation.name,
+        "success": operation.successes,
+        "failure": operation.failures,
+        "failing": operation.failures > 0 and operation.streak == 0,
+        "usual": round(timing.usual, 6) if timing.answers else None,
+        "longest": round(timing.longest, 6) if timing.answers else None,
+    }
 
 
 def _shown(setting: object) -> object:

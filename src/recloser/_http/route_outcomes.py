@@ -1,8 +1,10 @@
 """What the response of a guarded route says about the dependency."""
 
 from .._core.errors import breaker_error
-from .._core.outcomes import FAILURE, IGNORED, SUCCESS, judge_error
+from .._core.outcomes import FAILURE, IGNORED, SUCCESS
 from .._core.permit import Permit
+
+OPERATION = "the view"  # which with its route is the name of a guarded route's operation
 
 
 def responded(permit: Permit, status: int, handled: BaseException | None = None) -> None:
@@ -19,13 +21,6 @@ def responded(permit: Permit, status: int, handled: BaseException | None = None)
         permit.settle(IGNORED)
     elif status >= 400:
         permit.settle(FAILURE if status >= 500 else SUCCESS)
-
-
-def raised(permit: Permit, error: BaseException) -> None:
-    """A cancellation is no sign of a hang here: it is how some servers say that a client left."""
-    if not permit.done:
-        outcome = judge_error(permit.settings, error)
-        permit.settle(outcome, None if outcome is IGNORED else error)
 
 
 def _is_the_cause(handled: BaseException, status: int) -> bool:

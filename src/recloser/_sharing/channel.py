@@ -14,7 +14,6 @@ from .._core.outcomes import SUCCESS
 from .._core.replication import Wait
 from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
 from .._core.rules.fleet import Fleet, settings_for
-from .._core.rules.latency import Lessons
 from . import encoding
 from .encoding import DamagedRecordError, NewerRecordError
 from .journal import SKEW, Entry, is_routine, replay
@@ -199,7 +198,7 @@ class HostChannel(Channel[HostRecord]):
 
     def _has_routine_news(self) -> bool:
         gate, last = self._gate, self.last
-        if last is None or gate.settings.failure_rate or last.latency.is_young:
+        if last is None or gate.settings.failure_rate:
             return bool(self.journal)
         is_old = gate.clock() + gate.recorder.offset > last.written + SUCCESSES_WAIT
         return is_old and bool(self.journal)
@@ -208,7 +207,7 @@ class HostChannel(Channel[HostRecord]):
         gate = self._gate
         if (key := self._keys.host(gate.settings.shadow)) != self._key:
             self._key, self.last, entries = key, None, []  # they belong to the other circuit
-        return Batch(number, entries, Lessons() if gate.head else gate.limit.take_lessons())
+        return Batch(number, entries)
 
     def _first_record(self, imported: Imported, now: float) -> HostRecord:
         gate, entries = self._gate, self._batch.entries if self._batch else []
@@ -228,8 +227,6 @@ class HostChannel(Channel[HostRecord]):
         is_same = is_same and (shared.override is None) == (own.override is None)
         shared.generation = own.generation + (not is_same)
         gate.circuit = shared
-        if gate.head is None:
-            gate.limit.latency = record.latency.shifted(-lead)
 
 
 class FleetChannel(Channel[FleetRecord]):

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from .._core.rules.causes import Cause, Reason
 from .._core.rules.circuit import Change, Circuit, Override, State
 from .._core.rules.fleet import Fleet
-from .._core.rules.latency import LAST_BUCKET, Latency
 from .._core.rules.ramp import MOST_RELAPSES, Ramp
 from .._core.rules.trip import MEMORIES, Evidence
 from .._core.stats import BOUNDS, PLOTTED, Counts, Stats
@@ -43,12 +42,9 @@ def encode(record: HostRecord | FleetRecord) -> bytes:
 
 
 def _of_host(record: HostRecord) -> dict[str, Any]:
-    latency = record.latency
-    return _of_circuit(record.circuit) | {
-        "obeyed": record.obeyed,
-        "usual": [latency.usual, latency.older, latency.newer],
-        "learning": [_time(latency.began), _time(latency.turn_at)],
-    }
+    # Nothing reads `usual` and `learning` here, but a record of version 2 is damaged without them.
+    unused = {"usual": [{}, {}, {}], "learning": [0, 0]}
+    return _of_circuit(record.circuit) | {"obeyed": record.obeyed} | unused
 
 
 def _of_fleet(record: FleetRecord) -> dict[str, Any]:
@@ -75,6 +71,8 @@ def _of_circuit(circuit: Circuit) -> dict[str, Any]:
         "tripped_by": circuit.tripped_by and str(circuit.tripped_by),
         "tripped_at": circuit.tripped_at,
         "error": circuit.error,
+        "operation": circuit.operation,
+        "only_throttled": circuit.is_only_throttled,
         "outage_began": circuit.outage_began,
         "probe_at": circuit.probe_at,
         "probes_passed": circuit.probes_passed,
@@ -154,8 +152,6 @@ def _split(it: Any) -> tuple[HostRecord, FleetRecord]:
         "ramp": [0, 0, 0, 0],
         "successes": 0,
         "obeyed": number,
-        "usual": [{}, {}, {}],
-        "learning": [0, 0],
         "failing": {},
         "orders": {"number": number, "override": override, "reset": reset},
         "permanent": bool(override) and override["until"] is None,
@@ -176,12 +172,7 @@ def _common(it: Any) -> dict[str, Any]:
 
 
 def _host(it: Any) -> HostRecord:
-    usual, older, newer = (_buckets(each, LAST_BUCKET, _weight) for each in it["usual"])
-    began, turn_at = map(_moment, it["learning"])
-    latency = Latency(usual, older, newer, began, turn_at)
-    return HostRecord(
-        **_common(it), circuit=_circuit(it), latency=latency, obeyed=_number(it["obeyed"])
-    )
+    return HostRecord(**_common(it), circuit=_circuit(it), obeyed=_number(it["obeyed"]))
 
 
 def _fleet(it: Any) -> FleetRecord:
@@ -191,7 +182,7 @@ def _fleet(it: Any) -> FleetRecord:
         int(slot): [_count(step[column]) for column in range(len(PLOTTED))]
         for slot, step in it["steps"].items()
     }
-    spans = {int(slot): _buckets(span, len(BOUNDS), _count) for slot, span in it["spans"].items()}
+    spans = {int(slot): _buckets(span) for slot, span in it["spans"].items()}
     override = _optional(_override, orders["override"])
     return FleetRecord(
         **_common(it),
@@ -213,6 +204,8 @@ def _circuit(it: Any) -> Circuit:
         tripped_by=_optional(_cause, it["tripped_by"]),
         tripped_at=_number(it["tripped_at"]),
         error=_optional(_text, it["error"]),
+        operation=_optional(_text, it.get("operation")),
+        is_only_throttled=it.get("only_throttled") is True,
         outage_began=_number(it["outage_began"]),
         probe_at=_number(it["probe_at"]),
         probes_passed=_count(it["probes_passed"]),
@@ -249,14 +242,14 @@ def _override(it: Any) -> Override:
 
 def _counts(it: Any) -> Counts:
     calls = {outcome: _count(calls) for outcome, calls in it["calls"].items()}
-    return Counts(calls, _buckets(it["latency"], len(BOUNDS), _count), _weight(it["seconds"]))
+    return Counts(calls, _buckets(it["latency"]), _weight(it["seconds"]))
 
 
-def _buckets(it: Any, last: int, read: Callable[[Any], T]) -> dict[int, T]:
-    buckets = {int(bucket): read(calls) for bucket, calls in it.items()}
-    if not all(0 <= bucket <= last for bucket in buckets):
+def _buckets(it: Any) -> dict[int, int]:
+    buckets = {int(bucket): _count(calls) for bucket, calls in it.items()}
+    if not all(0 <= bucket <= len(BOUNDS) for bucket in buckets):
         raise ValueError(buckets)
-    return {bucket: calls for bucket, calls in buckets.items() if calls}  # a weight can fade to 0
+    return {bucket: calls for bucket, calls in buckets.items() if calls}
 
 
 def _optional(read: Callable[[Any], T], value: object) -> T | None:

@@ -54,7 +54,7 @@ def for_fleet(sample: Sample, host: Circuit, fleet: Circuit | None) -> Sample | 
         return sample if fleet else sample._replace(lease=None)
     if (fleet and sample.lease in fleet.leases) or not sample.calls:
         return sample
-    if fleet or sample.outcome is not FAILURE:
+    if fleet or sample.outcome is not FAILURE or sample.is_overtaken:
         return None
     if sample.lease or is_followed_by(host, sample.at):
         return sample

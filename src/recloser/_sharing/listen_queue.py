@@ -8,7 +8,9 @@ import struct
 import sys
 from contextlib import suppress
 
-from .._core.rules.backlog import UNCOUNTED
+# What a queue's length is taken to be, if all that is known is that there is one. With 1 only a
+# standstill would show, and with no end to it every short queue that lasts would look backed up.
+UNCOUNTED = 16
 
 # For a listener, Linux puts the number in `tcpi_unacked` of `struct tcp_info`.
 _TCP_INFO = struct.Struct("=24xI")
@@ -19,16 +21,16 @@ _QUESTION = struct.Struct("=IHH8x B7xIIQ")  # length, type, flags; family, inode
 _ANSWER = struct.Struct("=4xH10x 16x 2xHI")  # type; the first attribute's type, and its value
 
 
-def unaccepted(listeners: list[int]) -> float:
+def unaccepted(listeners: list[int]) -> int:
     with suppress(OSError, ValueError):  # they are closed as the server stops
         ready = select.select(listeners, [], [], 0)[0]
         # uWSGI puts /dev/null in the place of one that is mapped to other workers.
         sockets = [each for each in ready if stat.S_ISSOCK(os.fstat(each).st_mode)]
         return sum(map(_count, sockets))
-    return UNCOUNTED
+    return 0
 
 
-def _count(descriptor: int) -> float:
+def _count(descriptor: int) -> int:
     """Wrapping a copy of it may make it non-blocking, as gunicorn and uWSGI have already done."""
     if sys.platform == "linux":
         with suppress(OSError, struct.error), socket.socket(fileno=os.dup(descriptor)) as listener:
@@ -39,7 +41,7 @@ def _count(descriptor: int) -> float:
     return UNCOUNTED
 
 
-def _count_by_inode(inode: int) -> float:
+def _count_by_inode(inode: int) -> int:
     header = _QUESTION.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST
     question = _QUESTION.pack(*header, socket.AF_UNIX, inode, _UDIAG_SHOW_RQLEN, _NO_COOKIE)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:

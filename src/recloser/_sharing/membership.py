@@ -85,6 +85,7 @@ class Membership:
         self._sync_loop.look_again()
 
     def add_member(self, gate: Gate) -> None:
+        gate.belong_to(self._namespace or self._birthplace)
         if self._may_share:
             self._replicate(gate)
 
@@ -106,9 +107,8 @@ class Membership:
         def link(_now: float) -> None:
             replica = Replica(gate, keys, self._sync_loop, self.start) if self._may_share else None
             gate.replica, gate.fleet = replica, None
-            # These are a parent process's, or from before this store.
-            gate.limit.take_lessons()
-            if gate.head is None:
+            gate.belong_to(self._namespace or self._birthplace)
+            if gate.head is None:  # its counts are a parent process's, or from before this store
                 gate.recorder.take_unsent()
 
         gate.update(link)

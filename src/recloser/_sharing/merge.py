@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .._core.rules import fleet
 from .._core.rules.circuit import Circuit, Sample
-from .._core.rules.latency import Lessons
 from .._core.settings import Settings
 from .._core.stats import Counts, Stats
 from .journal import Entry, replay
@@ -30,7 +29,6 @@ class Batch:
 
     number: int
     entries: list[Entry] = field(default_factory=list)
-    lessons: Lessons = field(default_factory=Lessons)
     counts: Counts = field(default_factory=Counts)
 
 
@@ -54,21 +52,20 @@ def merge_host(
     mended = _restore_host(record, last, now)
     if record.written > now + STEP_BACK:
         record.circuit, mended = shifted(record.circuit, now - record.written), True
-    circuit, latency = record.circuit, record.latency
-    before, knew = _outline(circuit), latency.outline
+    circuit = record.circuit
+    before = _outline(circuit)
     was = replace(circuit.evidence)
     record.obeyed = obey(circuit, record.obeyed, orders, now)
     if is_new := _is_unseen(record, batch, me):
         replay(batch.entries, circuit, settings, me.lead)
-        latency.take(now, batch.lessons)
     # The others are told when a run begins or ends too, but not at each one of a brownout.
     run_began = circuit.evidence.run > 0 and not was.run and now - was.last_failure > QUIET
     run_ended = was.run > circuit.evidence.run and now - was.run_began > QUIET / 2
     is_news = mended or before != _outline(circuit)
     is_brownout = was.expects_runs(settings)
-    announce = is_news or knew != latency.outline or ((run_began or run_ended) and not is_brownout)
-    counts = batch.lessons or any(isinstance(x, Sample) and x.calls for x in batch.entries)
-    return Merged(is_news or (is_new and bool(counts)), announce)
+    announce = is_news or ((run_began or run_ended) and not is_brownout)
+    counts = any(isinstance(x, Sample) and x.calls for x in batch.entries)
+    return Merged(is_news or (is_new and counts), announce)
 
 
 def merge_fleet(
@@ -114,8 +111,6 @@ def _restore_host(record: HostRecord, last: HostRecord | None, now: float) -> bo
     """Put back what this worker saw and the store has lost, in a restart or a failover."""
     if last is None or last.written > now + STEP_BACK:  # that was before its clock stepped
         return False
-    if not record.latency.usual:
-        record.latency = last.latency.shifted(0.0)
     seen, stored = last.circuit.changes[-1:], record.circuit.changes
     if not seen or (stored and (stored[-1].at >= seen[0].at or stored[-1][:2] == seen[0][:2])):
         return False

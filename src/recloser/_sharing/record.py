@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 
 from .._core.rules.circuit import CLOSED, Circuit
 from .._core.rules.fleet import Fleet
-from .._core.rules.latency import Latency
 from .._core.stats import Counts, Stats
 from .orders import Orders
 from .stores.protocol import HOST_LIFE, IDLE_LIFE
@@ -33,7 +32,6 @@ class HostRecord(Record):
     """`obeyed` is the number of the last order that its circuit has carried out."""
 
     circuit: Circuit
-    latency: Latency = field(default_factory=Latency)
     obeyed: float = 0.0
 
     @property

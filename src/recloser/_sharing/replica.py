@@ -81,7 +81,8 @@ class Replica:
         gate, host, is_success = self.gate, self.host, sample.outcome is SUCCESS
         self._probes.pop(sample.lease or "", None)
         host.own_run = 0 if is_success else host.own_run + (sample.outcome is FAILURE)
-        is_change = sample.lease is not None or gate.circuit.state is not CLOSED
+        # A spared call's success changes the state by closing it, and any other by opening it.
+        is_change = sample.lease is not None or (gate.circuit.state is CLOSED) is sample.is_spared
         self._note(host, sample, is_change or self._may_hurry(sample))
         if not self._syncer.has_fleet or gate.settings.shadow:
             return

@@ -1,5 +1,6 @@
 """A server's one-thread workers, as one pool."""
 
+import math
 import mmap
 import os
 import struct
@@ -7,22 +8,26 @@ from collections.abc import Callable
 
 from .._core.pool import Pool
 from .._core.pool_table import MOST_SEATS, SIZE, PoolTable
-from .._core.rules.crowding import Seat
 from . import servers
 
 _PID = struct.Struct("q")  # one for each place, after the table
+_PIDS = struct.Struct(f"{MOST_SEATS}q")
+RECOUNT_EVERY = 0.25  # seconds
 
 
 class WorkerPool(Pool):
-    """Its table is a file that every worker maps. A worker's lock on a byte keeps its place."""
+    """Its table is a file that every worker maps. A worker's lock on a byte keeps its place.
 
-    def __init__(self, workers: int, queued: Callable[[], float]) -> None:
+    Its size is the number of those that are alive, since a server can add workers and remove them.
+    """
+
+    def __init__(self, queued: Callable[[], int]) -> None:
         import fcntl  # these servers do not run on Windows
 
         # Workers of two releases, as in a reload, must not read each other's layout.
         path = servers.file_of(servers.master_pid() or os.getppid(), f"pool{SIZE}")
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        size = SIZE + MOST_SEATS * _PID.size
+        size = SIZE + _PIDS.size
         # A write to a hole in a mapped file kills the process if the disk is full.
         fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, MOST_SEATS)
         try:
@@ -38,18 +43,35 @@ class WorkerPool(Pool):
             except (BlockingIOError, PermissionError):
                 continue
             _PID.pack_into(self._memory, SIZE + place * _PID.size, os.getpid())
-            super().__init__(workers, queued, PoolTable(self._memory), [place])
+            super().__init__(1, queued, PoolTable(self._memory), [place])
             self.table.vacate(place)
+            self._counted_at = -math.inf
             return
         raise OSError(f"{path} has no free place")
 
-    def seats(self) -> dict[int, Seat]:
-        """Without those of workers that were killed in a call."""
-        return {place: seat for place, seat in super().seats().items() if self._is_alive(place)}
+    def held(self) -> int:
+        if (now := self.clock()) - self._counted_at > RECOUNT_EVERY:
+            self._counted_at = now
+            self._count_workers()
+        return super().held()
 
-    def _is_alive(self, place: int) -> bool:
-        try:
-            os.kill(_PID.unpack_from(self._memory, SIZE + place * _PID.size)[0], 0)
-        except OSError:
-            return False
-        return True
+    def _count_workers(self) -> None:
+        """It also frees the seats of workers that were killed in a call."""
+        pids = {place: pid for place, pid in enumerate(self._pids()) if pid}
+        alive = [place for place, pid in pids.items() if _is_alive(pid)]
+        for place in pids.keys() - alive:
+            if self._pids()[place] == pids[place]:  # else a new worker has just taken its place
+                self.table.vacate(place)
+        self.resize(len(alive))
+        self.places_used = MOST_SEATS  # one may join at any place before the next count
+
+    def _pids(self) -> tuple[int, ...]:
+        return _PIDS.unpack_from(self._memory, SIZE)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

@@ -41,7 +41,9 @@ def adapt(client: Any, breaker: CircuitBreaker, _library: object) -> Any:
     gate, request = gate_of(breaker), AWSRequest(url=client.meta.endpoint_url)
 
     def call(unguarded: Method, operation_name: str, api_params: dict[str, Any]) -> Any:
-        operation = _Call(gate, partial(unguarded, operation_name, api_params))
+        model = api_params.get("modelId")  # Bedrock's, which may be the end of an ARN
+        name = f"{operation_name} {str(model).rpartition('/')[2]}" if model else operation_name
+        operation = _Call(gate, name, partial(unguarded, operation_name, api_params))
         operation.request = request
         operation.prepare(client.meta.service_model.operation_model(operation_name), api_params)
         return operation.call()

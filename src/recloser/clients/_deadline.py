@@ -98,6 +98,10 @@ class CallDeadline:
         self._queued_since = time.monotonic() if queued else None
         self.permit.excuse(math.inf if queued else self._queued_for)
 
+    def note_lateness(self) -> None:
+        """The wait that the deadline was to end has just ended."""
+        self.permit.timer_rang(self.age - (self.seconds or 0))
+
     def note_answer(self) -> None:
         if self.gate.settings.call_timeout is not None:
             _last_answers[self.gate] = time.monotonic()

@@ -2,6 +2,7 @@
 
 import inspect
 import ssl
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from ._errors import Errors
 from ._http.event_stream import watch_for_errors
 from ._http.httpcore import fit, keeps_time, time_pool_wait
 from ._http.httpx_body import follow_body, httpx_of
+from ._http.request import name_of
 from ._intercept import Method, intercept, require
 from ._operation import Operation
 
@@ -24,7 +26,11 @@ def adapt(client: Any, breaker: CircuitBreaker, sdk: Any) -> Any:
     blocking = not inspect.iscoroutinefunction(client.close)
 
     def request(unguarded: Method, cast_to: Any, options: Any, **more: Any) -> Any:
-        call = _Call(gate, partial(unguarded, cast_to, options, **more))
+        call = _Call(
+            gate,
+            _name_of(options, more.get("stream")),
+            partial(unguarded, cast_to, options, **more),
+        )
         call.prepare(sdk, client, options, blocking)
         return call.call() if blocking else call.call_async()
 
@@ -45,6 +51,14 @@ def adapt(client: Any, breaker: CircuitBreaker, sdk: Any) -> Any:
         if hasattr(client, "_retry_plan"):  # which may go by the server's word alone
             intercept(client, "_retry_plan", _shorten_planned_sleep)
     return client
+
+
+def _name_of(options: Any, is_streamed: object) -> str:
+    """A stream is timed to its first answer, so it is another operation than a whole completion."""
+    name, body = name_of(options.method, options.url), options.json_data
+    if isinstance(body, Mapping) and isinstance(model := body.get("model"), str):
+        name += f" {model}"
+    return f"{name} streamed" if is_streamed else name
 
 
 def _build_request(http: Any, blocking: bool, build: Method, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ class Operation:
     each wait obey the deadline. An async one is cancelled.
 
     Attributes:
+        name: What the breaker tells it from the client's other operations by.
         repeatable: Whether it is known to do no harm if it is done twice.
         refusable: False for the rest of something that has begun, such as a transaction.
         interruptible: False if the caller must learn how it ends. It is then only counted late.
@@ -44,8 +45,8 @@ class Operation:
     deadline: CallDeadline
     _result: Any = None  # of the latest attempt, until the caller has it
 
-    def __init__(self, gate: Gate, send: Callable[..., Any]) -> None:
-        self.gate, self.send = gate, send
+    def __init__(self, gate: Gate, name: str, send: Callable[..., Any]) -> None:
+        self.gate, self.name, self.send = gate, name, send
 
     # What an adapter may say about its client
 
@@ -114,6 +115,7 @@ class Operation:
             raise blend(refusal, self.errors.refusal, self.request) from None
         told = permit.done and isinstance(error, CallTimeoutError)
         if deadline.left() == 0 and isinstance(error, Exception) and not told:
+            deadline.note_lateness()
             raise permit.timed_out(deadline.error) from error
         self.broke(error)
         try:
@@ -129,7 +131,7 @@ class Operation:
 
     def count_apart(self, error: BaseException) -> None:
         """Count the error of something that was never admitted, such as a wait for a message."""
-        self._begin(self.gate.admit(refusable=False))
+        self._begin(self.gate.admit(self.name, refusable=False))
         self.broke(error)
 
     # Streaming
@@ -153,10 +155,14 @@ class Operation:
     # Calling
 
     def admit(self) -> Permit:
-        return self.gate.admit(self.interruptible, refusable=self.refusable)
+        return self.gate.admit(
+            self.name, interruptible=self.interruptible, refusable=self.refusable
+        )
 
     async def admit_async(self) -> Permit:
-        return await self.gate.admit_async(self.interruptible) if self.refusable else self.admit()
+        if not self.refusable:
+            return self.admit()
+        return await self.gate.admit_async(self.name, interruptible=self.interruptible)
 
     def call(self) -> Any:
         with self._in_their_terms():

@@ -21,7 +21,8 @@ _PERMIT, _ERROR = "_recloser_permit", "_recloser_error"
 def serve(
     gate: Gate, request: HttpRequest, get_response: Callable[[HttpRequest], HttpResponseBase]
 ) -> HttpResponseBase:
-    with _inside(permit := gate.admit(), request):
+    permit = gate.admit(route_outcomes.OPERATION, by_route=True)
+    with _inside(permit, request):
         if permit.settings.call_timeout is None:
             response = get_response(request)
         else:
@@ -34,7 +35,8 @@ async def serve_async(
     request: HttpRequest,
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> HttpResponseBase:
-    with _inside(permit := await gate.admit_async(), request):
+    permit = await gate.admit_async(route_outcomes.OPERATION, by_route=True)
+    with _inside(permit, request):
         if permit.settings.call_timeout is None:
             response = await get_response(request)
         else:
@@ -57,7 +59,7 @@ def _inside(permit: Permit, request: HttpRequest) -> Iterator[None]:
         permit.enter()
         yield
     except BaseException as error:
-        route_outcomes.raised(permit, error)
+        permit.raised(error)
         raise
     finally:
         permit.leave()

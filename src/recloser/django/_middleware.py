@@ -1,15 +1,17 @@
 """The middleware, under WSGI and ASGI."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from .._core import nesting
 from .._core.errors import BreakerError, breaker_error
 from .._core.gate import Gate
+from .._core.request import Request
 from .._http.wsgi.request import BlockingRequest
+from .._sharing.serving import join_pool_early
 from .._status.route import StatusRoute, status_route
 from . import _guarded_route, _settings, _uncaught
 from ._databases import guard_databases
@@ -33,6 +35,8 @@ class CircuitBreakerMiddleware:
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
+        else:
+            join_pool_early()
         guard_databases()
         _uncaught.answer_first(self.process_exception)
 
@@ -53,7 +57,7 @@ class CircuitBreakerMiddleware:
     def _serve(self, request: HttpRequest) -> HttpResponseBase:
         if status := self._status_for(request):
             return answer_status(status, request)
-        served = BlockingRequest()
+        served = BlockingRequest(request.method, request.path_info, partial(_pattern, request))
         try:
             if gate := self._gate_for(request):
                 return _guarded_route.serve(gate, request, self.get_response)
@@ -66,7 +70,7 @@ class CircuitBreakerMiddleware:
     async def _serve_async(self, request: HttpRequest) -> HttpResponseBase:
         if status := self._status_for(request):
             return await sync_to_async(answer_status)(status, request)
-        served = nesting.Request()
+        served = Request(request.method, request.path_info, partial(_pattern, request))
         try:
             if gate := self._gate_for(request):
                 return await _guarded_route.serve_async(gate, request, self.get_response)
@@ -81,3 +85,7 @@ class CircuitBreakerMiddleware:
 
     def _gate_for(self, request: HttpRequest) -> Gate | None:
         return self._options.routes.match(request.path_info) if self._options.routes else None
+
+
+def _pattern(request: HttpRequest) -> str | None:
+    return request.resolver_match and f"/{request.resolver_match.route}"

@@ -142,7 +142,7 @@ def test_a_cancelled_future_is_ignored(service, guarded):
 
 
 @only("grpc-async")
-def test_a_hang_that_its_caller_gives_up_on_is_a_failure(service, guarded, clock):
+def test_a_hang_that_its_caller_gives_up_on_is_ignored(service, guarded, clock):
     breaker = guarded()
     service.freeze()
 
@@ -152,7 +152,7 @@ def test_a_hang_that_its_caller_gives_up_on_is_a_failure(service, guarded, clock
 
     with pytest.raises(TimeoutError):
         service.run(give_up())
-    assert counted(breaker) == {"failure": 1}
+    assert counted(breaker) == {"ignored": 1}
 
 
 @only("grpc")

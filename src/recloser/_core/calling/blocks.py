@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from types import FrameType, MethodType, TracebackType
 from typing import Any
 
+from .. import names
 from ..nesting import innermost
 from ..outcomes import SUCCESS
 from ..permit import Permit
@@ -85,10 +86,10 @@ _by_hand_in_context: ContextVar[tuple[Block, ...]] = ContextVar("recloser_blocks
 
 def enter(breaker: Any) -> Any:
     global _looked_up
-    block, _looked_up = _looked_up, None
-    permit = breaker._gate.admit(False)
+    block, _looked_up, frame = _looked_up, None, sys._getframe(1)
+    permit = breaker._gate.admit(names.of_block(frame), by_route=True, interruptible=False)
     try:
-        _begin(block, breaker, permit, sys._getframe(1))
+        _begin(block, breaker, permit, frame)
     except BaseException:
         permit.done = True
         raise
@@ -100,7 +101,8 @@ async def enter_async(breaker: Any) -> Any:
     block, _looked_up, frame = _looked_up, None, sys._getframe(1)
     # While a generator is suspended, a deadline inside it would cancel its consumer.
     interruptible = not _has_consumer(frame)
-    permit = await breaker._gate.admit_async(interruptible)
+    name = names.of_block(frame)
+    permit = await breaker._gate.admit_async(name, by_route=True, interruptible=interruptible)
     block = _begin(block, breaker, permit, frame)
     if interruptible and (seconds := permit.settings.call_timeout):
         block.deadline = Deadline(breaker._gate, permit, seconds).__enter__()

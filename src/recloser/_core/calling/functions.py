@@ -8,7 +8,7 @@ from functools import partial
 from operator import call as apply
 from typing import Any
 
-from .. import event_loops
+from .. import event_loops, names
 from ..gate import Gate
 from ..nesting import enclosures, innermost
 from ..permit import Permit
@@ -39,8 +39,12 @@ def is_awaitable(result: object) -> bool:
 
 
 def guard_function(gate: Gate, fn: Function) -> Function:
+    """With `operator.call` for `fn`, it guards whichever function is its first argument."""
+    own_name = names.of_function(fn)
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        permit, work = gate.admit(), (gate, fn, args, kwargs)
+        name = names.of_function(args[0]) if fn is apply and args else own_name
+        permit, work = gate.admit(name, by_route=True), (gate, fn, args, kwargs)
         try:
             if permit.settings.retry is None:
                 return _attempt(permit, work)
@@ -53,8 +57,11 @@ def guard_function(gate: Gate, fn: Function) -> Function:
 
 
 def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
+    name = names.of_function(fn)
+
     async def guarded(*args: Any, **kwargs: Any) -> Any:
-        return await _call_async(await gate.admit_async(), (gate, fn, args, kwargs))
+        permit = await gate.admit_async(name, by_route=True)
+        return await _call_async(permit, (gate, fn, args, kwargs))
 
     return guarded
 
@@ -117,7 +124,7 @@ def _hand_over(permit: Permit, awaitable: Any, work: Work) -> Coroutine[Any, Any
         return unused.pop() if unused else fn(*args, **kwargs)
 
     permit.leave()
-    permit.free_thread(answered=True)
+    permit.free_thread()
     # Its task may be cancelled at birth, and then it never runs.
     permit.tie_to(coroutine := finish())
     weakref.finalize(coroutine, lambda: _close_coroutine(*unused)).atexit = False

@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
+from .. import names
 from ..gate import Gate
 from ..nesting import Enclosure, innermost
 from ..outcomes import SUCCESS
@@ -38,10 +39,12 @@ class _Steps:
 
 
 def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) -> Function:
+    name = names.of_function(fn)
+
     def guarded(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         permit, began = None, False
         try:
-            permit = gate.admit(interruptible=False)
+            permit = gate.admit(name, by_route=True, interruptible=False)
             steps, inner = _Steps(permit), fn(*args, **kwargs)
             step, given = inner.send, None
             while True:
@@ -74,10 +77,12 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
 
 
 def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) -> Function:
+    name = names.of_function(fn)
+
     async def guarded(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         permit, began = None, False
         try:
-            permit = await gate.admit_async()
+            permit = await gate.admit_async(name, by_route=True)
             steps, inner = _Steps(permit), fn(*args, **kwargs)
             step = _first_step(inner)
             try:

@@ -4,6 +4,7 @@ import contextvars
 import math
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -48,7 +49,9 @@ class _HelperThread(Generic[T]):
         permit, task, caller = self._permit, self._task, self._caller
         try:
             self._start(context)
+            due = time.monotonic() + permit.settings.call_timeout
             if not caller.wait(lambda: task.done, permit.settings.call_timeout):
+                permit.timer_rang(time.monotonic() - due)
                 self._see_commit_through(error)
         finally:
             with caller.changed:

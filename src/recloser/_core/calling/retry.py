@@ -38,7 +38,7 @@ def repeat(gate: Gate, permit: Permit, attempt: Callable[[Permit, A], T], work: 
                 if not (another := _another(gate, permit, loan)):
                     raise
             else:
-                if not (permit.failed and (another := _another(gate, permit, loan))):
+                if not (permit.failure and (another := _another(gate, permit, loan))):
                     return result
             permit = another
     except BaseException:
@@ -58,16 +58,17 @@ async def repeat_async(
             if not (another := await _another_async(gate, permit, loan)):
                 raise
         else:
-            if not (permit.failed and (another := await _another_async(gate, permit, loan))):
+            if not (permit.failure and (another := await _another_async(gate, permit, loan))):
                 return result
         permit = another
 
 
 def _wait_for_another(gate: Gate, permit: Permit, loan: Loan | None) -> float | None:
     """The seconds before the next attempt, or None if there is to be none."""
-    if not permit.failed or permit.inside_retry or (loan and loan.holds_transaction()):
+    if not permit.failure or permit.inside_retry or (loan and loan.holds_transaction()):
         return None
-    if (wait := wait_before_retry(permit.settings.retry, permit.attempt, permit.hint)) is None:
+    wait = wait_before_retry(permit.settings.retry, permit.attempt, permit.failure.retry_after)
+    if wait is None:
         return None
 
     def may_spend(now: float) -> bool:
@@ -83,7 +84,7 @@ def _another(gate: Gate, permit: Permit, loan: Loan | None) -> Permit | None:
     if (wait := _wait_for_another(gate, permit, loan)) is not None:
         time.sleep(wait)
         with suppress(BreakerError):
-            return _following(permit, gate.admit())
+            return _following(permit, gate.admit(permit.name))
     return None
 
 
@@ -91,7 +92,7 @@ async def _another_async(gate: Gate, permit: Permit, loan: Loan | None) -> Permi
     if (wait := _wait_for_another(gate, permit, loan)) is not None:
         await event_loops.sleep(wait)
         with suppress(BreakerError):
-            return _following(permit, await gate.admit_async())
+            return _following(permit, await gate.admit_async(permit.name))
     return None
 
 

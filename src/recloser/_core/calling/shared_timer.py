@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 
 class Sleeper(Protocol):
-    def expire(self) -> None: ...
+    def expire(self, late_by: float) -> None: ...
 
 
 class SharedTimer:
@@ -47,4 +47,4 @@ class SharedTimer:
             if due > now:
                 return self._set(due)
             del self.pending[sleeper]
-            sleeper.expire()
+            sleeper.expire(now - due)

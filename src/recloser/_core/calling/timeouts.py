@@ -11,6 +11,7 @@ from ..errors import CallTimeoutError
 from ..gate import Gate
 from ..permit import Permit
 from .shared_timer import SharedTimer
+from .watchdog import Watchdog
 
 _timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the latest loop to use it
 
@@ -39,6 +40,8 @@ class Deadline:
             return self
         if (task := event_loops.asyncio_task()) is None:
             self._scope = sys.modules["trio"].move_on_after(seconds).__enter__()
+            # A scope does not tell when it was cancelled, and its code may take long to notice.
+            self._due, self._watchdog = self._scope.deadline, Watchdog(seconds, self._wake_trio)
             return self
         timer, loop = _timers.get(seconds), task.get_loop()
         if timer is None or timer.loop is not loop:
@@ -49,13 +52,21 @@ class Deadline:
         timer.add(self)
         return self
 
-    def expire(self) -> None:
+    async def _wake_trio(self) -> None:
+        self._note_trios_lateness()
+
+    def _note_trios_lateness(self) -> None:
+        self._permit.timer_rang(sys.modules["trio"].current_time() - self._due)
+
+    def expire(self, late_by: float) -> None:
+        self._permit.timer_rang(late_by)
         self._expired = True
         if self._on_expiry:
             self._on_expiry()
         self._task.cancel()
         # Some code outlasts its cancellation, as anyio does until a thread ends. Count it anyway.
-        self._gate.watch_overrun(self._permit)
+        if not self._permit.was_held_up:
+            self._gate.watch_overrun(self._permit)
 
     def lift(self) -> None:
         """Let the code run on for as long as it takes."""
@@ -65,6 +76,7 @@ class Deadline:
                 timer.stop()
         elif self._scope is not None:
             self._scope.deadline = math.inf
+            self._watchdog.call_off()
 
     def __exit__(
         self,
@@ -73,9 +85,11 @@ class Deadline:
         traceback: TracebackType | None,
     ) -> None:
         if self._scope is not None:
+            self._watchdog.call_off()
             ours = self._scope.__exit__(kind, error, traceback)
             if not self._scope.cancel_called:
                 return
+            self._note_trios_lateness()
         elif self._expired:
             only_ours = self._task.uncancel() <= self._cancelling
             ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)

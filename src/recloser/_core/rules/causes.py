@@ -15,6 +15,7 @@ class Reason(Enum):
     PROBES_PASSED = "{} probes succeeded"
     PROBES_IGNORED = "{} probes in a row said nothing either way"
     OUT_OF_DATE = "the trouble was long ago, and calls are waiting"
+    OTHERS_ANSWER = "what failed is no longer called, and the other operations answer"
     RAMP = "traffic is coming back gradually after a relapse"
     FORCED_OPEN = "forced open"
     FORCED_CLOSED = "forced closed"

@@ -15,6 +15,9 @@ SPARE_PROBES = 2  # that may go while earlier ones, whose slots have expired, ar
 WRITTEN_OFF_AFTER = 60.0  # seconds past its slot, when a probe no longer counts as running
 MOST_IGNORED = 3
 OUT_OF_DATE_AFTER = 600.0
+UNUSED_TURN = 10.0  # seconds with no probe, after which the answers to spared calls close it
+# So many probes may fail at once before the waits grow: a pool may hold as many dead connections.
+CHEAP_PROBES = 24
 
 
 class State(StrEnum):
@@ -56,6 +59,11 @@ class Sample(NamedTuple):
         hint: The dependency's own `Retry-After`.
         lease: The slot of the probe that this was.
         error: The name of a failure's class.
+        operation: The name of the operation that failed.
+        is_throttled: Whether the failure was a 429.
+        is_overtaken: Whether a call that was sent after the one that failed has been answered.
+        is_cheap: Whether it failed at once, and the circuit tunes itself.
+        is_spared: Whether it is the success of a call that was spared.
     """
 
     at: float
@@ -64,6 +72,11 @@ class Sample(NamedTuple):
     hint: float | None = None
     lease: str | None = None
     error: str | None = None
+    operation: str | None = None
+    is_throttled: bool = False
+    is_overtaken: bool = False
+    is_cheap: bool = False
+    is_spared: bool = False
 
 
 @dataclass(slots=True)
@@ -76,6 +89,8 @@ class Circuit:
     tripped_by: Cause | None = None
     tripped_at: float = 0.0
     error: str | None = None  # the class of the failure that last opened it
+    operation: str | None = None  # the one that failed last while it was closed, and so tripped it
+    is_only_throttled: bool = False  # whether the run, and each probe since, was that one's 429
     outage_began: float = 0.0  # or the last sign of life since
     probe_at: float = 0.0
     probes_passed: int = 0
@@ -161,6 +176,9 @@ class Circuit:
 
     def take(self, sample: Sample, settings: Settings) -> bool:
         """Weigh a sample, and say whether it had any bearing."""
+        if sample.is_spared and self.state is not CLOSED:
+            self._spared_call_answered(sample.at)
+            return True
         if sample.lease is not None:
             self.leases.pop(sample.lease, None)
             if self.is_running(HALF_OPEN) and sample.calls:
@@ -173,14 +191,29 @@ class Circuit:
         if sample.outcome is SUCCESS:
             self.evidence.succeeded(sample.at, sample.calls, settings)
         else:
-            self.evidence.failed(sample.at, settings)
+            self._blame(sample)
+            self.evidence.failed(sample.at, settings, is_overtaken=sample.is_overtaken)
         if cause := self.evidence.verdict(settings):
             self.tripped_by, self.tripped_at, self.outage_began = cause, sample.at, sample.at
             self._open(sample, cause, settings)
         return True
 
+    def _blame(self, failure: Sample) -> None:
+        is_first = self.state is CLOSED and not self.evidence.run
+        is_like_the_rest = self.is_only_throttled and failure.operation == self.operation
+        self.is_only_throttled = failure.is_throttled and (is_first or is_like_the_rest)
+        if self.state is CLOSED:
+            self.operation = failure.operation
+
+    def _spared_call_answered(self, now: float) -> None:
+        self.evidence.heard_of_success(now)
+        is_unused = self.is_running(HALF_OPEN) and not self._running_probes(now)
+        if is_unused and now - self.since >= UNUSED_TURN:
+            self.close(now, Cause(Reason.OTHERS_ANSWER))
+
     def _probed(self, sample: Sample, settings: Settings) -> None:
         if sample.outcome is FAILURE:
+            self._blame(sample)
             self._open(sample, Cause(Reason.PROBE_FAILED), settings)
         elif sample.outcome is SUCCESS:
             # A sign of life: if the next probe is unlucky, the wait starts short again.
@@ -222,9 +255,12 @@ class Circuit:
 
     def _open(self, sample: Sample, cause: Cause, settings: Settings) -> None:
         now, hint, self.error = sample.at, sample.hint, sample.error or self.error
-        first = self.evidence.first_wait(now)
-        self.probe_at = now + open_wait(settings, now - self.outage_began, first, hint)
         self._enter(OPEN, now, cause)
+        if sample.is_cheap and 0 < self.changes[-1].probes <= CHEAP_PROBES:
+            outage, least = 0.0, self.evidence.wait_after_cheap_probe()
+        else:
+            outage, least = now - self.outage_began, self.evidence.first_wait(now)
+        self.probe_at = now + open_wait(settings, outage, least, hint)
 
     def _enter(self, state: State, now: float, cause: Cause) -> None:
         self.state, self.since = state, now

@@ -4,6 +4,10 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
+from .operations import Timing
+
+LATE = 1.5  # times its operation's usual time, for an answer to have been in a queue
+SHORTEST_LATE = 0.01  # seconds
 RUN = 5  # timeouts in a row
 MEMORY = 0.75  # what each answer leaves of the share of slow ones before it
 LONGEST_MEMORY = 0.95
@@ -13,6 +17,10 @@ TRY_MORE_AFTER = 100  # answers with no timeout, after which it rises all the sa
 UNUSED_FOR = 10.0  # seconds without binding, after which the limit goes
 # If so many cuts bring no calm, the slowness is not of our making, and the rule stands down.
 MOST_CUTS, CALM, REST = 3, 20, 300.0
+
+
+def is_late(seconds: float, timing: Timing) -> bool:
+    return timing.answers > 0 and seconds > max(SHORTEST_LATE, LATE * timing.usual)
 
 
 @dataclass(slots=True)
@@ -38,10 +46,10 @@ class Queueing:
     def __bool__(self) -> bool:
         return self.limit < math.inf
 
-    def answered_on_time(self, now: float, calls: int) -> None:
-        self._slow_share *= MEMORY**calls
-        self._longest *= LONGEST_MEMORY**calls
-        self._answered(now, calls, rise=calls)
+    def answered_on_time(self, now: float) -> None:
+        self._slow_share *= MEMORY
+        self._longest *= LONGEST_MEMORY
+        self._answered(now, rise=1)
 
     def answered_late(self, now: float, duration: float) -> None:
         self._slow_share += (1 - self._slow_share) * (1 - MEMORY)
@@ -52,10 +60,10 @@ class Queueing:
         # In a queue, one more place makes each answer that much slower.
         has_headroom = self._longest * (1 + 1 / (self.limit // 1)) < HEADROOM * self.timeout
         is_worth_a_try = self._answers % TRY_MORE_AFTER == TRY_MORE_AFTER - 1
-        self._answered(now, 1, rise=1 / self.limit if has_headroom else is_worth_a_try)
+        self._answered(now, rise=1 / self.limit if has_headroom else is_worth_a_try)
 
-    def _answered(self, now: float, calls: int, rise: float) -> None:
-        self._timeouts, self._answers = 0, self._answers + calls
+    def _answered(self, now: float, rise: float) -> None:
+        self._timeouts, self._answers = 0, self._answers + 1
         if self._answers >= CALM:
             self._cuts = 0
         self.limit = math.inf if now - self.needed_at > UNUSED_FOR else self.limit + rise

@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from .operations import Timing
 
 QUIET = 4.0  # the least number of seconds with no answer
-SOONEST = 0.5  # no call is far past usual before this age
+SOONEST = 0.5  # no call is overdue before this age
 # The requests that must be waiting. A dependency that has lately left some calls hanging while it
 # answered others takes a longer run, which chance will not give.
 SEVERAL, MANY = 4, 15
@@ -14,16 +17,31 @@ REFUSALS = (3, 15, 25)
 LEAST_APART, MOST_APART = 1.0, 30.0  # seconds between trials
 
 
+def overdue_after(timing: Timing) -> float:
+    """The age at which a call is far past what its operation takes."""
+    return max(SOONEST, 2 * timing.longest)
+
+
+class Unanswered(NamedTuple):
+    """A request's first call since the dependency last answered."""
+
+    overdue_at: float
+    sent: float
+    operation: str
+
+
 @dataclass(slots=True)
 class Silence:
     """Any answer ends it.
 
     Attributes:
         began: When, or infinity if there is none.
+        operations: Those of the calls that it began with.
         patchy_at: When a call last hung while others were answered.
     """
 
     began: float = math.inf
+    operations: frozenset[str] = frozenset()
     patchy_at: float = -math.inf
     tried_at: float = 0.0
     trials: int = 0
@@ -32,19 +50,17 @@ class Silence:
     def __bool__(self) -> bool:
         return self.began < math.inf
 
-    def look(self, now: float, waiting_since: list[float], far: float) -> float:
-        """Begin if it is time to, and say when to look again.
-
-        Args:
-            waiting_since: For each request whose call began after the last answer, oldest first.
-            far: The age at which a call is far past usual.
-        """
+    def look(self, now: float, calls: list[Unanswered]) -> float:
+        """Begin if it is time to, and say when to look again."""
         needed = MANY if now - self.patchy_at < PATCHY_FOR else SEVERAL
-        first, last = ([*waiting_since, *[now] * needed][each] for each in (0, needed - 1))
-        due = max(first + QUIET, last + far)
+        soonest = sorted(calls)[:needed]
+        if len(soonest) < needed:
+            return now + SOONEST
+        due = max(min(call.sent for call in soonest) + QUIET, soonest[-1].overdue_at)
         if now >= due:
             self.began, self.tried_at, self.trials, self.refused = now, now, 0, 0
-        return due
+            self.operations = frozenset(call.operation for call in calls)
+        return min(due, now + SOONEST)
 
     def lets_through(self, now: float) -> bool:
         apart = now - self.tried_at

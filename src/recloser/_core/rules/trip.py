@@ -55,8 +55,9 @@ class Evidence:
         self.successes = self._successes_at(at) + calls
         self.last_success = max(self.last_success, at)
 
-    def failed(self, at: float, settings: Settings) -> None:
-        if at < self.last_success:
+    def failed(self, at: float, settings: Settings, *, is_overtaken: bool = False) -> None:
+        """A failure `is_overtaken` if a later call has been answered. It then lengthens no run."""
+        if at < self.last_success or (is_overtaken and self.run):
             self._average(1.0, 1)
         else:
             self.run_began = min(self.run_began, at) if self.run else at
@@ -89,6 +90,11 @@ class Evidence:
     def first_wait(self, now: float) -> float:
         rate = self._successes_at(now) / TRAFFIC_MEMORY
         return max(QUICKEST_WAIT, FIRST_WAIT_CALLS / max(rate, FIRST_WAIT_CALLS / SHORTEST_WAIT))
+
+    def wait_after_cheap_probe(self) -> float:
+        """The time in which a few calls come, also by the pace of the run that tripped it."""
+        apart = (self.last_failure - self.run_began) / max(1, self.run - 1)
+        return max(QUICKEST_WAIT, min(self.first_wait(self.run_began), FIRST_WAIT_CALLS * apart))
 
     def _successes_at(self, now: float) -> float:
         return self.successes * math.exp(min(0.0, self.last_success - now) / TRAFFIC_MEMORY)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._core.calling.decorators import kind_of
 from ..._core.calling.timeouts import Deadline
+from ..._core.calling.watchdog import Watchdog
 from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
 from ..._core.outcomes import FAILURE, IGNORED, SUCCESS
@@ -21,7 +22,6 @@ from .. import route_outcomes
 from ..options import AdapterOptions
 from .refusals import refuse
 from .response_tracker import PRELUDES, App, ResponseTracker
-from .watchdog import Watchdog
 
 # Seconds that a cancelled app has to end in, before the client is answered without it.
 GRACE = 0.05
@@ -50,7 +50,7 @@ class GuardedRoute:
     async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
         if gate in _on_threads:
             tracker.expect_thread()
-        return cls(gate, await gate.admit_async(), tracker)
+        return cls(gate, await gate.admit_async(route_outcomes.OPERATION, by_route=True), tracker)
 
     async def run(self, app: App, scope: Any, options: AdapterOptions) -> None:
         permit = self._permit
@@ -98,7 +98,7 @@ class GuardedRoute:
             await tracker.release()
         except BaseException as error:
             if not tracker.client_left:
-                route_outcomes.raised(permit, error)
+                permit.raised(error)
             if self._timeout and isinstance(error, Exception):
                 raise self._timeout from None  # whatever the app has made of it
             raise

@@ -3,13 +3,15 @@
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from ..._core import event_loops
-from ..._core.nesting import Request
+from ..._core.calling.decorators import kind_of
 from ..._core.pool import Pool, PoolThread
 from ..._core.pool_table import MOST_SEATS
+from ..._core.request import Request
 
 
 class AnyioPool(Pool):
@@ -22,21 +24,36 @@ class AnyioPool(Pool):
             self._waiting_tasks = self._limiter.statistics().tasks_waiting
         return self._waiting_tasks
 
-    def has_room(self) -> bool:
+    def held(self) -> int:
         """Threads under a limiter of the app's own are anyio's too, but no part of this pool."""
         if (threads := min(self._limiter.total_tokens, 2 * MOST_SEATS)) != self.threads:
             self.resize(int(threads))
-        return super().has_room() or self._limiter.borrowed_tokens < self._roomy
+        # A guarded route takes its seat just before its thread.
+        return min(super().held(), int(self._limiter.borrowed_tokens) + 1)
 
 
 class AsyncRequest(Request):
     """It holds a thread only while it runs blocking code on one of anyio's."""
 
-    __slots__ = ()
-
     _pool: Pool | None = None
     _expected: PoolThread | None = None
     _threads: dict[int, PoolThread] | None = None
+
+    def __init__(self, scope: Any) -> None:
+        self._scope = scope
+        Request.__init__(self, scope.get("method", "GET"), scope["path"], partial(_pattern, scope))
+
+    def end(self) -> None:
+        if self._threads:
+            for thread in list(self._threads.values()):
+                thread.leave_when_idle()
+        if (pool := self._pool) is not None and pool.has_queue and self._took_a_thread():
+            pool.table.count_request()  # as it ends, since nothing shows it leave the queue
+        Request.end(self)
+
+    def _took_a_thread(self) -> bool:
+        endpoint = self._scope.get("endpoint")
+        return bool(self._threads) or not (callable(endpoint) and kind_of(endpoint))
 
     @staticmethod
     def follow_loop() -> None:
@@ -60,11 +77,12 @@ class AsyncRequest(Request):
         return self._threads.setdefault(threading.get_ident(), PoolThread(self._pool))
 
 
+def _pattern(scope: Any) -> str | None:
+    """Starlette's router leaves its match in the scope. A mount has no endpoint."""
+    route = scope.get("route")
+    return getattr(route, "path", None) if hasattr(route, "endpoint") else None
+
+
 def _is_anyios_thread() -> bool:
-    try:
-        import_module("anyio.from_thread").check_cancelled()
-    except (RuntimeError, AttributeError):
-        return False
-    except BaseException:  # its task has been cancelled, which is not ours to act on
-        return True
-    return True
+    """anyio fills this in while a thread works for it. The names differ between its releases."""
+    return bool(vars(import_module("anyio.from_thread").threadlocals))

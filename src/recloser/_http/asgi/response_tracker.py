@@ -5,9 +5,9 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ..._core.calling.watchdog import Watchdog
 from ..._core.errors import breaker_error
 from .request import AsyncRequest
-from .watchdog import Watchdog
 
 # Frameworks type scopes and messages each in their own way, and none accepts another's.
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -34,16 +34,14 @@ class ResponseTracker(AsyncRequest):
             and then raises it again, and only then is it known whether a breaker was the cause.
     """
 
-    __slots__ = ("collect", "committed", "deliver", "held")
-
     accepted = drained = client_left = False
     _timer: Watchdog | None = None
 
-    def __init__(self, collect: Receive, deliver: Send) -> None:
+    def __init__(self, scope: Any, collect: Receive, deliver: Send) -> None:
         self.collect, self.deliver = collect, deliver
         self.committed = False
         self.held: list[Any] | None = None
-        AsyncRequest.__init__(self)
+        AsyncRequest.__init__(self, scope)
 
     @property
     def answered(self) -> bool:

@@ -29,7 +29,7 @@ class GuardedRoute(ResponseTracker):
         self._gate = gate
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
-        permit = self._permit = self._gate.admit()
+        permit = self._permit = self._gate.admit(route_outcomes.OPERATION, by_route=True)
         context = None
         if permit.settings.call_timeout is not None:
             lend(self._environ)

@@ -1,27 +1,29 @@
-"""A WSGI request, and the server's pool that its thread belongs to."""
+"""A WSGI request, which holds a thread of its server's pool."""
 
-import os
 import threading
+from collections.abc import Callable
 
-from ..._core.log import log
-from ..._core.nesting import Request
 from ..._core.pool import Pool, PoolThread
-from ..._sharing.serving import serving
-from ..._sharing.worker_pool import WorkerPool
-
-_finding = threading.Lock()
-_pools: dict[int, Pool | None] = {}  # by process
+from ..._core.request import Request
+from ..._sharing.serving import servers_pool
 
 
 class BlockingRequest(Request):
     """It holds the thread that began it, until `end`."""
 
-    __slots__ = ("_ident", "_pool", "_thread")
+    _thread: PoolThread | None = None
 
-    def __init__(self, pool: Pool | None = None) -> None:
+    def __init__(
+        self,
+        method: str,
+        path: str,
+        find_pattern: Callable[[], str | None] = str,
+        pool: Pool | None = None,
+    ) -> None:
         self._pool, self._ident = pool or servers_pool(), threading.get_ident()
-        self._thread: PoolThread | None = None
-        Request.__init__(self)
+        Request.__init__(self, method, path, find_pattern)
+        if self._pool:
+            self._pool.table.count_request()
 
     def pool_thread(self, blocks: bool) -> PoolThread | None:
         if not blocks or threading.get_ident() != self._ident:
@@ -32,25 +34,5 @@ class BlockingRequest(Request):
 
     def end(self) -> None:
         if self._thread is not None:
-            self._thread.stand()
+            self._thread.leave()
         Request.end(self)
-
-
-def servers_pool() -> Pool | None:
-    if (process := os.getpid()) not in _pools:
-        with _finding:
-            if process not in _pools:
-                _pools[process] = _find_pool()
-    return _pools[process]
-
-
-def _find_pool() -> Pool | None:
-    if (server := serving()) is None:
-        return None
-    if server.threads > 1:
-        return Pool(server.threads, server.queued)
-    try:
-        return WorkerPool(server.workers, server.queued) if server.workers > 1 else None
-    except OSError as error:
-        log.warning("Late calls may fill every worker, which cannot see each other's: %s", error)
-        return None

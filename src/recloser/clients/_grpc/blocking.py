@@ -3,6 +3,7 @@
 It is wrapped, since an interceptor cannot tell a blocking call from a future.
 """
 
+import time
 import weakref
 from collections.abc import Callable
 from contextvars import copy_context
@@ -143,9 +144,10 @@ class _Stream(_Call):
         if self._error is not None:
             raise self._error
         rpc, seconds = self._rpc, self._rpc.deadline.seconds
-        alarm = (
-            None if seconds is None else Alarm(seconds, partial(copy_context().run, self._expire))
-        )
+        alarm = None
+        if seconds is not None:
+            due = time.monotonic() + seconds
+            alarm = Alarm(seconds, partial(copy_context().run, self._expire, due))
         try:
             try:
                 message = next(self._call)
@@ -165,7 +167,8 @@ class _Stream(_Call):
 
     next = __next__
 
-    def _expire(self) -> None:
+    def _expire(self, due: float) -> None:
+        self._rpc.permit.timer_rang(time.monotonic() - due)
         self._error = self._rpc.timed_out()
         self._call.cancel()
 

@@ -46,7 +46,7 @@ class Rpc(Operation):
     _error: BaseException | None = None
 
     def __init__(self, method: RpcMethod, send: Callable[..., Any], timeout: float | None) -> None:
-        super().__init__(method.gate, send)
+        super().__init__(method.gate, method.name, send)
         self.streamed = method.shape.endswith("stream")
         self.own_timeout = None if timeout == math.inf else timeout  # which gRPC cannot take
         self._ending = threading.RLock()  # a call's reader and gRPC's own thread both see it end
@@ -97,6 +97,7 @@ class Rpc(Operation):
             if self._error is None:  # a future may be asked again, long after its deadline
                 self._error = error
                 if isinstance(error, grpc.RpcError) and self.deadline.left() == 0:
+                    self.deadline.note_lateness()
                     self._error = self.timed_out()
                     self._error.__cause__ = error
                 self.broke(error)

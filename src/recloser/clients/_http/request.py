@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..._core import names
 from ..._core.breaker import CircuitBreaker, gate_of
 from ..._core.outcomes import IGNORED, SUCCESS, Outcome, judge_result, judge_status
 from ..._registry.family import LONGEST_KEY, Family
@@ -27,6 +28,15 @@ def origin(url: object) -> str:
     return f"{parts.scheme}://{host}{f':{port}' if port else ''}"[:LONGEST_KEY]
 
 
+def name_of(method: str, url: object) -> str:
+    """The operation that a request is."""
+    try:
+        path = urlsplit(str(url)).path
+    except ValueError:
+        path = ""
+    return names.of_request(method.upper(), path)
+
+
 class GuardedRequest(Operation, ABC):
     """An operation that is judged by its response's status, and then by how its body ends.
 
@@ -40,7 +50,7 @@ class GuardedRequest(Operation, ABC):
         self, breaker: Breaker, method: str, url: object, send: Callable[..., Any]
     ) -> None:
         chosen = breaker[origin(url)] if isinstance(breaker, Family) else breaker
-        super().__init__(gate_of(chosen), send)
+        super().__init__(gate_of(chosen), name_of(method, url), send)
         self.repeatable = method.upper() in IDEMPOTENT
 
     # What an adapter says about its client

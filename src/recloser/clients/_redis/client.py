@@ -36,7 +36,7 @@ def adapt(client: Any, breaker: CircuitBreaker, library: Any) -> Any:
 
     def single(make: Method) -> Any:
         # A blocking one connects at once, and an async one with its first command.
-        made = make() if is_async else Housekeeping(gate, make).call()
+        made = make() if is_async else Housekeeping(gate, "client", make).call()
         made._recloser = breaker
         return adapt(made, breaker, library)
 

@@ -29,6 +29,11 @@ def word(argument: object) -> str:
     return (argument.decode("latin-1") if isinstance(argument, bytes) else str(argument)).upper()
 
 
+def name_of(command: Sequence[object]) -> str:
+    """Its first word alone, since redis-py takes a whole command as one string too."""
+    return word(command[0]).strip().partition(" ")[0] if command else "command"
+
+
 def blocks_for(command: Sequence[object]) -> float:
     """The seconds for which the server may hold this command on purpose."""
     place, unit = _TIMEOUTS.get(name := word(command[0]), (0, 0.001))

@@ -9,7 +9,7 @@ from redis import exceptions
 from ..._core.errors import BreakerError, CallTimeoutError
 from ..._core.gate import Gate
 from .._intercept import Mixin, mix_in
-from .commands import blocks_for, word
+from .commands import blocks_for, name_of, word
 from .operation import Batch, Command, Housekeeping, releasing
 
 
@@ -38,7 +38,7 @@ class _Pipeline(_Derived):
         return command
 
     def _batch(self, atomic: bool, *args: Any, **kwargs: Any) -> Batch:
-        batch = Batch(self._recloser_gate, self._unguarded("execute", *args, **kwargs))
+        batch = Batch(self._recloser_gate, "pipeline", self._unguarded("execute", *args, **kwargs))
         batch.refusable = not self.watching
         if not (atomic or self.explicit_transaction):  # inside MULTI nothing blocks
             batch.patience = sum(blocks_for(words) for words, _options in self.command_stack)
@@ -57,7 +57,7 @@ class _Pipeline(_Derived):
         """The part of a reset that waits for the server, unless it is inside a call already."""
         if not self.watching or self.connection is None or self._executing:
             return None
-        unwatch = Housekeeping(self._recloser_gate, self._unguarded("reset"))
+        unwatch = Housekeeping(self._recloser_gate, "UNWATCH", self._unguarded("reset"))
         unwatch.refusable = False
         return unwatch
 
@@ -127,7 +127,8 @@ class _Subscription(_Derived):
     _listening = False
 
     def _command(self, *args: Any) -> Housekeeping:
-        command = Housekeeping(self._recloser_gate, self._unguarded("execute_command", *args))
+        send = self._unguarded("execute_command", *args)
+        command = Housekeeping(self._recloser_gate, name_of(args), send)
         # It subscribes again by itself when it has reconnected, and must not be left half done.
         command.refusable = not (word(args[0]).endswith("UNSUBSCRIBE") or self._listening)
         return command
@@ -139,7 +140,7 @@ class _Subscription(_Derived):
             yield
         except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
             if not isinstance(error, BreakerError):
-                Housekeeping(self._recloser_gate, tuple).count_apart(error)
+                Housekeeping(self._recloser_gate, "subscription", tuple).count_apart(error)
             raise
         finally:
             self._listening = False

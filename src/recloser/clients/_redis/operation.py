@@ -10,7 +10,7 @@ from ..._core.gate import Gate
 from ..._core.outcomes import FAILURE
 from .._errors import Errors
 from .._operation import Operation
-from .commands import READS, blocks_for, word
+from .commands import READS, blocks_for, name_of, word
 
 # Set while a lock is being released. If that were refused, the lock might stay for good.
 releasing: ContextVar[bool] = ContextVar("recloser_releasing", default=False)
@@ -30,7 +30,7 @@ class Housekeeping(RedisOperation):
 
 class Command(RedisOperation):
     def __init__(self, gate: Gate, send: Callable[[], Any], words: Sequence[object]) -> None:
-        super().__init__(gate, send)
+        super().__init__(gate, name_of(words), send)
         self.refusable = not releasing.get()
         if words:
             self.repeatable, self.patience = word(words[0]) in READS, blocks_for(words)

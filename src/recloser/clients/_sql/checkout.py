@@ -8,6 +8,7 @@ from sqlalchemy.pool import QueuePool
 
 from ..._core.calling.timeouts import Deadline
 from ..._core.gate import Gate
+from ..._core.rules.operations import CONNECTING
 from .._deadline import wait_in_pool
 from .._intercept import Method, intercept, require
 from .operation import SqlOperation, running
@@ -34,7 +35,7 @@ def fit_pool(gate: Gate, dialect: Any, pool: Any) -> Any:
 def _check_out(gate: Gate, dialect: Any, unguarded: Method) -> Any:
     if (latest := _latest.get()) is not None:
         latest.drop()  # or it could hold the only place, which this one needs
-    return Checkout(gate, dialect, unguarded).perform()
+    return Checkout(gate, CONNECTING, dialect, unguarded).perform()
 
 
 class Checkout(SqlOperation):
@@ -43,7 +44,7 @@ class Checkout(SqlOperation):
     repeatable = True
 
     def conclude(self, result: Any) -> Any:
-        result.info[_KEY] = begun = BegunCall(self.permit, self.deadline)
+        result.info[_KEY] = begun = BegunCall(self.gate, self.permit, self.deadline)
         _latest.set(begun)
         return result
 

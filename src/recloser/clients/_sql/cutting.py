@@ -18,6 +18,8 @@ _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 
 class Cutoff(Protocol):
+    late_by: float
+
     def cancel(self) -> bool:
         """Whether that was in time."""
 
@@ -36,13 +38,14 @@ def cut_after(seconds: float | None, dialect: Any, connection: Any) -> Cutoff | 
 
 
 class _LoopAlarm:
+    late_by = 0.0
     _rang = False
 
     def __init__(self, seconds: float, cut: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._timer = asyncio.get_running_loop().call_later(seconds, self._ring, cut)
 
     def _ring(self, cut: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._rang = True
+        self._rang, self.late_by = True, asyncio.get_running_loop().time() - self._timer.when()
         _start(cut())
 
     def cancel(self) -> bool:

@@ -35,8 +35,8 @@ class SqlOperation(Operation):
     _cutoff: Cutoff | None = None
     _was_cut = False
 
-    def __init__(self, gate: Gate, dialect: Any, send: Callable[[], Any]) -> None:
-        super().__init__(gate, send)
+    def __init__(self, gate: Gate, name: str, dialect: Any, send: Callable[[], Any]) -> None:
+        super().__init__(gate, name, send)
         self.dialect, self.cancellable = dialect, not can_cut(dialect)
 
     def perform(self) -> Any:
@@ -46,6 +46,7 @@ class SqlOperation(Operation):
         """From now on it waits on this driver's connection, or on None."""
         if self._cutoff is not None and not self._cutoff.cancel():
             self._was_cut = True
+            self.permit.timer_rang(self._cutoff.late_by)
         left = None if connection is None else self.deadline.left()
         self._cutoff = cut_after(left, self.dialect, connection)
 

@@ -2,13 +2,18 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from ..._core.alarm import Alarm
-from ..._core.nesting import enclosures
+from ..._core.errors import CallTimeoutError
+from ..._core.gate import Gate
+from ..._core.nesting import enclosures, innermost
 from ..._core.outcomes import IGNORED
 from ..._core.permit import Permit
+from ..._core.request import serving_request
 from .._deadline import CallDeadline
+from .names import Statement
 
 STATEMENT_WAIT = 0.1  # seconds for which a permit is kept for a first statement
 
@@ -37,13 +42,29 @@ def patience_for(kind: str | None) -> float:
     return math.inf if kind == "lock" else 0.0
 
 
+def tell_request(statement: Statement, in_transaction: Callable[[], bool]) -> None:
+    """A request that writes, or that holds a transaction, changes things whatever its method."""
+    if request := serving_request(innermost.get()):
+        request.has_written |= statement.writes
+        if in_transaction():
+            request.hold_transaction(in_transaction)
+
+
+def count_timeout(gate: Gate, operation: str, late_by: float) -> CallTimeoutError:
+    """For something that is no call unless it times out, such as a rollback."""
+    permit = gate.admit(operation, refusable=False)
+    permit.timer_rang(late_by)
+    return permit.timed_out()
+
+
 class BegunCall:
     """A call that has got its connection, and whose first statement is the rest of it.
 
     Connecting can fail but not succeed: a database that is too busy for queries still connects.
     """
 
-    def __init__(self, permit: Permit, deadline: CallDeadline) -> None:
+    def __init__(self, gate: Gate, permit: Permit, deadline: CallDeadline) -> None:
+        gate.connected(permit)
         self._deadline, self._took = deadline, deadline.age
         self._unclaimed, self._around = [permit], enclosures()
         before_late = (permit.settings.slow_call or math.inf) / 4

@@ -12,11 +12,12 @@ from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
 from ..._core.permit import Permit
 from .._intercept import Method
+from . import names
 from .checkout import take_checkout
 from .cutting import cut_after
 from .operation import SqlOperation, is_inside_operation
 from .sqlite import restore_lock_wait, shorten_lock_wait
-from .statements import kind_of, patience_for
+from .statements import count_timeout, kind_of, patience_for, tell_request
 
 _KEY = "recloser.transaction"
 
@@ -28,8 +29,10 @@ class _State(Enum):
 
 
 class _Statement(SqlOperation):
-    def __init__(self, gate: Gate, dialect: Any, connection: Any, send: Callable[[], Any]) -> None:
-        super().__init__(gate, dialect, send)
+    def __init__(
+        self, gate: Gate, name: str, dialect: Any, connection: Any, send: Callable[[], Any]
+    ) -> None:
+        super().__init__(gate, name, dialect, send)
         self._connection, self._checkout = connection, take_checkout(connection)
 
     def run(self) -> Any:
@@ -41,10 +44,16 @@ class _Statement(SqlOperation):
         return super().run()
 
     def admit(self) -> Permit:
-        return self._claim() or super().admit()
+        if permit := self._claim():
+            return self.gate.admit_statement(permit, self.name, refusable=self.refusable)
+        return super().admit()
 
     async def admit_async(self) -> Permit:
-        return self._claim() or await super().admit_async()
+        if permit := self._claim():
+            return await self.gate.admit_statement_async(
+                permit, self.name, refusable=self.refusable
+            )
+        return await super().admit_async()
 
     def _claim(self) -> Permit | None:
         permit = self._checkout.claim() if self._checkout else None
@@ -72,23 +81,27 @@ class Transactions:
         if connection.info.get(_KEY) is _State.SPOILT and kind == "undo":
             return None  # which may be gone. An error here would hide the timeout
         opens = not owner._is_autocommit_isolation() or kind == "begin"
+        statement = names.read(sql)
 
         def send() -> Any:
             if opens:
                 connection.info.setdefault(_KEY, _State.OPEN)
+            tell_request(statement, owner.in_transaction if opens else bool)
             return work()
 
-        result = self.statement(connection, send, kind)
+        result = self.statement(connection, statement.name, send, kind)
         streams = context.execution_options.get("stream_results")
         if streams and self._dialect.supports_server_side_cursors and context.cursor is cursor:
             context.cursor = _ServerCursor(self, connection, cursor)
         return result
 
-    def statement(self, connection: Any, send: Callable[[], Any], kind: str | None = None) -> Any:
+    def statement(
+        self, connection: Any, name: str, send: Callable[[], Any], kind: str | None = None
+    ) -> Any:
         if (state := connection.info.get(_KEY)) is _State.SPOILT:
             raise _must_roll_back()
         self.raise_if_lost(connection)
-        statement = _Statement(self._gate, self._dialect, connection, send)
+        statement = _Statement(self._gate, name, self._dialect, connection, send)
         statement.refusable = state is None and kind != "release"
         statement.patience = patience_for(kind)
         try:
@@ -126,7 +139,7 @@ class Transactions:
         self.raise_if_lost(connection)
         if self._end(connection) is None:
             return work()  # the driver has nothing to send
-        commit = SqlOperation(self._gate, self._dialect, work)
+        commit = SqlOperation(self._gate, "COMMIT", self._dialect, work)
         commit.refusable = commit.interruptible = False  # the caller must learn if it took effect
         return commit.perform()
 
@@ -167,7 +180,7 @@ class Transactions:
             if not cutoff.cancel():
                 connection.info[_KEY] = _State.LOST
                 connection.invalidate(soft=True)
-                self._gate.admit(refusable=False).timed_out()
+                count_timeout(self._gate, names.CLEAN_UP, cutoff.late_by)
 
 
 class _ServerCursor:
@@ -182,7 +195,7 @@ class _ServerCursor:
 
     def _fetch(self, fetch: Method, *args: Any) -> Any:
         try:
-            return self._transactions.statement(self._connection, partial(fetch, *args))
+            return self._transactions.statement(self._connection, "FETCH", partial(fetch, *args))
         except CallTimeoutError:
             with suppress(Exception):  # SQLAlchemy leaves a lost connection's cursor open
                 self._cursor.close()

@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 
 from django.db import Error
 
+from ..._core.alarm import Alarm
 from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
+from ..._core.rules.operations import CONNECTING
 from ...clients._errors import blend
 from ...clients._intercept import Method, intercept
+from ...clients._sql import names
 from ...clients._sql.sqlite import restore_lock_wait, shorten_lock_wait
-from ...clients._sql.statements import BegunCall, kind_of, patience_for
+from ...clients._sql.statements import BegunCall, count_timeout, kind_of, patience_for, tell_request
 from .. import _settings
 from .._timed_view import is_abandoned
 from . import cursors
@@ -63,9 +66,9 @@ class GuardedConnection:
             return None  # it fails at once, which is nothing new
         return _settings.database_gate(database.alias)
 
-    def _operation(self, kind: type[Op], gate: Gate, send: Send) -> Op:
+    def _operation(self, kind: type[Op], gate: Gate, name: str, send: Send) -> Op:
         prepared, self._prepared = self._prepared, None
-        return kind(gate, self._database, send, prepared)
+        return kind(gate, name, self._database, send, prepared)
 
     def _perform(self, operation: DatabaseOperation) -> Any:
         try:
@@ -104,7 +107,8 @@ class GuardedConnection:
         self._has_begun, self._lock_wait, self._lock_wait_notes = False, None, {}
         if (gate := self._gate()) is None:
             return unguarded()
-        connecting = self._operation(Preparation, gate, partial(self._connect_whole, unguarded))
+        send = partial(self._connect_whole, unguarded)
+        connecting = self._operation(Preparation, gate, CONNECTING, send)
         connecting.repeatable = True
         return self._prepare(connecting)
 
@@ -131,7 +135,7 @@ class GuardedConnection:
         is_due = database.health_check_enabled and not database.health_check_done
         if not is_due or database.connection is None or (gate := self._gate()) is None:
             return unguarded()
-        check = self._operation(Preparation, gate, unguarded)
+        check = self._operation(Preparation, gate, CONNECTING, unguarded)
         check.refusable = not self._has_begun
         return self._prepare(check)
 
@@ -168,23 +172,28 @@ class GuardedConnection:
         if is_test_level := bool(blocks) and blocks[-1]._from_testcase:
             self._has_begun = False
         begins = kind == "begin" or not (self._database.autocommit or is_test_level)
+        read = names.read(sql)
 
         def admitted() -> Any:
             self._has_begun |= begins
+            tell_request(read, self._is_in_transaction)
             return send()
 
         if (gate := self._gate()) is None:
             return self._unless_lost(admitted)
-        statement = self._operation(DatabaseOperation, gate, admitted)
+        statement = self._operation(DatabaseOperation, gate, read.name, admitted)
         statement.refusable = not self._has_begun and kind != "release"
         statement.patience = patience_for(kind)
         self._limit_lock_wait(gate.settings.call_timeout)
         return self._perform(statement)
 
+    def _is_in_transaction(self) -> bool:
+        return self._has_begun
+
     def fetch(self, send: Send) -> Any:
         if (gate := self._gate()) is None:
             return self._unless_lost(send)
-        fetching = self._operation(DatabaseOperation, gate, send)
+        fetching = self._operation(DatabaseOperation, gate, "FETCH", send)
         fetching.refusable = False
         return self._perform(fetching)
 
@@ -198,14 +207,16 @@ class GuardedConnection:
                 return send()
             except self._database.Database.Error as error:
                 if alarm is None or alarm.cancel():
-                    self._operation(DatabaseOperation, gate, send).count_apart(error)
+                    self._operation(DatabaseOperation, gate, "FETCH", send).count_apart(error)
                 raise
             finally:
                 if alarm is not None and not alarm.cancel():
-                    raise blend(self._timed_out(gate), DatabaseOperation.errors.timeout)
+                    raise blend(
+                        self._timed_out(gate, "FETCH", alarm), DatabaseOperation.errors.timeout
+                    )
 
-    def _timed_out(self, gate: Gate) -> CallTimeoutError:
-        error = gate.admit(refusable=False).timed_out()
+    def _timed_out(self, gate: Gate, operation: str, alarm: Alarm) -> CallTimeoutError:
+        error = count_timeout(gate, operation, alarm.late_by)
         self._after_cut(gate)
         return error
 
@@ -229,7 +240,7 @@ class GuardedConnection:
         self._limit_lock_wait(None)
         if gate is None:
             return self._then_drop_if_lost(partial(self._unless_lost, send))
-        commit = self._operation(DatabaseOperation, gate, send)
+        commit = self._operation(DatabaseOperation, gate, "COMMIT", send)
         commit.refusable = commit.interruptible = False  # the caller must learn if it took effect
         return commit.call()
 
@@ -259,4 +270,4 @@ class GuardedConnection:
                 return send()
             finally:
                 if alarm is not None and not alarm.cancel():
-                    self._timed_out(gate)
+                    self._timed_out(gate, names.CLEAN_UP, alarm)

@@ -33,14 +33,14 @@ class DatabaseOperation(Operation):
     _alarm: Alarm | None = None
 
     def __init__(
-        self, gate: Gate, database: Any, send: Callable[[], Any], after: BegunCall | None
+        self, gate: Gate, name: str, database: Any, send: Callable[[], Any], after: BegunCall | None
     ) -> None:
-        super().__init__(gate, send)
+        super().__init__(gate, name, send)
         self.database, self._after = database, after
 
     def admit(self) -> Permit:
         if self._after is not None and (permit := self._after.claim()):
-            return permit
+            return self.gate.admit_statement(permit, self.name, refusable=self.refusable)
         self._after = None
         return super().admit()
 
@@ -65,6 +65,7 @@ class DatabaseOperation(Operation):
         """From now on it waits on this driver's connection, or on None."""
         if self._alarm is not None and not self._alarm.cancel():
             self.was_cut = True
+            self.permit.timer_rang(self._alarm.late_by)
         self._alarm = None if connection is None else cut_after(self.deadline.left(), connection)
 
     def conclude(self, result: Any) -> Any:
@@ -84,7 +85,7 @@ class Preparation(DatabaseOperation):
     """Connecting, or a health check. Its result is a call for the next statement to finish."""
 
     def conclude(self, result: Any) -> BegunCall:
-        return BegunCall(self.permit, self.deadline)
+        return BegunCall(self.gate, self.permit, self.deadline)
 
 
 def cut_after(seconds: float | None, connection: Any) -> Alarm | None:

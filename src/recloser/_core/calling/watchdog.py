@@ -4,7 +4,7 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..._core import event_loops
+from .. import event_loops
 
 
 class Watchdog:

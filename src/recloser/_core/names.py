@@ -1,0 +1,43 @@
+"""Names for routes and operations. They go into the log, so they must hold no id or secret."""
+
+import re
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+LONGEST_PATH = 200
+# A segment of a path is kept only if it is a short word. Any other may be an id or a secret.
+_NOT_A_WORD = re.compile(r"(?<![^/])(?![A-Za-z_.-]{1,19}(?![^/]))[^/]+")
+_METHOD = re.compile(r"[A-Z]{1,12}")
+
+
+def of_request(method: str, path: str) -> str:
+    """Such as `GET /orders/*/items`. The path must have no query."""
+    if len(path) > LONGEST_PATH:
+        path = path[:LONGEST_PATH].rpartition("/")[0]  # or the start of a secret could be a word
+    return f"{of_method(method)} {_NOT_A_WORD.sub('*', path) or '/'}"
+
+
+def of_method(method: str) -> str:
+    return method if _METHOD.fullmatch(method) else "*"
+
+
+def of_function(fn: Any) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    if not isinstance(name := getattr(fn, "__qualname__", None), str):
+        fn, name = type(fn), type(fn).__qualname__
+    if name.endswith("<lambda>") and isinstance(code := getattr(fn, "__code__", None), CodeType):
+        name = f"{name}:{code.co_firstlineno}"
+    return _within(getattr(fn, "__module__", None), name)
+
+
+def of_block(frame: FrameType) -> str:
+    """The name of the function that the block is in."""
+    return _within(frame.f_globals.get("__name__"), frame.f_code.co_qualname)
+
+
+def _within(module: object, name: str) -> str:
+    """The end is kept, which tells functions apart, and room is left for a route."""
+    name = name.replace("<locals>.", "")
+    return (f"{module}.{name}" if module else name)[-60:]

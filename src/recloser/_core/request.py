@@ -1,0 +1,90 @@
+"""A request that is being served, as the calls made for it see it."""
+
+from collections.abc import Callable
+
+from . import names
+from .nesting import Enclosure, enclosures, innermost
+from .pool import PoolThread
+
+SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+
+
+class Request(Enclosure):
+    """What follows in this context is inside it, until `end`.
+
+    Args:
+        find_pattern: Gives the pattern that the framework has matched the path to, if any.
+
+    Attributes:
+        has_written: Whether it has written to a guarded database.
+        answered_by: The breakers that have answered one of its calls, and failed none since.
+        let_through_by: Those whose gradual return has let it through.
+    """
+
+    has_written = False
+    answered_by: frozenset[object] = frozenset()
+    let_through_by: frozenset[object] = frozenset()
+    _transactions: tuple[Callable[[], bool], ...] = ()
+    _page: str | None = None
+    _route: str | None = None
+
+    def __init__(
+        self, method: str = "GET", path: str = "/", find_pattern: Callable[[], str | None] = str
+    ) -> None:
+        self._method, self._path, self._find_pattern = method, path, find_pattern
+        self.outer, self.done, self.in_call = None, False, False
+        outer = innermost.get()
+        if outer is not None and (outer.outer or not outer.done) and (around := enclosures()):
+            self.outer, self.in_call = around[0], around[0].in_call
+        self._token = innermost.set(self)
+
+    def end(self) -> None:
+        self.done = True
+        try:  # noqa: SIM105 (`suppress` would cost a request 3%)
+            innermost.reset(self._token)
+        except ValueError:  # its coroutine is being collected unfinished, in some other context
+            pass
+
+    @property
+    def answered(self) -> bool:
+        """Whether its response has begun, so that the work that is left keeps no visitor."""
+        return False
+
+    def pool_thread(self, blocks: bool) -> PoolThread | None:
+        """The thread of a pool that a call made now will hold. An async call does not block."""
+        return None
+
+    @property
+    def page(self) -> str:
+        """Its method and folded path, which are known even to calls that come before routing."""
+        if self._page is None:
+            self._page = names.of_request(self._method, self._path)
+        return self._page
+
+    @property
+    def route(self) -> str:
+        """Its method and the framework's pattern, in which all slugs are one; or else `page`."""
+        if self._route is None and (pattern := self._find_pattern()):
+            self._route = f"{names.of_method(self._method)} {pattern}"
+        return self._route or self.page
+
+    @property
+    def changes_things(self) -> bool:
+        if self._method not in SAFE_METHODS or self.has_written:
+            return True
+        return bool(self._transactions) and any(is_open() for is_open in self._transactions)
+
+    def hold_transaction(self, is_open: Callable[[], bool]) -> None:
+        """Count as changing things for as long as `is_open()` is true."""
+        if is_open not in self._transactions:
+            self._transactions = (*(each for each in self._transactions if each()), is_open)
+
+    def must_be_finished_by(self, breaker: object) -> bool:
+        return breaker in self.answered_by and self.changes_things
+
+
+def serving_request(enclosure: Enclosure | None) -> Request | None:
+    """The request that is waiting for what runs inside this, if there is one."""
+    while enclosure is not None and not isinstance(enclosure, Request):
+        enclosure = enclosure.outer
+    return None if enclosure is None or enclosure.done or enclosure.answered else enclosure

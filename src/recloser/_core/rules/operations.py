@@ -1,0 +1,136 @@
+"""What a breaker remembers of each kind of call that goes through it."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+MOST_OPERATIONS, MOST_FOR_A_KEY = 256, 16
+LONGEST_NAME = 120
+NOTABLE = 5  # of each sort, in the status
+# The name of a database call until its first statement is known.
+CONNECTING = "connecting"
+
+SEVERAL = 3  # answers, which are enough to go by
+REMEMBERED_FOR = 600.0  # seconds after its last answer, for which an operation counts as working
+
+# Each figure of a `Timing` covers about this many of the latest calls.
+USUAL_CALLS, BATCH, LATELY_CALLS = 1000, 200, 20
+
+
+@dataclass(slots=True)
+class Timing:
+    """How long an operation takes, in seconds. It is all numbers, so that workers can share it.
+
+    Attributes:
+        answers: How many answers are in `usual`. With none, the operation has no record.
+        usual: The mean of its answers, leaving out those from times of trouble.
+        longest: The longest of its answers in this batch and the one before.
+        lately: The mean of its latest calls, failures included.
+        in_batch: How many answers this batch has so far.
+    """
+
+    answers: float = 0.0
+    usual: float = 0.0
+    longest: float = 0.0
+    lately: float = 0.0
+    in_batch: float = 0.0
+    longest_in_batch: float = 0.0
+
+    def failed(self, seconds: float) -> None:
+        self.lately += (seconds - self.lately) / LATELY_CALLS
+
+    def answered(self, seconds: float, *, in_trouble: bool) -> None:
+        self.lately += (seconds - self.lately) / LATELY_CALLS
+        if self.in_batch >= BATCH:
+            self.longest, self.longest_in_batch, self.in_batch = self.longest_in_batch, 0.0, 0
+        self.in_batch += 1
+        if seconds > self.longest_in_batch:
+            self.longest, self.longest_in_batch = max(self.longest, seconds), seconds
+        if not in_trouble or self.answers < LATELY_CALLS:
+            self.answers = min(self.answers + 1, USUAL_CALLS)
+            self.usual += (seconds - self.usual) / self.answers
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    """One kind of call, such as `GET /items/*` or `SELECT orders`.
+
+    Attributes:
+        streak: How many of its calls have been answered since one last failed.
+    """
+
+    name: str
+    timing: Timing = field(default_factory=Timing)
+    successes: int = 0
+    failures: int = 0
+    streak: int = 0
+    answered_at: float = -math.inf
+    failed_at: float = -math.inf
+
+    def answered(self, now: float) -> None:
+        if now - self.answered_at > REMEMBERED_FOR:
+            self.streak = 0
+        self.streak += 1
+        self.answered_at = now
+
+    def failed(self, now: float) -> None:
+        self.streak, self.failed_at = 0, now
+
+    def is_working(self, now: float) -> bool:
+        """Whether it has answered several times lately, and has not failed since."""
+        return self.streak >= SEVERAL and now - self.answered_at <= REMEMBERED_FOR
+
+
+class Operations:
+    """A bounded number of operations, by name.
+
+    Attributes:
+        unrecorded: How long the first call of an operation takes. It stands in for every
+            operation that has no record, as where each path has a new slug in it.
+    """
+
+    __slots__ = ("_by_name", "_most", "unrecorded")
+
+    def __init__(self, most: int) -> None:
+        self._by_name: dict[str, Operation] = {}
+        self._most, self.unrecorded = most, Timing()
+
+    def named(self, name: str, now: float) -> Operation:
+        if (operation := self._by_name.get(name := name[:LONGEST_NAME])) is None:
+            if len(self._by_name) >= self._most:
+                self._forget_a_quarter(now)
+            operation = self._by_name[name] = Operation(name)
+        return operation
+
+    def all(self) -> list[Operation]:
+        return list(self._by_name.values())
+
+    def most_notable(self) -> tuple[Operation, ...]:
+        """Copies of the busiest few, the slowest few and the last few to fail."""
+        called = [each for each in self.all() if each.successes or each.failures]
+        busiest = sorted(called, key=lambda each: -each.successes - each.failures)
+        slowest = sorted(called, key=lambda each: -each.timing.longest)
+        failing = sorted((each for each in called if each.failures), key=lambda x: -x.failed_at)
+        notable = {*busiest[:NOTABLE], *slowest[:NOTABLE], *failing[:NOTABLE]}
+        return tuple(replace(x, timing=replace(x.timing)) for x in busiest if x in notable)
+
+    def timing_of(self, operation: Operation) -> Timing:
+        return operation.timing if operation.timing.answers else self.unrecorded
+
+    def longest(self) -> float:
+        return max((each.timing.longest for each in self.all()), default=0.0)
+
+    def usual_or_quickest(self, operation: Operation) -> float:
+        """How long it usually takes, or if it has no record, how long the quickest does."""
+        known = [operation] if operation.timing.answers else self.all()
+        return min((each.timing.usual for each in known if each.timing.answers), default=0.0)
+
+    def _forget_a_quarter(self, now: float) -> None:
+        """A flood of names that are each used once must not push out the everyday ones."""
+
+        def worth(operation: Operation) -> tuple[int, float]:
+            used_at = max(operation.answered_at, operation.failed_at)
+            calls = operation.successes + operation.failures
+            return min(calls, SEVERAL) if now - used_at <= REMEMBERED_FOR else 0, used_at
+
+        for operation in sorted(self.all(), key=worth)[: self._most // 4]:
+            del self._by_name[operation.name]

@@ -1,0 +1,27 @@
+"""How long the first request in a server's queue has waited."""
+
+from .crowding import BRIEF
+
+
+class QueueWait:
+    """Servers tell only how long their queue is, so the wait is worked out from marks.
+
+    A mark notes a time, and how many requests will have been served once all that were in the
+    queue at that time have. Until then, the first in the queue has waited since the mark at least.
+    """
+
+    __slots__ = ("marks",)
+
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, float]] = []
+
+    def measure(self, now: float, length: int, served: float) -> float | None:
+        """The seconds, or None if there is no queue. Several threads may ask at once."""
+        if not length:
+            self.marks = []
+            return None
+        marks = [(at, last) for at, last in self.marks if last > served]
+        if not marks or (now - marks[-1][0] > BRIEF and served + length > marks[-1][1]):
+            marks.append((now, served + length))
+        self.marks = marks
+        return now - marks[0][0]

@@ -1,0 +1,55 @@
+"""Which operations are still sent while others are refused."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from .operations import CONNECTING, Operation, Operations
+
+MOST_FAILURES = 3  # of spared calls, with no answer between
+
+
+@dataclass(slots=True)
+class Sparing:
+    """How the spared calls of one outage, or of one silence, have gone.
+
+    Attributes:
+        is_answering: Whether the last of them to end was answered. If not, one goes at a time.
+    """
+
+    began: float
+    failures: int = 0
+    is_answering: bool = False
+
+    def answered(self) -> None:
+        self.failures, self.is_answering = 0, True
+
+    def failed(self, *, could_connect: bool) -> None:
+        self.failures = self.failures + 1 if could_connect else MOST_FAILURES
+        self.is_answering = False
+
+    def covers(
+        self,
+        now: float,
+        operation: Operation,
+        operations: Operations,
+        blamed: Collection[str | None],
+        *,
+        is_isolated: bool,
+    ) -> bool:
+        """Whether this operation is spared.
+
+        Args:
+            blamed: The names of the operations that the trouble began with.
+            is_isolated: Whether the trouble looks like one operation's own, as a 429 does. Then
+                the others need no record.
+        """
+
+        def is_spared(each: Operation) -> bool:
+            is_untroubled = is_isolated and each.failed_at < self.began
+            return each.name not in blamed and (each.is_working(now) or is_untroubled)
+
+        if self.failures >= MOST_FAILURES or not is_spared(operation):
+            return False
+        if operation.name == CONNECTING:  # a connection is of use only if a statement may follow
+            return any(is_spared(each) for each in operations.all() if each is not operation)
+        return True
