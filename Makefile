@@ -13,7 +13,7 @@ demo: $(VENV)/demo.stamp  ## An outage with and without a breaker, in under a mi
 serve: $(VENV)/demo.stamp  ## The demo shop on several workers, with its dashboard
 	@$(BIN)/python -m examples.serve $(ARGS)
 
-test: $(VENV)/test.stamp
+test: $(VENV)/test.stamp $(VENV)/old-anyio
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-quick: $(VENV)/test.stamp  ## All but the tests that take real time or start servers
@@ -30,6 +30,8 @@ test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.t
 	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest --resolution lowest-direct \
 		--constraints $(VENV)-lowest/floors.txt --overrides $(VENV)-lowest/overrides.txt \
 		--editable ".[$(EXTRAS)]" --group test
+	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest \
+		--target $(VENV)-lowest/old-anyio --group old-anyio
 	$(VENV)-lowest/bin/python -m pytest -n 2 $(ARGS)
 
 test-threads: $(VENV)/core.stamp  ## The core's tests, for a free-threaded PYTHON
@@ -61,6 +63,9 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
+
+$(VENV)/old-anyio: | $(BIN)/python
+	@$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ --group old-anyio
 
 .PRECIOUS: $(VENV)/%.stamp
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python

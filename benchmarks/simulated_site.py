@@ -198,7 +198,7 @@ class Site:
             return [Worker(None)] * 10_000
         if threads == 1:
             table = PoolTable()
-            return [Worker(pool(workers, table=table, places=[each])) for each in range(workers)]
+            return [Worker(pool(workers, table=table, indexes=[each])) for each in range(workers)]
         return [Worker(pool(int(threads)))] * int(threads)
 
     def _queued(self) -> int:

@@ -16,12 +16,17 @@ Ending = Literal["answered", "gave up", "cut off"]
 
 
 class Stream(NamedTuple):
-    """`rate` visitors a second to one page. Each hangs up after `patience` seconds."""
+    """`rate` visitors a second to one page. Each hangs up after `patience` seconds.
+
+    A `{}` in the path stands for each of `pages` in turn.
+    """
 
     port: int
     path: str
     rate: float
     patience: float = 3.0
+    method: str = "GET"
+    pages: tuple[str, ...] = ("",)
 
 
 class Visit(NamedTuple):
@@ -70,15 +75,16 @@ def percentile(visits: Iterable[Visit], share: float) -> float:
 
 
 async def _send(streams: tuple[Stream, ...], visits: list[Visit], stop: threading.Event) -> None:
-    async def visit(stream: Stream, due: float) -> None:
-        visits.append(await _visit(stream, due))
+    async def visit(stream: Stream, page: str, due: float) -> None:
+        visits.append(await _visit(stream, stream.path.replace("{}", page), due))
 
     async def keep_time(stream: Stream, first: float) -> None:
+        pages = itertools.cycle(stream.pages)
         for due in itertools.count(first, 1 / stream.rate):
             await asyncio.sleep(due - time.monotonic())
             if stop.is_set():
                 return
-            tasks.create_task(visit(stream, due))
+            tasks.create_task(visit(stream, next(pages), due))
 
     start = time.monotonic()
     async with asyncio.TaskGroup() as tasks:
@@ -86,10 +92,10 @@ async def _send(streams: tuple[Stream, ...], visits: list[Visit], stop: threadin
             tasks.create_task(keep_time(stream, start + place / len(streams) / stream.rate))
 
 
-async def _visit(stream: Stream, due: float) -> Visit:
+async def _visit(stream: Stream, path: str, due: float) -> Visit:
     try:
         async with asyncio.timeout(due + stream.patience - time.monotonic()):
-            status, body = await _get(stream.port, stream.path)
+            status, body = await _ask(stream.port, stream.method, path)
     except TimeoutError:
         return Visit(stream, due, time.monotonic() - due, "gave up")
     except (OSError, EOFError):
@@ -97,11 +103,11 @@ async def _visit(stream: Stream, due: float) -> Visit:
     return Visit(stream, due, time.monotonic() - due, "answered", status, body)
 
 
-async def _get(port: int, path: str) -> tuple[int, bytes]:
+async def _ask(port: int, method: str, path: str) -> tuple[int, bytes]:
     """Bare HTTP/1.0: a client library would add a pool to queue in, and take the servers' CPU."""
     reader, writer = await asyncio.open_connection(HOST, port)
     with closing(writer):
-        writer.write(f"GET {path} HTTP/1.0\r\nHost: {HOST}:{port}\r\n\r\n".encode())
+        writer.write(f"{method} {path} HTTP/1.0\r\nHost: {HOST}:{port}\r\n\r\n".encode())
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         _, sized, rest = head.partition(b"\r\ncontent-length:")
         body = await (reader.readexactly(int(rest.split()[0])) if sized else reader.read())

@@ -27,31 +27,33 @@ MakeError = Callable[[], BreakerError]
 
 
 def decide(now: float, gate: GateState, permit: Permit) -> None:
-    """Admit a call, refuse it, or give it something to wait for, after which it asks again."""
-    waited, permit.wait = permit.wait, None
+    """Let a call go, raise its refusal, or set `permit.wait`, after which it has to ask again.
+
+    The circuit is asked first, and then the limit.
+    """
+    last_wait, permit.wait = permit.wait, None
     permit.settings, permit.generation = gate.settings, gate.circuit.generation
     permit.started = now - permit.connected_in
     permit.operation = gate.operations.named(permit.name, now)
-    has_asked_store = permit.lease is not None
-    if has_asked_store and _keeps_lease(now, gate, permit, bool(waited and waited.answered)):
+    wanted_lease = permit.lease is not None  # it has been waiting for the store to grant that
+    if wanted_lease and _keeps_lease(now, gate, permit, bool(last_wait and last_wait.answered)):
         return
-    kin = permit.parent
-    if kin and kin.outcome is None and kin.generation == gate.circuit.generation:
-        permit.weighed = kin.weighed
-        permit.inside_retry = kin.settings.retry is not None and kin.retries
-        gate.in_flight.unseated.add(permit)
+    if (parent := permit.parent) and _takes_in_calls(gate, parent):
+        permit.weighed = parent.weighed
+        permit.inside_retry = parent.settings.retry is not None and parent.retries
+        gate.in_flight.unplaced.add(permit)
         return
     permit.parent, permit.weighed, permit.is_spared = None, True, False
-    if kin and kin.outcome is FAILURE:
-        permit.failed_parent = kin
+    if parent and parent.outcome is FAILURE:
+        permit.failed_parent = parent
     if not permit.refusable:
         permit.weighed = gate.ruling().shown is CLOSED
         return _let_go(now, gate, permit)
 
     refusal = None
     if not gate.is_calm:
-        refusal = _ask_circuit(now, gate, permit, is_nested=bool(kin), lost_slot=has_asked_store)
-    if not (refusal or permit.wait or kin):
+        refusal = _ask_circuit(now, gate, permit, is_nested=bool(parent), lost_lease=wanted_lease)
+    if not (refusal or permit.wait or parent):
         refusal = _ask_limit(now, gate, permit)
     if refusal:
         if not gate.settings.shadow:
@@ -65,12 +67,21 @@ def decide(now: float, gate: GateState, permit: Permit) -> None:
 def decide_statement(now: float, gate: GateState, permit: Permit) -> None:
     """A database call was admitted to connect. Now that its statement is known, judge that."""
     permit.free_thread()
-    if permit in gate.in_flight.seated and permit.lease is None:
+    if permit in gate.in_flight.placed and permit.lease is None and permit.outcome is None:
         gate.in_flight.remove(permit)
-        permit.wanted_thread_at = None
+        gate.sparing.end_trial(permit)
+        gate.limit.sparing.end_trial(permit)
         return decide(now, gate, permit)
     permit.operation = gate.operations.named(permit.name, now)
     gate.limit.take_thread(permit)
+
+
+def _takes_in_calls(gate: GateState, parent: Permit) -> bool:
+    """Whether the admission of a call still holds for those that are made inside it."""
+    if parent.outcome is not None:
+        return False
+    is_still_spared = parent.is_spared and not gate.ruling().override
+    return is_still_spared or parent.generation == gate.circuit.generation
 
 
 def reject(now: float, gate: GateState, error: BreakerError) -> BreakerError:
@@ -90,9 +101,9 @@ def _open_error(gate: GateState, circuit: Circuit, wait: float) -> CircuitOpenEr
 
 
 def _ask_circuit(
-    now: float, gate: GateState, permit: Permit, *, is_nested: bool, lost_slot: bool
+    now: float, gate: GateState, permit: Permit, *, is_nested: bool, lost_lease: bool
 ) -> MakeError | None:
-    """`lost_slot` says that the store has just denied this call a probe's slot."""
+    """`lost_lease` says that the store has just denied this call a probe's slot."""
     for circuit in gate.half_open_circuits():
         if circuit.lapse(now, gate.settings) and gate.replica:
             gate.replica.lapsed(now)
@@ -101,32 +112,33 @@ def _ask_circuit(
     permit.generation, ruling = gate.circuit.generation, gate.ruling()
     is_self_tuned = gate.settings.is_self_tuned and not ruling.override
 
-    is_covered = is_self_tuned and _is_covered(now, gate, ruling, permit)
-    if is_covered and (gate.spared is None or gate.spared is permit or not gate.spared.is_waiting):
-        permit.is_spared, permit.weighed = True, False
-        return None
-    if (refusal := _blockage(now, gate, ruling, lost_slot=lost_slot)) is None:
+    ahead = None  # a spared call that is on trial, and may yet answer
+    if is_self_tuned and ruling.state is not CLOSED and _is_spared(now, gate, ruling, permit):
+        if (trial := gate.sparing.ahead_of(permit)) is None:
+            permit.is_spared, permit.weighed = True, False
+            return None
+        if now - trial.started < crowding.slow_after(trial.operation.timing):
+            ahead = trial
+    refusal = _blockage(now, gate, ruling, may_probe=not (lost_lease or ahead))
+    if refusal is None:
         if is_nested or _passes_ramp(now, gate, ruling, permit):
             return None
         refusal = partial(_open_error, gate, ruling, 1 / TRICKLE)
     if is_self_tuned and permit.must_go:
         permit.weighed = ruling.state is CLOSED
         return None
-    if is_self_tuned and _may_wait_for_verdict(
-        now, gate, permit, gate.spared if is_covered else None
+    if (
+        is_self_tuned
+        and (ahead or _has_young_probe(now, gate, permit))
+        and _may_wait(now, gate, permit)
     ):
         permit.wait = Pause(now - permit.arrived, time.sleep)
         return None
     return refusal
 
 
-def _is_covered(now: float, gate: GateState, circuit: Circuit, permit: Permit) -> bool:
-    """Whether the trouble that the circuit is reacting to leaves this call's operation out."""
-    return circuit.state is not CLOSED and _is_unaffected(now, gate, circuit, permit)
-
-
-def _is_unaffected(now: float, gate: GateState, circuit: Circuit, permit: Permit) -> bool:
-    return gate.sparing.covers(
+def _is_spared(now: float, gate: GateState, circuit: Circuit, permit: Permit) -> bool:
+    return gate.sparing.spares(
         now,
         permit.operation,
         gate.operations,
@@ -135,10 +147,10 @@ def _is_unaffected(now: float, gate: GateState, circuit: Circuit, permit: Permit
     )
 
 
-def _blockage(now: float, gate: GateState, ruling: Circuit, *, lost_slot: bool) -> MakeError | None:
-    """Why the call cannot go, not even as a probe."""
+def _blockage(now: float, gate: GateState, ruling: Circuit, *, may_probe: bool) -> MakeError | None:
+    """Why the circuit has no room for the call, not even as a probe."""
     probed = gate.half_open_circuits()
-    if lost_slot and probed:
+    if probed and not may_probe:
         return partial(_open_error, gate, probed[0], 0.0)
     for circuit in (ruling, *probed):
         if (wait := circuit.blocked_for(now, gate.settings)) is not None:
@@ -153,7 +165,7 @@ def _passes_ramp(now: float, gate: GateState, circuit: Circuit, permit: Permit) 
     request = permit.request
     if request and (gate in request.let_through_by or gate in request.answered_by):
         return True
-    if gate.sparing.is_answering and _is_unaffected(now, gate, circuit, permit):
+    if gate.sparing.is_answering and _is_spared(now, gate, circuit, permit):
         return True
     permit.is_paced = gate.pacer.lets_through(now, share)
     if permit.is_paced and request:
@@ -161,24 +173,24 @@ def _passes_ramp(now: float, gate: GateState, circuit: Circuit, permit: Permit) 
     return permit.is_paced
 
 
-def _may_wait_for_verdict(
-    now: float, gate: GateState, permit: Permit, spared: Permit | None
-) -> bool:
-    """Whether a probe, or this spared call, is young enough for the caller to see how it goes."""
+def _has_young_probe(now: float, gate: GateState, permit: Permit) -> bool:
+    if gate.ruling().state is not HALF_OPEN:
+        return False
+    slow_after = crowding.slow_after(gate.operations.timing_of(permit.operation))
+    return now - gate.latest_probe_began(now) < min(slow_after, LONGEST_VERDICT_WAIT)
+
+
+def _may_wait(now: float, gate: GateState, permit: Permit) -> bool:
+    """Whether the caller can wait to see how a probe or a spared call goes."""
     if gate.clock is not time.monotonic or gate.settings.shadow:
         return False
-    usual = gate.operations.timing_of(permit.operation)
-    young_after = now - min(crowding.slow_after(usual), LONGEST_VERDICT_WAIT)
-    is_young = spared is not None and spared.started > young_after
-    if gate.ruling().state is HALF_OPEN:
-        is_young = is_young or gate.latest_probe_began(now) > young_after
-    if not is_young or now - permit.arrived >= LONGEST_VERDICT_WAIT:
+    if now - permit.arrived >= LONGEST_VERDICT_WAIT:
         return False
     if not permit.blocks:
         return event_loops.on_event_loop()
     # A call that blocks would hold up the very thing that it waits for.
     here = threading.get_ident()
-    is_here = any(each.thread_id == here for each in gate.in_flight.seated.copy())
+    is_here = any(each.thread_id == here for each in gate.in_flight.placed.copy())
     return not (is_here or event_loops.on_event_loop())
 
 
@@ -206,12 +218,12 @@ def _ask_limit(now: float, gate: GateState, permit: Permit) -> MakeError | None:
         is_routine = gate.is_calm or gate.ruling().is_running(CLOSED)
         if limit.ask(now, permit, is_routine=is_routine) is not REFUSE:
             if not permit.wait:
-                gate.in_flight.seated.add(permit)
+                gate.in_flight.placed.add(permit)
             return None
-    elif gate.in_flight.seat(permit, settings.places):
+    elif gate.in_flight.give_place(permit, settings.places):
         return None
     else:
-        limit.refuse(now, permit, settings.max_concurrency, BULKHEAD)
+        limit.note_refusal(now, permit, settings.max_concurrency, BULKHEAD)
     gate.review_soon()
     return partial(BulkheadFullError, gate.name, key=gate.key)
 
@@ -221,15 +233,15 @@ def _ask_limit(now: float, gate: GateState, permit: Permit) -> MakeError | None:
 
 def _let_go(now: float, gate: GateState, permit: Permit) -> None:
     gate.sent = permit.number = gate.sent + 1
-    if permit not in gate.in_flight.seated:
-        gate.in_flight.unseated.add(permit)
+    if permit not in gate.in_flight.placed:
+        gate.in_flight.unplaced.add(permit)
     gate.limit.take_thread(permit)
     if gate.is_calm:
         return
     ruling = gate.ruling()
     permit.weighed = permit.weighed and not ruling.override
     if permit.is_spared and not (gate.sparing.is_answering or ruling.is_only_throttled):
-        gate.spared, permit.thread_id = permit, threading.get_ident()
+        gate.sparing.on_trial, permit.thread_id = permit, threading.get_ident()
     if permit.weighed and gate.half_open_circuits():
         _lend(now, gate, permit)
 

@@ -52,8 +52,7 @@ def end(
     _count(now, gate, permit, outcome, error, failure)
     permit.free_thread()
     gate.limit.ended(now, permit, outcome)
-    if gate.spared is permit:
-        gate.spared = None
+    gate.sparing.end_trial(permit)
     permit.parent = permit.failed_parent = None
 
 
@@ -89,6 +88,7 @@ def _count(
     if permit.outcome is not None:
         return
     permit.outcome = outcome
+    permit.tell_request(outcome)
     if (parent := permit.parent) and (parent.outcome is FAILURE or not parent.done):
         if failure:
             _count(now, gate, parent, outcome, error, failure)
@@ -109,7 +109,6 @@ def _count(
         operation.failures += 1
         operation.failed(now)
         gate.audience.tell("failure", gate.name, gate.key, error, duration)
-    permit.tell_request(outcome)
     if permit.is_spared:
         _weigh_spared(now, gate, outcome, failure)
     else:

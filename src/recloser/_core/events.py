@@ -102,7 +102,7 @@ class Audience:
             cause += f", because {circuit.override.reason!r}"
         kind, level, verb = _CHANGES[state]
         why = with_error(cause, circuit.why[1]) if state is OPEN else cause
-        if circuit.is_running(OPEN) and circuit.operation:  # only the log may name it
+        if circuit.is_running(OPEN) and circuit.operation:  # which errors and events leave out
             why += f"; operation {circuit.operation!r}"
         line = partial(log.log, level, "Breaker %s %s: %s", label(name, key), verb, why)
         self._lock.afterwards(line)

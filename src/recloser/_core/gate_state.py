@@ -40,7 +40,6 @@ class GateState:
         sent: The number of the last call that was sent.
         last_answered: The highest number of a call that has been answered.
         sparing: How the spared calls of the latest outage have gone.
-        spared: The spared call that is being tried, while they go one at a time.
     """
 
     def __init__(
@@ -68,7 +67,6 @@ class GateState:
         self.operations = Operations(MOST_FOR_A_KEY if self.head else MOST_OPERATIONS)
         self.limit = Limit(dependency, self.operations, self.in_flight)
         self.sparing = Sparing(-math.inf)
-        self.spared: Permit | None = None
 
     def belong_to(self, namespace: str) -> None:
         """Tell its calls from those of another registry's breaker that has the same name."""
@@ -117,7 +115,7 @@ class GateState:
         self.announce()
         was_tripped, self._is_tripped = self._is_tripped, self._own_or_fleets().state is not CLOSED
         if self._is_tripped and not was_tripped:
-            self.sparing, self.spared = Sparing(now), None
+            self.sparing = Sparing(now)
         if self.settings.max_concurrency is None:
             self.limit.follow_time(now, is_flowing=self.circuit.state is CLOSED)
         binding = self.limit.review_binding(now)

@@ -41,18 +41,16 @@ class Binding(NamedTuple):
 
 
 class Limit:
-    """Times one gate's calls, and asks the three rules about slowness. The gate's lock guards it.
+    """Times one gate's calls, and asks the rules for queueing, for silence and for threads.
+
+    The gate's lock guards it. A refusal by `max_concurrency` is noted here too, for the status.
 
     Attributes:
         dependency: What stands for this gate in a pool's table.
         heard_at: When the dependency last answered. Any thread may set it.
+        sparing: How the spared calls of the latest silence have gone.
         next_look: Silence cannot begin before this time.
     """
-
-    __slots__ = (
-        "_flows_since", "_in_flight", "_operations", "_spared", "_sparing", "binding",
-        "dependency", "heard_at", "next_look", "queueing", "silence",
-    )  # fmt: skip
 
     def __init__(self, dependency: int, operations: Operations, in_flight: InFlight) -> None:
         self.dependency, self._operations, self._in_flight = dependency, operations, in_flight
@@ -61,8 +59,7 @@ class Limit:
 
     def forget_trouble(self) -> None:
         self.silence, self.queueing = silence.Silence(), queueing.Queueing()
-        self.next_look, self._sparing = -math.inf, Sparing(-math.inf)
-        self._spared: Permit | None = None
+        self.next_look, self.sparing = -math.inf, Sparing(-math.inf)
         self.binding: Binding | None = None
 
     @property
@@ -79,16 +76,16 @@ class Limit:
             sent = sum(now - each.started < recent for each in self._unanswered())
             if sent >= int(self.queueing.limit):
                 self.queueing.needed_at = now
-                return self.refuse(now, permit, int(self.queueing.limit), QUEUEING)
+                return self.note_refusal(now, permit, int(self.queueing.limit), QUEUEING)
         if is_routine and self.silence and not self._passes_silence(now, permit):
-            return self.refuse(now, permit, 0, SILENCE)
+            return self.note_refusal(now, permit, 0, SILENCE)
         if (thread := permit.thread) is None:
             return GO
         if (verdict := self._ask_for_thread(permit, thread)) is REFUSE:
-            return self.refuse(now, permit, thread.pool.free_threads, CROWDING)
+            return self.note_refusal(now, permit, thread.pool.free_threads, CROWDING)
         return verdict
 
-    def refuse(self, now: float, permit: Permit, calls: int, why: str) -> Verdict:
+    def note_refusal(self, now: float, permit: Permit, calls: int, why: str) -> Verdict:
         since = self.binding.since if self.binding else now
         self.binding = Binding(calls, why, since, now, permit.operation.name)
         return REFUSE
@@ -97,11 +94,10 @@ class Limit:
         if permit.request is None or permit.must_go or permit.is_paced:
             return True
         blamed = self.silence.operations
-        is_free = self._spared is None or self._spared is permit or not self._spared.is_waiting
-        if is_free and self._sparing.covers(
+        if not self.sparing.ahead_of(permit) and self.sparing.spares(
             now, permit.operation, self._operations, blamed, is_isolated=len(blamed) == 1
         ):
-            self._spared = permit
+            self.sparing.on_trial = permit
             return True
         permit.is_paced = self.silence.lets_through(now)
         return permit.is_paced
@@ -109,7 +105,7 @@ class Limit:
     def _ask_for_thread(self, permit: Permit, thread: PoolThread) -> Verdict:
         seat = self._seat_for(permit, thread.pool)
         if seat.must_go:
-            thread.sit(seat)
+            thread.hold(seat)
         else:
             began = permit.wanted_thread_at
             waited = 0.0 if began is None else seat.sent - began
@@ -125,7 +121,7 @@ class Limit:
         """Seat a call that goes whatever the rule says."""
         if permit.thread is not None and permit.seat is None:
             permit.seat = self._seat_for(permit, permit.thread.pool)
-            permit.thread.sit(permit.seat)
+            permit.thread.hold(permit.seat)
 
     def _seat_for(self, permit: Permit, pool: Pool) -> Seat:
         operation, request = permit.operation, permit.request
@@ -156,10 +152,8 @@ class Limit:
         timed_out = failure and (failure.is_timeout or seconds > crowding.slow_after(timing))
         if outcome is SUCCESS or (failure and not timed_out):
             self.heard_at = now
-        if permit is self._spared:
-            self._spared = None
-            if failure:
-                self._sparing.failed(could_connect=failure.could_connect)
+        if self.sparing.end_trial(permit) and failure:
+            self.sparing.failed(could_connect=failure.could_connect)
         if permit.patient or permit.parent:
             return
         if seconds > silence.SOONEST:
@@ -209,7 +203,7 @@ class Limit:
         self.silence.follow(now, self.heard_at)
         if now >= self.next_look and not self.silence:
             self.next_look = self._look_for_silence(now)
-            self._sparing = Sparing(now)
+            self.sparing = Sparing(now)
 
     def review_binding(self, now: float) -> Binding | None:
         if binding := self.binding:
@@ -233,4 +227,4 @@ class Limit:
         return self.silence.look(now, list(first_calls.values()))
 
     def _unanswered(self) -> Iterable[Permit]:
-        return (each for each in self._in_flight.seated.copy() if each.is_waiting)
+        return (each for each in self._in_flight.placed.copy() if each.is_waiting)

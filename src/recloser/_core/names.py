@@ -1,4 +1,4 @@
-"""Names for routes and operations. They go into the log, so they must hold no id or secret."""
+"""Names for routes and operations. They go into the log, so what looks like an id is folded."""
 
 import re
 from functools import partial

@@ -116,7 +116,10 @@ class Permit(Enclosure):
 
     @property
     def must_go(self) -> bool:
-        """Whether it is the rest of a request that changes things, or of a transaction."""
+        """Whether self-tuned rules must let it go, as the rest of a request that changes things.
+
+        That is weaker than not being `refusable`, which outranks settings and overrides too.
+        """
         if not self.refusable:
             return True
         return self.request is not None and self.request.must_be_finished_by(self.gate)
@@ -207,7 +210,7 @@ class Permit(Enclosure):
         """Say that no thread of a pool is waiting for it any longer."""
         seat, self.seat = self.seat, None
         if seat is not None and self.thread is not None:
-            self.thread.stand(seat)
+            self.thread.release(seat)
 
     def duration(self, now: float) -> float:
         return (now if self.answered_at is None else self.answered_at) - self.started

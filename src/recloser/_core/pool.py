@@ -1,5 +1,6 @@
 """The threads that serve requests, and the calls that hold them."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
 
@@ -17,7 +18,7 @@ class Pool:
     Args:
         queued: Gives how many requests are waiting for a thread.
         table: One that other workers use too. Left out, the pool is this process's alone.
-        places: The places in the table that are this process's to use.
+        indexes: Those of the table's seats that are this process's to use.
         clock: For all times in the table, since breakers' own clocks need not agree.
     """
 
@@ -26,25 +27,22 @@ class Pool:
         threads: int,
         queued: Callable[[], int],
         table: PoolTable | None = None,
-        places: Iterable[int] = range(MOST_SEATS - 1, -1, -1),
+        indexes: Iterable[int] = range(MOST_SEATS - 1, -1, -1),
         sleep: Callable[[float], object] = time.sleep,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.table, self.is_shared = table or PoolTable(), table is not None
         self.queued, self.sleep, self.clock = queued, sleep, clock
-        self.free_places, self._queue_wait = list(places), QueueWait()
+        self.free_indexes, self._queue_wait = list(indexes), QueueWait()
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
         self.threads, self.free_threads = threads, crowding.free_threads(threads)
-        self.places_used = min(4 * threads, MOST_SEATS)  # the lowest are taken first
+        self.indexes_used = min(4 * threads, MOST_SEATS)  # the lowest are taken first
 
     def held(self) -> int:
         """How many of its threads are in guarded calls."""
-        return self.table.taken(self.places_used)
-
-    def seats(self) -> dict[int, Seat]:
-        return self.table.seats()
+        return self.table.taken(self.indexes_used)
 
     def queued_for(self, now: float) -> float | None:
         return self._queue_wait.measure(now, self.queued(), self.table.served)
@@ -61,75 +59,80 @@ class Pool:
 
 
 class PoolThread:
-    """One thread, for one request. Of the calls that it is inside, the innermost has its seat."""
+    """One thread, for one request. Of the calls that it is inside, the innermost has its seat.
 
-    __slots__ = ("_may_reserve", "_place", "_seats", "pool")
+    It has a lock, because a timer's thread can end one of those calls.
+    """
+
+    __slots__ = ("_index", "_lock", "_may_reserve", "_seats", "pool")
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self._may_reserve = pool, True
-        self._place: int | None = None
+        self.pool, self._lock, self._may_reserve = pool, threading.RLock(), True
+        self._index: int | None = None
         self._seats: list[Seat] = []
 
     def ask(self, seat: Seat, waited: float) -> Verdict:
-        """Sit down if the rule allows it.
+        """Hold the seat if the rule allows it. The seat's `sent` is the present time.
 
-        Nothing locks the table, so a call sits first and counts afterwards. Of two that want one
-        seat, at least one then sees the other.
+        Nothing locks the table, so a call takes its seat first and counts afterwards. Of two that
+        want one seat, at least one then sees the other.
         """
-        pool = self.pool
-        if not waited:
-            self.sit(seat)
-            if pool.held() <= pool.free_threads:
-                return GO
-            self.stand(seat)
-        now, table = seat.sent, pool.table
-        others = [each for place, each in pool.seats().items() if place != self._place]
-        queued_for, refused_at = pool.queued_for(now), table.refused_at(int(seat.dependency))
+        pool, table, now = self.pool, self.pool.table, seat.sent
+        if waited == 0 and self._hold_within(seat, pool.free_threads):
+            return GO
+        others = [each for index, each in table.seats().items() if index != self._index]
+        queued_for, refused_at = pool.queued_for(now), table.refused_at(seat.dependency)
         crowd = Crowd(pool.threads, others, queued_for, refused_at, table.busy_at)
         verdict = crowding.judge(now, seat, waited, crowd)
-        if verdict is GO_BUSY:
-            verdict, table.busy_at = GO, now
         if verdict is REFUSE:
-            table.note_refusal(int(seat.dependency), now)
-        elif verdict is GO:
-            self.sit(seat)
-            if pool.held() > max(len(others) + 1, pool.free_threads):
-                self.stand(seat)
-                return WAIT
+            table.note_refusal(seat.dependency, now)
+        if verdict is GO_BUSY:
+            table.busy_at = now
+        if verdict in (GO, GO_BUSY):
+            return GO if self._hold_within(seat, max(len(others) + 1, pool.free_threads)) else WAIT
         return verdict
 
-    def sit(self, seat: Seat) -> None:
-        if self._place is None:
-            try:
-                self._place = self.pool.free_places.pop()
-            except IndexError:
-                return
-        self._seats.append(seat)
-        self.pool.table.sit(self._place, seat)
+    def _hold_within(self, seat: Seat, most_held: int) -> bool:
+        self.hold(seat)
+        if self.pool.held() <= most_held:
+            return True
+        self.release(seat)
+        return False
 
-    def stand(self, seat: Seat) -> None:
-        """End one call."""
-        if self._place is None or seat not in self._seats:
-            return
-        self._seats.remove(seat)
-        if self._seats:
-            self.pool.table.sit(self._place, self._seats[-1])
-        else:
-            self.leave()
+    def hold(self, seat: Seat) -> None:
+        with self._lock:
+            if self._index is None:
+                try:
+                    self._index = self.pool.free_indexes.pop()
+                except IndexError:
+                    return
+            self._seats.append(seat)
+            self.pool.table.sit(self._index, seat)
+
+    def release(self, seat: Seat) -> None:
+        with self._lock:
+            if self._index is None or seat not in self._seats:
+                return
+            self._seats.remove(seat)
+            if self._seats:
+                self.pool.table.sit(self._index, self._seats[-1])
+            else:
+                self.release_all()
+
+    def release_all(self) -> None:
+        with self._lock:
+            index, self._index, self._seats = self._index, None, []
+            if index is not None:
+                self.pool.table.vacate(index)
+                self.pool.free_indexes.append(index)
 
     def reserve(self) -> None:
         """Count as held between calls too, since the request's next call cannot be refused."""
-        if self._may_reserve and self._seats and self._seats[0] is not _BETWEEN_CALLS:
-            self._seats.insert(0, _BETWEEN_CALLS)
+        with self._lock:
+            if self._may_reserve and self._seats and self._seats[0] is not _BETWEEN_CALLS:
+                self._seats.insert(0, _BETWEEN_CALLS)
 
-    def leave_when_idle(self) -> None:
-        """End any reservation. A call that runs on behind its request keeps its seat."""
+    def end_reservation(self) -> None:
+        """The request is over. A call that runs on behind it keeps its seat."""
         self._may_reserve = False
-        self.stand(_BETWEEN_CALLS)
-
-    def leave(self) -> None:
-        """End every call, and any reservation."""
-        place, self._place, self._seats = self._place, None, []
-        if place is not None:
-            self.pool.table.vacate(place)
-            self.pool.free_places.append(place)
+        self.release(_BETWEEN_CALLS)

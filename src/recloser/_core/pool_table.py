@@ -17,12 +17,12 @@ MOST_SEATS = 1024
 # These are found by a number's remainder. If two numbers meet, the later one has the row.
 REFUSAL_ROWS, TIMING_ROWS = 256, 4096
 
-_SEAT = struct.Struct(f"{len(Seat._fields)}d")
+_SEAT = struct.Struct("3I?3d")
 _REFUSAL = struct.Struct("2d")  # a dependency's number, and a time
 _TIMING = struct.Struct(f"{1 + len(Timing.__match_args__)}d")  # an operation's number comes first
 _figures_of = attrgetter(*Timing.__match_args__)
 
-# The buffer begins with a byte for each place, which is 1 while it is taken. Two floats follow.
+# The buffer begins with a byte for each index, which is 1 while it is taken. Two floats follow.
 _SERVED, _BUSY_AT = MOST_SEATS // 8, MOST_SEATS // 8 + 1
 _SEATS = MOST_SEATS + 16
 _REFUSALS = _SEATS + MOST_SEATS * _SEAT.size
@@ -46,21 +46,21 @@ class PoolTable:
         # `pack_into` would clear the bytes first, and another worker could read them then.
         self._bytes[start : start + len(packed)] = packed
 
-    def sit(self, place: int, seat: Seat) -> None:
-        self._write(_SEATS + place * _SEAT.size, _SEAT.pack(*seat))
-        self._bytes[place] = 1
+    def sit(self, index: int, seat: Seat) -> None:
+        self._write(_SEATS + index * _SEAT.size, _SEAT.pack(*seat))
+        self._bytes[index] = 1
 
-    def vacate(self, place: int) -> None:
-        self._bytes[place] = 0
+    def vacate(self, index: int) -> None:
+        self._bytes[index] = 0
 
-    def taken(self, places: int = MOST_SEATS) -> int:
-        """How many of the first so many places."""
-        return self._bytes[:places].count(1)
+    def taken(self, indexes: int = MOST_SEATS) -> int:
+        """How many of the first so many indexes."""
+        return self._bytes[:indexes].count(1)
 
     def seats(self) -> dict[int, Seat]:
-        found, place = {}, -1
-        while (place := self._bytes.find(b"\1", place + 1, MOST_SEATS)) >= 0:
-            found[place] = Seat(*_SEAT.unpack_from(self._bytes, _SEATS + place * _SEAT.size))
+        found, index = {}, -1
+        while (index := self._bytes.find(b"\1", index + 1, MOST_SEATS)) >= 0:
+            found[index] = Seat(*_SEAT.unpack_from(self._bytes, _SEATS + index * _SEAT.size))
         return found
 
     @property

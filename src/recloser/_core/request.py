@@ -1,6 +1,7 @@
 """A request that is being served, as the calls made for it see it."""
 
 from collections.abc import Callable
+from weakref import WeakMethod
 
 from . import names
 from .nesting import Enclosure, enclosures, innermost
@@ -24,7 +25,7 @@ class Request(Enclosure):
     has_written = False
     answered_by: frozenset[object] = frozenset()
     let_through_by: frozenset[object] = frozenset()
-    _transactions: tuple[Callable[[], bool], ...] = ()
+    _transactions: tuple["WeakMethod[Callable[[], bool]]", ...] = ()
     _page: str | None = None
     _route: str | None = None
 
@@ -39,7 +40,8 @@ class Request(Enclosure):
         self._token = innermost.set(self)
 
     def end(self) -> None:
-        self.done = True
+        # A call can outlive it, and must not keep the framework's request alive.
+        self.done, self._find_pattern = True, str
         try:  # noqa: SIM105 (`suppress` would cost a request 3%)
             innermost.reset(self._token)
         except ValueError:  # its coroutine is being collected unfinished, in some other context
@@ -72,15 +74,19 @@ class Request(Enclosure):
     def changes_things(self) -> bool:
         if self._method not in SAFE_METHODS or self.has_written:
             return True
-        return bool(self._transactions) and any(is_open() for is_open in self._transactions)
+        return bool(self._transactions) and any(map(_is_open, self._transactions))
 
     def hold_transaction(self, is_open: Callable[[], bool]) -> None:
-        """Count as changing things for as long as `is_open()` is true."""
-        if is_open not in self._transactions:
-            self._transactions = (*(each for each in self._transactions if each()), is_open)
+        """Count as changing things while this method says so. Its connection may be collected."""
+        if (transaction := WeakMethod(is_open)) not in self._transactions:
+            self._transactions = (*filter(_is_open, self._transactions), transaction)
 
     def must_be_finished_by(self, breaker: object) -> bool:
         return breaker in self.answered_by and self.changes_things
+
+
+def _is_open(transaction: "WeakMethod[Callable[[], bool]]") -> bool:
+    return (is_open := transaction()) is not None and is_open()
 
 
 def serving_request(enclosure: Enclosure | None) -> Request | None:

@@ -11,8 +11,7 @@ from .gate import Gate
 from .permit import Permit
 from .rules.causes import Cause
 from .rules.circuit import Change, Circuit, Override, State
-from .rules.crowding import SLOWER
-from .rules.operations import Operation
+from .rules.operations import SLOWER, Operation
 from .settings import Settings
 from .stats import Stats
 
@@ -72,8 +71,8 @@ def activity_of(gate: Gate) -> Activity:
         if (binding := each.limit.binding) and not binding.has_ended(now):
             activity = activity.plus(Activity(limit=binding.calls, why=binding.why))
             began = min(began, binding.since)
-        if each.in_flight.seated:
-            calls = each.in_flight.seated.copy()
+        if each.in_flight.placed:
+            calls = each.in_flight.placed.copy()
             waiting = [call for call in calls if call.is_waiting]
             oldest = max((round((now - call.started) * 1000) for call in waiting), default=None)
             activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))

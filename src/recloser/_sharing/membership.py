@@ -140,7 +140,7 @@ class Membership:
             if isinstance(replica := gate.replica, Replica):
                 heard += replica.orders.known.number
             circuit, in_flight = gate.circuit, gate.in_flight
-            is_busy = in_flight.seated or in_flight.abandoned or gate.members is not tuple
+            is_busy = in_flight.placed or in_flight.abandoned or gate.members is not tuple
             is_tripped = circuit.state is not CLOSED or circuit.override or gate.fleet
             if is_busy or is_tripped or gate.limit.binding:
                 state = CLOSED if gate.settings.shadow else gate.ruling().shown_at(gate.clock())

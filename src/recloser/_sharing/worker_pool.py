@@ -10,13 +10,13 @@ from .._core.pool import Pool
 from .._core.pool_table import MOST_SEATS, SIZE, PoolTable
 from . import servers
 
-_PID = struct.Struct("q")  # one for each place, after the table
+_PID = struct.Struct("q")  # one for each index, after the table
 _PIDS = struct.Struct(f"{MOST_SEATS}q")
 RECOUNT_EVERY = 0.25  # seconds
 
 
 class WorkerPool(Pool):
-    """Its table is a file that every worker maps. A worker's lock on a byte keeps its place.
+    """Its table is a file that every worker maps. A worker's lock on a byte keeps its index.
 
     Its size is the number of those that are alive, since a server can add workers and remove them.
     """
@@ -37,17 +37,17 @@ class WorkerPool(Pool):
         finally:
             fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, MOST_SEATS)
         self._memory = mmap.mmap(descriptor, size)
-        for place in range(MOST_SEATS):
+        for index in range(MOST_SEATS):
             try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
             except (BlockingIOError, PermissionError):
                 continue
-            _PID.pack_into(self._memory, SIZE + place * _PID.size, os.getpid())
-            super().__init__(1, queued, PoolTable(self._memory), [place])
-            self.table.vacate(place)
+            _PID.pack_into(self._memory, SIZE + index * _PID.size, os.getpid())
+            super().__init__(1, queued, PoolTable(self._memory), [index])
+            self.table.vacate(index)
             self._counted_at = -math.inf
             return
-        raise OSError(f"{path} has no free place")
+        raise OSError(f"{path} has no free index")
 
     def held(self) -> int:
         if (now := self.clock()) - self._counted_at > RECOUNT_EVERY:
@@ -57,13 +57,14 @@ class WorkerPool(Pool):
 
     def _count_workers(self) -> None:
         """It also frees the seats of workers that were killed in a call."""
-        pids = {place: pid for place, pid in enumerate(self._pids()) if pid}
-        alive = [place for place, pid in pids.items() if _is_alive(pid)]
-        for place in pids.keys() - alive:
-            if self._pids()[place] == pids[place]:  # else a new worker has just taken its place
-                self.table.vacate(place)
+        pids = {index: pid for index, pid in enumerate(self._pids()) if pid}
+        alive = [index for index, pid in pids.items() if _is_alive(pid)]
+        for index in pids.keys() - alive:
+            if self._pids()[index] == pids[index]:  # else a new worker has just taken its index
+                self.table.vacate(index)
+                _PID.pack_into(self._memory, SIZE + index * _PID.size, 0)
         self.resize(len(alive))
-        self.places_used = MOST_SEATS  # one may join at any place before the next count
+        self.indexes_used = MOST_SEATS  # one may join at any index before the next count
 
     def _pids(self) -> tuple[int, ...]:
         return _PIDS.unpack_from(self._memory, SIZE)

@@ -6,17 +6,16 @@ It measures the harm and predicts nothing. docs/settings.md gives this rule in w
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .operations import Timing
+from .operations import SLOWER, Timing
 
 SHARE = 0.75  # of the threads, which any call may take
 BRIEF = 0.25  # seconds that no visitor notices
-SLOWER = 3  # times its operation's usual time, for a call to be slow
 STUCK = 1.5  # times its operation's longest answer, for a slow call to be unlikely to end soon
 BACKED_UP = 1.5  # seconds for which the server's queue must have waited before a call is refused
 LONGEST_WAIT = 5.0  # seconds that any call waits
 SHORT_WAIT = 2.0  # seconds that a call waits for the last thread, behind ones that are not slow yet
-HOLD = 3.0  # seconds for which a finding stands: that calls must be refused, or the pool is busy
-FEW = 3  # threads, which a healthy dependency's long calls can fill by chance
+HOLD = 3.0  # seconds for which a refusal, or a sign that the pool is busy, is remembered
+FEW = 3  # threads: so many that a healthy dependency's long calls can hold them all by chance
 LOST = 60.0  # seconds after which slow calls may never come back, and one more is tried
 
 
@@ -36,15 +35,18 @@ class Seat(NamedTuple):
     Attributes:
         dependency: 0 for a thread between the calls of a request that must be finished.
         operation: 0 for every operation that has no record.
+        page: Its request's method and path.
         must_go: Whether it cannot be refused, being the rest of a request or of a transaction.
         slow_after: The age at which it is slow.
-        ends_within: The age by which its operation's calls are known to end, or 0.
+        ends_within: The age by which its operation's calls are known to end. It is 0 if nothing
+            is known, and such a call is stuck as soon as it is slow.
+        sent: When it was sent, or for one that wants a thread, the present time.
     """
 
-    dependency: float = 0
-    operation: float = 0
-    route: float = 0
-    must_go: float = 0
+    dependency: int = 0
+    operation: int = 0
+    page: int = 0
+    must_go: bool = False
     slow_after: float = 0
     ends_within: float = 0
     sent: float = 0
@@ -85,9 +87,10 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
             return REFUSE
         if waited > LONGEST_WAIT or (queued_for > BACKED_UP and crowd.threads > FEW):
             return REFUSE
+        # A few long calls are known to end soon, but to wait for that would back the queue up.
         are_stragglers = len(against) <= FEW and not (is_stuck or is_refusing)
         if are_stragglers and BACKED_UP < max(seat.ends_within for seat in against) < LONGEST_WAIT:
-            return GO  # they will end, and to wait for that would itself back the queue up
+            return GO
         return WAIT if is_last_thread or is_stuck else GO
 
     # A hang can fill the pool before any call is slow, and a call that is sent cannot be taken
@@ -97,23 +100,23 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
         return GO
     if is_refusing or is_stuck:
         return WAIT if waited < LONGEST_WAIT else GO
-    if waited < BRIEF < queued_for:
+    if queued_for > BRIEF > waited:  # the queue was there before this call began to wait
         return GO_BUSY
     return WAIT if waited < SHORT_WAIT and now - crowd.busy_at > HOLD else GO
 
 
 def _counting_against(call: Seat, slow: list[Seat], own: list[Seat]) -> list[Seat]:
     """Those of a dependency's slow calls that are a reason to hold this one back."""
-    are_most = len(slow) == len(own) or len(slow) > (len(own) + 1) / 2  # this call counts too
-    if not are_most:
+    # They must be most of its calls, also once this one has joined the others.
+    if len(slow) < len(own) and len(slow) <= (len(own) + 1) / 2:
         return []
     operations = {seat.operation for seat in slow}
-    # A call that must go can be kept back only by stopping its request at an earlier call. If
-    # such calls are slow on several routes, any route may lead to one.
-    routes = {seat.route for seat in slow if seat.must_go and seat.operation}
-    if len(operations) > 1 or len(routes) > 1:
+    # A call that must go can be kept back only by stopping its request at an earlier call. If an
+    # operation that has a record is slow in such calls on several pages, any page may lead to it.
+    pages = {seat.page for seat in slow if seat.must_go and seat.operation != 0}
+    if len(operations) > 1 or len(pages) > 1:
         return slow
-    return [seat for seat in slow if seat.operation == call.operation or seat.route == call.route]
+    return [seat for seat in slow if seat.operation == call.operation or seat.page == call.page]
 
 
 def free_threads(threads: int) -> int:

@@ -9,6 +9,7 @@ NOTABLE = 5  # of each sort, in the status
 # The name of a database call until its first statement is known.
 CONNECTING = "connecting"
 
+SLOWER = 3  # times its operation's usual time, for a call to be slow
 SEVERAL = 3  # answers, which are enough to go by
 REMEMBERED_FOR = 600.0  # seconds after its last answer, for which an operation counts as working
 
@@ -45,9 +46,13 @@ class Timing:
         self.in_batch += 1
         if seconds > self.longest_in_batch:
             self.longest, self.longest_in_batch = max(self.longest, seconds), seconds
-        if not in_trouble or self.answers < LATELY_CALLS:
-            self.answers = min(self.answers + 1, USUAL_CALLS)
-            self.usual += (seconds - self.usual) / self.answers
+        if in_trouble and self.answers >= LATELY_CALLS:
+            return
+        if in_trouble and self.answers:
+            # A pool that is busy from its start has to learn too, but no slowdown all at once.
+            seconds = min(seconds, SLOWER * self.usual)
+        self.answers = min(self.answers + 1, USUAL_CALLS)
+        self.usual += (seconds - self.usual) / self.answers
 
 
 @dataclass(slots=True, eq=False)

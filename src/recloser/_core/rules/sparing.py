@@ -2,10 +2,19 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 from .operations import CONNECTING, Operation, Operations
 
 MOST_FAILURES = 3  # of spared calls, with no answer between
+
+
+class Call(Protocol):
+    started: float
+    operation: Operation
+
+    @property
+    def is_waiting(self) -> bool: ...
 
 
 @dataclass(slots=True)
@@ -14,11 +23,13 @@ class Sparing:
 
     Attributes:
         is_answering: Whether the last of them to end was answered. If not, one goes at a time.
+        on_trial: The one that is going by itself.
     """
 
     began: float
     failures: int = 0
     is_answering: bool = False
+    on_trial: Call | None = None
 
     def answered(self) -> None:
         self.failures, self.is_answering = 0, True
@@ -27,7 +38,19 @@ class Sparing:
         self.failures = self.failures + 1 if could_connect else MOST_FAILURES
         self.is_answering = False
 
-    def covers(
+    def ahead_of(self, call: Call) -> Call | None:
+        """The call on trial, if this one has to let it end first."""
+        trial = self.on_trial
+        return trial if trial is not None and trial is not call and trial.is_waiting else None
+
+    def end_trial(self, call: Call) -> bool:
+        """Says whether this was the call on trial."""
+        was_on_trial = self.on_trial is call
+        if was_on_trial:
+            self.on_trial = None
+        return was_on_trial
+
+    def spares(
         self,
         now: float,
         operation: Operation,
@@ -36,7 +59,7 @@ class Sparing:
         *,
         is_isolated: bool,
     ) -> bool:
-        """Whether this operation is spared.
+        """Whether this operation's calls may go.
 
         Args:
             blamed: The names of the operations that the trouble began with.

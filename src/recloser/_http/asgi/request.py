@@ -37,7 +37,7 @@ class AsyncRequest(Request):
 
     _pool: Pool | None = None
     _expected: PoolThread | None = None
-    _threads: dict[int, PoolThread] | None = None
+    _threads: dict[int | None, PoolThread] | None = None
 
     def __init__(self, scope: Any) -> None:
         self._scope = scope
@@ -46,9 +46,10 @@ class AsyncRequest(Request):
     def end(self) -> None:
         if self._threads:
             for thread in list(self._threads.values()):
-                thread.leave_when_idle()
+                thread.end_reservation()
         if (pool := self._pool) is not None and pool.has_queue and self._took_a_thread():
             pool.table.count_request()  # as it ends, since nothing shows it leave the queue
+        self._scope = None
         Request.end(self)
 
     def _took_a_thread(self) -> bool:
@@ -64,17 +65,23 @@ class AsyncRequest(Request):
 
     def expect_thread(self) -> None:
         """Have the next async call stand for the thread that a `def` endpoint is going to take."""
-        self._expected = PoolThread(self._pool) if self._pool else None
+        self._expected = self._thread_for(None)
 
     def pool_thread(self, blocks: bool) -> PoolThread | None:
         if not blocks:
             expected, self._expected = self._expected, None
             return expected
-        if self._pool is None or not _is_anyios_thread():
+        is_pooled = self._pool is not None and _is_anyios_thread()
+        return self._thread_for(threading.get_ident()) if is_pooled else None
+
+    def _thread_for(self, ident: int | None) -> PoolThread | None:
+        if self._pool is None:
             return None
         if self._threads is None:
             self._threads = {}
-        return self._threads.setdefault(threading.get_ident(), PoolThread(self._pool))
+        if ident not in self._threads:
+            self._threads[ident] = PoolThread(self._pool)
+        return self._threads[ident]
 
 
 def _pattern(scope: Any) -> str | None:

@@ -34,5 +34,5 @@ class BlockingRequest(Request):
 
     def end(self) -> None:
         if self._thread is not None:
-            self._thread.leave()
+            self._thread.release_all()
         Request.end(self)

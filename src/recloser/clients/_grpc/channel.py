@@ -42,9 +42,10 @@ class GuardedChannel:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
 
-    def _method(self, shape: str, method: str, *args: Any, **kwargs: Any) -> Any:
+    def _method(self, shape: str, method: str | bytes, *args: Any, **kwargs: Any) -> Any:
+        name = method.decode(errors="replace") if isinstance(method, bytes) else method
         own = getattr(self._own, shape)(method, *args, **kwargs)
-        return self.kinds[shape](RpcMethod(self._guarding, shape, method, own))
+        return self.kinds[shape](RpcMethod(self._guarding, shape, name, own))
 
     def unary_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return self._method("unary_unary", method, *args, **kwargs)

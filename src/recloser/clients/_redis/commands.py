@@ -31,7 +31,8 @@ def word(argument: object) -> str:
 
 def name_of(command: Sequence[object]) -> str:
     """Its first word alone, since redis-py takes a whole command as one string too."""
-    return word(command[0]).strip().partition(" ")[0] if command else "command"
+    words = word(command[0]).split() if command else []
+    return words[0] if words else "command"
 
 
 def blocks_for(command: Sequence[object]) -> float:

@@ -9,28 +9,35 @@ from typing import NamedTuple
 LONGEST_READ = 8000  # characters of a statement
 MOST_TABLES = 3
 
-# A quote that is not the start of plain text may hide anything, so reading stops there.
+# Comments and plain text are passed over. Reading stops at any other quote or comment, since
+# databases disagree about where those end.
 _TOKENS = re.compile(
-    r"""--[^\n]*|/\*.*?(?:\*/|$)|'[^'\\]*'
+    r"""(?P<comment>--[^\n]*|/\*(?:(?!/\*).)*?\*/)
+    |(?<![qQ])'[^'\\]*'
     |(?P<word>(?:"[^"\\]*"|`[^`]*`|\w+)(?:\.(?:"[^"\\]*"|`[^`]*`|\w+))*\(?)
-    |(?P<stop>['"`\#]|\$\w*\$)
-    |(?P<other>\S)""",
+    |(?P<stop>['"`]|/\*|\#(?!>)|\$\w*\$)
+    |\S""",
     re.VERBOSE | re.DOTALL,
 )
 _TABLE = re.compile(r"[^\W\d][\w.]{0,62}")
 _DIGITS = re.compile(r"\d+")  # partitions and temporary tables are one table
 _BEFORE_A_TABLE = frozenset({"FROM", "JOIN", "INTO", "UPDATE", "TABLE", "CALL", "COPY"})
 _NO_TABLES = frozenset({"SET", "OF", "NOWAIT", "SKIP", "LATERAL", "ONLY", "IF", "STDIN"})
-_CHANGES = frozenset({"INSERT", "UPDATE", "DELETE", "MERGE"})
-_WRITES = _CHANGES | {"REPLACE", "CREATE", "ALTER", "DROP", "TRUNCATE", "CALL"}
+_CHANGES = frozenset({"INSERT", "UPDATE", "DELETE", "MERGE", "INTO"})
+_LOCKING = frozenset({"FOR", "KEY"})  # before UPDATE, in a SELECT
+_HARMLESS = frozenset(
+    {"SELECT", "SHOW", "EXPLAIN", "SET", "PRAGMA", "BEGIN", "SAVEPOINT", "RELEASE"}
+)
 
 
 class Statement(NamedTuple):
+    """`writes` is true unless it is known to change nothing."""
+
     name: str
-    writes: bool = False
+    writes: bool
 
 
-UNKNOWN = Statement("statement")
+UNKNOWN = Statement("statement", writes=True)
 CLEAN_UP = "cleaning up"
 
 
@@ -44,24 +51,25 @@ def _read(sql: str) -> Statement:
     keywords = [word.upper().rstrip("(") for word in words]
     if (verb := next(filter(str.isalpha, keywords), None)) is None:
         return UNKNOWN
+    changes = [x for before, x in pairwise(keywords) if x in _CHANGES and before not in _LOCKING]
     if verb == "WITH":
-        verbs = (word for before, word in pairwise(keywords) if before != "FOR")
-        verb = next((word for word in verbs if word in _CHANGES), "SELECT")
-    named = [
-        word for before, word in zip(keywords, words[1:], strict=False) if before in _BEFORE_A_TABLE
-    ]
+        verb = changes[0] if changes else "SELECT"
+    tables = [word for before, word in pairwise(words) if before.upper() in _BEFORE_A_TABLE]
     # With no table, the function that it calls is all that tells one SELECT from another.
-    named = named or [word for word in words[1:] if word.endswith("(")][:1]
-    bare = (re.sub(r'["`(]', "", word) for word in named if word.upper() not in _NO_TABLES)
-    tables = dict.fromkeys(_DIGITS.sub("*", each) for each in bare if _TABLE.fullmatch(each))
-    return Statement(
-        f"{verb[:20]} {', '.join(list(tables)[:MOST_TABLES])}".strip(), verb in _WRITES
-    )
+    functions = [word for word in words[1:] if word.endswith("(")]
+    name = f"{verb[:20]} {_listed(tables or functions[:1])}".strip()
+    return Statement(name, writes=bool(changes) or verb not in _HARMLESS)
 
 
 def _words(sql: str) -> Iterator[str]:
     for token in _TOKENS.finditer(sql):
         if token["stop"]:
             return
-        if not token[0].startswith(("--", "/*")):
+        if not token["comment"]:
             yield token["word"] or "?"
+
+
+def _listed(words: list[str]) -> str:
+    bare = (re.sub(r'["`(]', "", word) for word in words if word.upper() not in _NO_TABLES)
+    tables = dict.fromkeys(_DIGITS.sub("*", each) for each in bare if _TABLE.fullmatch(each))
+    return ", ".join(list(tables)[:MOST_TABLES])

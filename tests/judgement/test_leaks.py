@@ -1,0 +1,44 @@
+"""What a breaker keeps for a request goes when the request does."""
+
+import gc
+
+import pytest
+import sqlalchemy
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.testclient import TestClient
+
+from recloser._core.request import Request
+from recloser._http.asgi.request import AsyncRequest
+from recloser.clients import guard
+from recloser.starlette import CircuitBreakerMiddleware
+
+
+@pytest.mark.parametrize("path", ["/route", "/call"])
+def test_a_post_to_a_def_endpoint_gives_its_thread_back(registry, path):
+    breaker, held = registry.register("dep"), []
+
+    def view(request):
+        breaker.call(int)
+        held.append(AsyncRequest._pool.table.taken())
+        return Response()
+
+    app = Starlette(routes=[Route("/{name}", view, methods=["POST"])])
+    app.add_middleware(CircuitBreakerMiddleware, registry=registry, routes={"/route": "dep"})
+    with TestClient(app) as client:
+        for _ in range(5):
+            client.post(path)
+    assert (held[-1], AsyncRequest._pool.table.taken()) == (1, 0)
+
+
+def test_a_connection_that_is_left_open_in_a_transaction_is_still_collected(registry, tmp_path):
+    engine = guard(sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db"), registry.register("db"))
+    request, connection = Request(), engine.connect()
+    connection.exec_driver_sql("SELECT 1")
+    assert request.changes_things
+    del connection
+    gc.collect()
+    assert (request.changes_things, engine.pool.checkedout()) == (False, 0)
+    request.end()
+    engine.dispose()
