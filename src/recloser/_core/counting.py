@@ -31,7 +31,7 @@ def connected(now: float, gate: GateState, permit: Permit) -> None:
     permit.connected_in = now - permit.started
     permit.operation.successes += 1
     permit.operation.answered(now)
-    gate.limit.time(permit, permit.connected_in, is_answer=True)
+    gate.limit.time_answer(permit, permit.connected_in)
 
 
 def end(
@@ -94,7 +94,7 @@ def _count(
             _count(now, gate, parent, outcome, error, failure)
         return
     counts, duration, operation = gate.recorder.counts(now), permit.duration(now), permit.operation
-    counts.count(outcome.value)
+    counts.count(outcome)
     gate.budget.calls += permit.attempt == 1
     if outcome is SUCCESS:
         counts.time(duration)

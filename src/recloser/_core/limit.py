@@ -1,7 +1,7 @@
 """The limit that a breaker sets itself while its dependency is slow."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .in_flight import InFlight
@@ -12,7 +12,7 @@ from .pool import Pool, PoolThread
 from .pool_table import number_of
 from .rules import crowding, queueing, silence
 from .rules.crowding import GO, REFUSE, WAIT, Seat, Verdict
-from .rules.operations import SEVERAL, Operation, Operations, Timing
+from .rules.operations import SEVERAL, Operations, Timing
 from .rules.sparing import Sparing
 
 CROWDING = "slow calls are filling the threads that serve requests"
@@ -124,19 +124,17 @@ class Limit:
             permit.thread.hold(permit.seat)
 
     def _seat_for(self, permit: Permit, pool: Pool) -> Seat:
-        operation, request = permit.operation, permit.request
-        assert request is not None  # only a request has a thread of a pool
-        number = number_of(operation.name, self.dependency)
+        assert permit.request is not None  # only a request has a thread of a pool
+        number, timing = number_of(permit.operation.name, self.dependency), permit.operation.timing
         if pool.is_shared:
-            pool.table.read_timing(number, operation.timing)
-        if not (timing := operation.timing).answers:
+            pool.table.read_timing(number, timing)
+            pool.table.read_timing(self.dependency, self._operations.unrecorded)
+        if not timing.answers:
             number, timing = 0, self._operations.unrecorded
-            if pool.is_shared:
-                pool.table.read_timing(self.dependency, timing)
         return Seat(
             self.dependency,
             number,
-            number_of(request.page),
+            number_of(permit.request.page),
             permit.must_go,
             crowding.slow_in_pool_after(timing, pool.threads),
             crowding.ends_within(timing),
@@ -147,49 +145,56 @@ class Limit:
 
     def ended(self, now: float, permit: Permit, outcome: Outcome) -> None:
         """Take the real end of a call, whatever it was counted as before."""
-        seconds, timing = permit.duration(now), permit.operation.timing
-        failure, heard_before = permit.failure if outcome is FAILURE else None, self.heard_at
-        timed_out = failure and (failure.is_timeout or seconds > crowding.slow_after(timing))
-        if outcome is SUCCESS or (failure and not timed_out):
+        seconds, failure = permit.duration(now), permit.failure if outcome is FAILURE else None
+        if self.sparing.on_trial is permit:
+            self.sparing.end_trial(permit)
+            if failure:
+                self.sparing.failed(could_connect=failure.could_connect)
+        is_timed = not (permit.patient or permit.parent)
+        if is_timed and seconds > silence.SOONEST:
+            self._note_if_hung(now, permit)
+        timing = self._operations.timing_of(permit.operation)
+        if outcome is SUCCESS:
             self.heard_at = now
-        if self.sparing.end_trial(permit) and failure:
-            self.sparing.failed(could_connect=failure.could_connect)
-        if permit.patient or permit.parent:
-            return
-        if seconds > silence.SOONEST:
-            self._note_if_hung(now, permit, heard_before)
-        is_late = queueing.is_late(seconds, self._operations.timing_of(permit.operation))
-        if outcome is SUCCESS and is_late:
-            self.queueing.answered_late(now, seconds)
-        elif outcome is SUCCESS:
-            self.queueing.answered_on_time(now)
-        elif timed_out and is_late:
-            self.queueing.timed_out(now, seconds)
-        if outcome is SUCCESS or failure:
-            self.time(permit, seconds, is_answer=outcome is SUCCESS)
+            if is_timed:
+                self.queueing.answered(now, seconds, timing)
+                self.time_answer(permit, seconds)
+        elif failure:
+            # Not every timeout says that it is one.
+            timed_out = failure.is_timeout or seconds > crowding.slow_after(timing)
+            if not timed_out:
+                self.heard_at = now
+            if is_timed and timed_out:
+                self.queueing.timed_out(now, seconds, timing)
+            if is_timed:
+                self._time(permit, Timing.failed, seconds)
 
-    def time(self, permit: Permit, seconds: float, *, is_answer: bool) -> None:
-        """Add a call to its operation's timing, and share that with the pool's other workers."""
-        operation, pool = permit.operation, permit.thread and permit.thread.pool
-        in_trouble = bool(self.queueing or (pool and pool.is_strained_by(self.dependency)))
-        timings: list[tuple[Operation | None, Timing]] = [(operation, operation.timing)]
+    def time_answer(self, permit: Permit, seconds: float) -> None:
+        thread = permit.thread
+        if self.queueing or (thread is not None and thread.pool.is_strained_by(self.dependency)):
+            self._time(permit, Timing.answered_in_trouble, seconds)
+        else:
+            self._time(permit, Timing.answered, seconds)
+
+    def _time(self, permit: Permit, add: Callable[[Timing, float], None], seconds: float) -> None:
+        """Add a call to its operation's timing. One-thread workers keep theirs in one table."""
+        operation, unrecorded = permit.operation, self._operations.unrecorded
+        pool = permit.thread.pool if permit.thread and permit.thread.pool.is_shared else None
+        if pool:
+            number = number_of(operation.name, self.dependency)
+            pool.table.read_timing(number, operation.timing)
         if not operation.timing.answers:
-            timings.append((None, self._operations.unrecorded))
-        for owner, timing in timings:
-            if table := pool and pool.is_shared and pool.table:
-                number = number_of(owner.name, self.dependency) if owner else self.dependency
-                table.read_timing(number, timing)
-            if is_answer:
-                timing.answered(seconds, in_trouble=in_trouble)
-            else:
-                timing.failed(seconds)
-            if table:
-                table.write_timing(number, timing)
+            add(unrecorded, seconds)
+            if pool:
+                pool.table.write_timing(self.dependency, unrecorded)
+        add(operation.timing, seconds)
+        if pool:
+            pool.table.write_timing(number, operation.timing)
 
-    def _note_if_hung(self, now: float, permit: Permit, heard_at: float) -> None:
+    def _note_if_hung(self, now: float, permit: Permit) -> None:
         """Note a call that is overdue although the dependency has answered others meanwhile."""
         timing = permit.operation.timing
-        is_overtaken = heard_at > permit.started + queueing.LATE * timing.usual
+        is_overtaken = self.heard_at > permit.started + queueing.LATE * timing.usual
         if is_overtaken and timing.answers and permit.duration(now) > crowding.slow_after(timing):
             self.silence.patchy_at = now
 
@@ -219,7 +224,7 @@ class Limit:
         for permit in sorted(self._unanswered(), key=lambda each: each.number):
             operation, request = permit.operation, permit.request
             if permit.started < since:
-                self._note_if_hung(now, permit, self.heard_at)
+                self._note_if_hung(now, permit)
             elif request and not request.done and operation.timing.answers >= SEVERAL:
                 overdue_at = permit.started + silence.overdue_after(operation.timing)
                 call = silence.Unanswered(overdue_at, permit.started, operation.name)

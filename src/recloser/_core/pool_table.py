@@ -8,6 +8,7 @@ import math
 import mmap
 import struct
 import zlib
+from functools import lru_cache
 from operator import attrgetter
 
 from .rules.crowding import Seat
@@ -30,6 +31,7 @@ _TIMINGS = _REFUSALS + REFUSAL_ROWS * _REFUSAL.size
 SIZE = _TIMINGS + TIMING_ROWS * _TIMING.size
 
 
+@lru_cache(maxsize=1024)
 def number_of(name: str, within: int = 0) -> int:
     """A number for a name, which is the same in every worker, and never 0."""
     return zlib.crc32(name.encode(errors="replace"), within) or 1

@@ -47,7 +47,7 @@ class Counts:
     def time(self, duration: float) -> None:
         bucket = bisect_left(BOUNDS, duration)
         self.latency[bucket] = self.latency.get(bucket, 0) + 1
-        self.seconds += max(0.0, duration)
+        self.seconds += duration if duration > 0 else 0.0
 
     def beyond(self, other: Self) -> "Counts":
         """What this has that the other lacks."""

@@ -39,19 +39,30 @@ class Timing:
     def failed(self, seconds: float) -> None:
         self.lately += (seconds - self.lately) / LATELY_CALLS
 
-    def answered(self, seconds: float, *, in_trouble: bool) -> None:
+    def answered(self, seconds: float) -> None:
+        self._add_to_latest(seconds)
+        self._add_to_usual(seconds)
+
+    def answered_in_trouble(self, seconds: float) -> None:
+        """An answer that filled a pool or a queue must not make the trouble usual.
+
+        But a pool that is busy from its start has to learn too, so the first few count a little.
+        """
+        self._add_to_latest(seconds)
+        if self.answers < LATELY_CALLS:
+            self._add_to_usual(min(seconds, SLOWER * self.usual) if self.answers else seconds)
+
+    def _add_to_latest(self, seconds: float) -> None:
         self.lately += (seconds - self.lately) / LATELY_CALLS
         if self.in_batch >= BATCH:
             self.longest, self.longest_in_batch, self.in_batch = self.longest_in_batch, 0.0, 0
         self.in_batch += 1
         if seconds > self.longest_in_batch:
             self.longest, self.longest_in_batch = max(self.longest, seconds), seconds
-        if in_trouble and self.answers >= LATELY_CALLS:
-            return
-        if in_trouble and self.answers:
-            # A pool that is busy from its start has to learn too, but no slowdown all at once.
-            seconds = min(seconds, SLOWER * self.usual)
-        self.answers = min(self.answers + 1, USUAL_CALLS)
+
+    def _add_to_usual(self, seconds: float) -> None:
+        if self.answers < USUAL_CALLS:
+            self.answers += 1
         self.usual += (seconds - self.usual) / self.answers
 
 

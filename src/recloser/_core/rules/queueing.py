@@ -19,8 +19,8 @@ UNUSED_FOR = 10.0  # seconds without binding, after which the limit goes
 MOST_CUTS, CALM, REST = 3, 20, 300.0
 
 
-def is_late(seconds: float, timing: Timing) -> bool:
-    return timing.answers > 0 and seconds > max(SHORTEST_LATE, LATE * timing.usual)
+def _is_late(seconds: float, timing: Timing) -> bool:
+    return seconds > SHORTEST_LATE and seconds > LATE * timing.usual and timing.answers > 0
 
 
 @dataclass(slots=True)
@@ -46,12 +46,14 @@ class Queueing:
     def __bool__(self) -> bool:
         return self.limit < math.inf
 
-    def answered_on_time(self, now: float) -> None:
+    def answered(self, now: float, duration: float, timing: Timing) -> None:
+        if _is_late(duration, timing):
+            return self._answered_late(now, duration)
         self._slow_share *= MEMORY
         self._longest *= LONGEST_MEMORY
-        self._answered(now, rise=1)
+        self._raise_limit(now, rise=1)
 
-    def answered_late(self, now: float, duration: float) -> None:
+    def _answered_late(self, now: float, duration: float) -> None:
         self._slow_share += (1 - self._slow_share) * (1 - MEMORY)
         if self._slow_answers is None:
             self._slow_answers = deque(maxlen=ANSWERS_KEPT)
@@ -60,15 +62,17 @@ class Queueing:
         # In a queue, one more place makes each answer that much slower.
         has_headroom = self._longest * (1 + 1 / (self.limit // 1)) < HEADROOM * self.timeout
         is_worth_a_try = self._answers % TRY_MORE_AFTER == TRY_MORE_AFTER - 1
-        self._answered(now, rise=1 / self.limit if has_headroom else is_worth_a_try)
+        self._raise_limit(now, rise=1 / self.limit if has_headroom else is_worth_a_try)
 
-    def _answered(self, now: float, rise: float) -> None:
+    def _raise_limit(self, now: float, rise: float) -> None:
         self._timeouts, self._answers = 0, self._answers + 1
         if self._answers >= CALM:
             self._cuts = 0
         self.limit = math.inf if now - self.needed_at > UNUSED_FOR else self.limit + rise
 
-    def timed_out(self, now: float, duration: float) -> None:
+    def timed_out(self, now: float, duration: float, timing: Timing) -> None:
+        if not _is_late(duration, timing):
+            return
         self._answers = 0
         if now - duration < self._cut_at:  # it was sent under the old limit
             return
