@@ -219,8 +219,10 @@ def _judge(permit: Permit, response: Response, handled: Exception | None) -> Non
         permit.settle(SUCCESS)
 
 
-def _pattern() -> str | None:
-    return request.url_rule.rule if has_request_context() and request.url_rule else None
+class _FlaskRequest(BlockingRequest):
+    @staticmethod
+    def pattern_of(source: Any) -> str | None:
+        return request.url_rule.rule if has_request_context() and request.url_rule else None
 
 
 def _wrap_requests(app: Flask, route: StatusRoute | None, before: Callable[[], None]) -> None:
@@ -232,7 +234,7 @@ def _wrap_requests(app: Flask, route: StatusRoute | None, before: Callable[[], N
         if route and route.owns(path):
             before()
             return serve_status(route, environ, start_response)
-        serving = BlockingRequest(environ.get("REQUEST_METHOD", "GET"), path, _pattern)
+        serving = _FlaskRequest(environ.get("REQUEST_METHOD", "GET"), path)
         try:
             return wsgi_app(environ, start_response)
         finally:

@@ -38,7 +38,7 @@ def end(
     now: float, gate: GateState, permit: Permit, outcome: Outcome, error: BaseException | None
 ) -> None:
     gate.in_flight.remove(permit)
-    if (due := permit.due) <= now:
+    if (permit.late_after or permit.settings.slow_call) and (due := permit.due) <= now:
         _count_late(due, gate, permit)
     if permit.expired:
         gate.audience.tell("timeout", gate.name, gate.key, error, now - permit.started)

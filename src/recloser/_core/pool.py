@@ -33,7 +33,7 @@ class Pool:
     ) -> None:
         self.table, self.is_shared = table or PoolTable(), table is not None
         self.queued, self.sleep, self.clock = queued, sleep, clock
-        self.free_indexes, self._queue_wait = list(indexes), QueueWait()
+        self.free_indexes, self.queue_wait = list(indexes), QueueWait()
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
@@ -45,12 +45,7 @@ class Pool:
         return self.table.taken(self.indexes_used)
 
     def queued_for(self, now: float) -> float | None:
-        return self._queue_wait.measure(now, self.queued(), self.table.served)
-
-    @property
-    def has_queue(self) -> bool:
-        """Whether it had one at the last look."""
-        return bool(self._queue_wait.marks)
+        return self.queue_wait.measure(now, self.queued(), self.table.served)
 
     def is_strained_by(self, dependency: int) -> bool:
         """Whether the call that has just ended was among those that filled it."""

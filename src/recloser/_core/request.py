@@ -1,6 +1,7 @@
 """A request that is being served, as the calls made for it see it."""
 
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakMethod
 
 from . import names
@@ -14,13 +15,15 @@ class Request(Enclosure):
     """What follows in this context is inside it, until `end`.
 
     Args:
-        find_pattern: Gives the pattern that the framework has matched the path to, if any.
+        source: What the framework knows the request by.
 
     Attributes:
         has_written: Whether it has written to a guarded database.
         answered_by: The breakers that have answered one of its calls, and failed none since.
         let_through_by: Those whose gradual return has let it through.
     """
+
+    __slots__ = ("_method", "_path", "_source", "_token", "done", "in_call", "outer")
 
     has_written = False
     answered_by: frozenset[object] = frozenset()
@@ -29,10 +32,8 @@ class Request(Enclosure):
     _page: str | None = None
     _route: str | None = None
 
-    def __init__(
-        self, method: str = "GET", path: str = "/", find_pattern: Callable[[], str | None] = str
-    ) -> None:
-        self._method, self._path, self._find_pattern = method, path, find_pattern
+    def __init__(self, method: str = "GET", path: str = "/", source: Any = None) -> None:
+        self._method, self._path, self._source = method, path, source
         self.outer, self.done, self.in_call = None, False, False
         outer = innermost.get()
         if outer is not None and (outer.outer or not outer.done) and (around := enclosures()):
@@ -41,7 +42,7 @@ class Request(Enclosure):
 
     def end(self) -> None:
         # A call can outlive it, and must not keep the framework's request alive.
-        self.done, self._find_pattern = True, str
+        self.done, self._source = True, None
         try:  # noqa: SIM105 (`suppress` would cost a request 3%)
             innermost.reset(self._token)
         except ValueError:  # its coroutine is being collected unfinished, in some other context
@@ -56,6 +57,11 @@ class Request(Enclosure):
         """The thread of a pool that a call made now will hold. An async call does not block."""
         return None
 
+    @staticmethod
+    def pattern_of(source: Any) -> str | None:
+        """The pattern that the framework has matched the path to, if it has yet."""
+        return None
+
     @property
     def page(self) -> str:
         """Its method and folded path, which are known even to calls that come before routing."""
@@ -66,7 +72,7 @@ class Request(Enclosure):
     @property
     def route(self) -> str:
         """Its method and the framework's pattern, in which all slugs are one; or else `page`."""
-        if self._route is None and (pattern := self._find_pattern()):
+        if self._route is None and (pattern := self.pattern_of(self._source)):
             self._route = f"{names.of_method(self._method)} {pattern}"
         return self._route or self.page
 

@@ -1,7 +1,6 @@
 """The middleware, under WSGI and ASGI."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
@@ -57,7 +56,7 @@ class CircuitBreakerMiddleware:
     def _serve(self, request: HttpRequest) -> HttpResponseBase:
         if status := self._status_for(request):
             return answer_status(status, request)
-        served = BlockingRequest(request.method, request.path_info, partial(_pattern, request))
+        served = _BlockingDjangoRequest(request.method, request.path_info, request)
         try:
             if gate := self._gate_for(request):
                 return _guarded_route.serve(gate, request, self.get_response)
@@ -70,7 +69,7 @@ class CircuitBreakerMiddleware:
     async def _serve_async(self, request: HttpRequest) -> HttpResponseBase:
         if status := self._status_for(request):
             return await sync_to_async(answer_status)(status, request)
-        served = Request(request.method, request.path_info, partial(_pattern, request))
+        served = _DjangoRequest(request.method, request.path_info, request)
         try:
             if gate := self._gate_for(request):
                 return await _guarded_route.serve_async(gate, request, self.get_response)
@@ -87,5 +86,11 @@ class CircuitBreakerMiddleware:
         return self._options.routes.match(request.path_info) if self._options.routes else None
 
 
-def _pattern(request: HttpRequest) -> str | None:
-    return request.resolver_match and f"/{request.resolver_match.route}"
+class _DjangoRequest(Request):
+    @staticmethod
+    def pattern_of(source: HttpRequest | None) -> str | None:
+        return source and source.resolver_match and f"/{source.resolver_match.route}"
+
+
+class _BlockingDjangoRequest(_DjangoRequest, BlockingRequest):
+    pass

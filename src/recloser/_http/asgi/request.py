@@ -3,7 +3,6 @@
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -39,22 +38,23 @@ class AsyncRequest(Request):
     _expected: PoolThread | None = None
     _threads: dict[int | None, PoolThread] | None = None
 
-    def __init__(self, scope: Any) -> None:
-        self._scope = scope
-        Request.__init__(self, scope.get("method", "GET"), scope["path"], partial(_pattern, scope))
-
     def end(self) -> None:
         if self._threads:
             for thread in list(self._threads.values()):
                 thread.end_reservation()
-        if (pool := self._pool) is not None and pool.has_queue and self._took_a_thread():
+        if (pool := self._pool) is not None and pool.queue_wait.marks and self._took_a_thread():
             pool.table.count_request()  # as it ends, since nothing shows it leave the queue
-        self._scope = None
         Request.end(self)
 
     def _took_a_thread(self) -> bool:
-        endpoint = self._scope.get("endpoint")
+        endpoint = self._source.get("endpoint")
         return bool(self._threads) or not (callable(endpoint) and kind_of(endpoint))
+
+    @staticmethod
+    def pattern_of(source: Any) -> str | None:
+        """Starlette's router leaves its match in the scope. A mount has no endpoint."""
+        route = source and source.get("route")
+        return getattr(route, "path", None) if hasattr(route, "endpoint") else None
 
     @staticmethod
     def follow_loop() -> None:
@@ -82,12 +82,6 @@ class AsyncRequest(Request):
         if ident not in self._threads:
             self._threads[ident] = PoolThread(self._pool)
         return self._threads[ident]
-
-
-def _pattern(scope: Any) -> str | None:
-    """Starlette's router leaves its match in the scope. A mount has no endpoint."""
-    route = scope.get("route")
-    return getattr(route, "path", None) if hasattr(route, "endpoint") else None
 
 
 def _is_anyios_thread() -> bool:

@@ -41,7 +41,7 @@ class ResponseTracker(AsyncRequest):
         self.collect, self.deliver = collect, deliver
         self.committed = False
         self.held: list[Any] | None = None
-        AsyncRequest.__init__(self, scope)
+        AsyncRequest.__init__(self, scope.get("method", "GET"), scope["path"], scope)
 
     @property
     def answered(self) -> bool:

@@ -1,7 +1,7 @@
 """A WSGI request, which holds a thread of its server's pool."""
 
 import threading
-from collections.abc import Callable
+from typing import Any
 
 from ..._core.pool import Pool, PoolThread
 from ..._core.request import Request
@@ -14,14 +14,10 @@ class BlockingRequest(Request):
     _thread: PoolThread | None = None
 
     def __init__(
-        self,
-        method: str,
-        path: str,
-        find_pattern: Callable[[], str | None] = str,
-        pool: Pool | None = None,
+        self, method: str, path: str, source: Any = None, pool: Pool | None = None
     ) -> None:
         self._pool, self._ident = pool or servers_pool(), threading.get_ident()
-        Request.__init__(self, method, path, find_pattern)
+        Request.__init__(self, method, path, source)
         if self._pool:
             self._pool.table.count_request()
 
