@@ -152,6 +152,19 @@ def test_what_slow_calls_count_against(breaker, clock, pool, slow, operation, li
     assert (len(running), bool(visit(breaker, pool, operation, line))) == (6, goes)
 
 
+@pytest.mark.parametrize(("operation", "waits"), [("a", True), ("b", False)])
+def test_the_last_thread_is_kept_only_from_calls_that_the_young_ones_would_count_against(
+    breaker, clock, operation, waits
+):
+    pool = Pool(4, lambda: 0, sleep=clock.advance, clock=clock)
+    for each in "ab":
+        warm(breaker, clock, pool, seconds=0.5, operation=each)
+    hang(breaker, clock, 3, pool, operation="a")
+    began = clock()
+    visit(breaker, pool, operation)
+    assert (clock() > began) is waits
+
+
 def test_calls_are_slow_by_their_own_operations_usual_time(breaker, clock, pool):
     warm(breaker, clock, pool, seconds=12, operation="report")
     assert all(hang(breaker, clock, 8, pool, apart=1, operation="report"))

@@ -94,9 +94,9 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
         return WAIT if is_last_thread or is_stuck else GO
 
     # A hang can fill the pool before any call is slow, and a call that is sent cannot be taken
-    # back. So the last thread is kept until the younger calls show how they go.
+    # back. So the last thread is kept while calls are about to be slow, and would then count.
     is_undecided = any(0 < seat.sent + seat.slow_after - now < SHORT_WAIT for seat in own)
-    if not (is_last_thread and is_undecided):
+    if not (is_last_thread and is_undecided and _counting_against(call, own, own)):
         return GO
     if is_refusing or is_stuck:
         return WAIT if waited < LONGEST_WAIT else GO
