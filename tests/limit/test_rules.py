@@ -110,7 +110,8 @@ def test_slow_calls_hold_three_quarters_of_the_threads(breaker, clock, pool, cap
     warm(breaker, clock, pool)
     assert caplog.messages == [
         "Breaker 'dep' limits calls to 6 at a time: "
-        "slow calls are filling the threads that serve requests; operation 'call'",
+        "slow calls are filling the threads that serve requests; "
+        "it refused operation 'call' for 'GET /call'",
         "Breaker 'dep' no longer limits calls",
     ]
 
@@ -189,6 +190,24 @@ def test_such_a_request_counts_as_holding_its_thread_between_calls(breaker, pool
     assert pool.held() == 1
     order.context.run(order.request.end)
     assert pool.held() == 0
+
+
+def test_threads_between_calls_hold_up_no_other_dependency(registry, breaker, clock):
+    pool = Pool(4, lambda: 0, sleep=clock.advance, clock=clock)
+    warm(api := registry.register("api"), clock, pool)
+    for _ in range(2):
+        Visit(breaker, pool, line="POST /order").permit.returned(None)
+    running, began = Visit(api, pool), clock()
+    assert (bool(running), bool(visit(api, pool)), clock()) == (True, True, began)
+
+
+def test_nor_do_they_make_one_long_call_most_of_a_dependencys(breaker, clock):
+    warm(breaker, clock, pool := Pool(4, lambda: 0, sleep=clock.advance, clock=clock))
+    for _ in range(2):
+        Visit(breaker, pool, line="POST /upload").permit.returned(None)
+    hang(breaker, clock, 1, pool, apart=2)
+    began = clock()
+    assert (bool(visit(breaker, pool)), clock()) == (True, began)
 
 
 @pytest.mark.parametrize(("routes", "goes"), [("a", True), ("ab", False)])

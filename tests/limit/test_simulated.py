@@ -142,7 +142,7 @@ def test_nor_is_one_whose_callers_slow_down_with_it(server, by):
 @on_each([TINY_POOLS[0], SYNC_4, THREADS_8])
 def test_a_pool_that_needs_its_last_thread_every_day_keeps_up(server):
     score = play(everyday(server, 0.75), server)
-    assert (score.home, score.good_share) == (1, 1)
+    assert (score.home, score.good_share, score.held_back < 0.015) == (1, 1, True)
 
 
 @pytest.mark.parametrize(

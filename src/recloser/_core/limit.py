@@ -24,16 +24,18 @@ SHOWN_FOR = 10.0  # seconds after its last refusal, for a limit that has no othe
 
 
 class Binding(NamedTuple):
-    """A limit that has refused a call. `at` and `operation` are those of the latest refusal."""
+    """A limit that has refused a call. The last three fields are about its latest refusal."""
 
     calls: int
     why: str
     since: float
     at: float
     operation: str
+    page: str | None
 
     def __str__(self) -> str:
-        return f"{self.calls} at a time: {self.why}; operation {self.operation!r}"
+        refused = f"operation {self.operation!r}" + (f" for {self.page!r}" if self.page else "")
+        return f"{self.calls} at a time: {self.why}; it refused {refused}"
 
     def has_ended(self, now: float) -> bool:
         """For one that ends with time alone."""
@@ -87,7 +89,8 @@ class Limit:
 
     def note_refusal(self, now: float, permit: Permit, calls: int, why: str) -> Verdict:
         since = self.binding.since if self.binding else now
-        self.binding = Binding(calls, why, since, now, permit.operation.name)
+        page = permit.request.page if permit.request else None
+        self.binding = Binding(calls, why, since, now, permit.operation.name, page)
         return REFUSE
 
     def _passes_silence(self, now: float, permit: Permit) -> bool:

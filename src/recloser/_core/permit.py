@@ -195,8 +195,8 @@ class Permit(Enclosure):
             return
         if self.gate not in request.answered_by:
             request.answered_by |= {self.gate}
-        if self.thread is not None and request.changes_things:
-            self.thread.reserve()
+        if self.thread and self.seat and request.changes_things:
+            self.thread.reserve(self.seat)
 
     def excuse(self, seconds: float) -> None:
         """Leave so much of its time out of `slow_call`, as a wait for its client's own pool."""

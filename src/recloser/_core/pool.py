@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 
 from .pool_table import MOST_SEATS, PoolTable
 from .rules import crowding
-from .rules.crowding import GO, GO_BUSY, HOLD, REFUSE, WAIT, Crowd, Seat, Verdict
+from .rules.crowding import GO, HOLD, REFUSE, WAIT, Crowd, Seat, Verdict
 from .rules.queue_wait import QueueWait
-
-_BETWEEN_CALLS = Seat()
 
 
 class Pool:
@@ -76,16 +74,18 @@ class PoolThread:
         if waited == 0 and self._hold_within(seat, pool.free_threads):
             return GO
         others = [each for index, each in table.seats().items() if index != self._index]
+        # A thread between calls is spoken for only by the dependency that must finish its request.
+        seats = [x for x in others if not x.is_between_calls or x.dependency == seat.dependency]
         queued_for, refused_at = pool.queued_for(now), table.refused_at(seat.dependency)
-        crowd = Crowd(pool.threads, others, queued_for, refused_at, table.busy_at)
-        verdict = crowding.judge(now, seat, waited, crowd)
-        if verdict is REFUSE:
+        crowd = Crowd(pool.threads, seats, queued_for, refused_at, table.waits_paid_at)
+        if (verdict := crowding.judge(now, seat, waited, crowd)) is REFUSE:
             table.note_refusal(seat.dependency, now)
-        if verdict is GO_BUSY:
-            table.busy_at = now
-        if verdict in (GO, GO_BUSY):
-            return GO if self._hold_within(seat, max(len(others) + 1, pool.free_threads)) else WAIT
-        return verdict
+        if verdict is not GO:
+            return verdict
+        if not self._hold_within(seat, max(len(others) + 1, pool.free_threads)):
+            return WAIT
+        table.waits_paid_at = crowding.paid_at_after(now, waited, table.waits_paid_at)
+        return GO
 
     def _hold_within(self, seat: Seat, most_held: int) -> bool:
         self.hold(seat)
@@ -121,13 +121,17 @@ class PoolThread:
                 self.pool.table.vacate(index)
                 self.pool.free_indexes.append(index)
 
-    def reserve(self) -> None:
-        """Count as held between calls too, since the request's next call cannot be refused."""
+    def reserve(self, seat: Seat) -> None:
+        """Keep a seat when this call ends, for the next call of its request."""
         with self._lock:
-            if self._may_reserve and self._seats and self._seats[0] is not _BETWEEN_CALLS:
-                self._seats.insert(0, _BETWEEN_CALLS)
+            if self._may_reserve and self._seats:
+                now = self.pool.clock()
+                calls = [each for each in self._seats if not each.is_between_calls]
+                self._seats = [seat._replace(sent=now, is_between_calls=True), *calls]
 
     def end_reservation(self) -> None:
         """The request is over. A call that runs on behind it keeps its seat."""
-        self._may_reserve = False
-        self.release(_BETWEEN_CALLS)
+        with self._lock:
+            self._may_reserve = False
+            if self._seats and self._seats[0].is_between_calls:
+                self.release(self._seats[0])

@@ -18,13 +18,13 @@ MOST_SEATS = 1024
 # These are found by a number's remainder. If two numbers meet, the later one has the row.
 REFUSAL_ROWS, TIMING_ROWS = 256, 4096
 
-_SEAT = struct.Struct("3I?3d")
+_SEAT = struct.Struct("3I?3d?7x")
 _REFUSAL = struct.Struct("2d")  # a dependency's number, and a time
 _TIMING = struct.Struct(f"{1 + len(Timing.__match_args__)}d")  # an operation's number comes first
 _figures_of = attrgetter(*Timing.__match_args__)
 
 # The buffer begins with a byte for each index, which is 1 while it is taken. Two floats follow.
-_SERVED, _BUSY_AT = MOST_SEATS // 8, MOST_SEATS // 8 + 1
+_SERVED, _WAITS_PAID_AT = MOST_SEATS // 8, MOST_SEATS // 8 + 1
 _SEATS = MOST_SEATS + 16
 _REFUSALS = _SEATS + MOST_SEATS * _SEAT.size
 _TIMINGS = _REFUSALS + REFUSAL_ROWS * _REFUSAL.size
@@ -74,12 +74,12 @@ class PoolTable:
         self._floats[_SERVED] += 1
 
     @property
-    def busy_at(self) -> float:
-        return self._floats[_BUSY_AT] or -math.inf
+    def waits_paid_at(self) -> float:
+        return self._floats[_WAITS_PAID_AT]
 
-    @busy_at.setter
-    def busy_at(self, now: float) -> None:
-        self._floats[_BUSY_AT] = now
+    @waits_paid_at.setter
+    def waits_paid_at(self, at: float) -> None:
+        self._floats[_WAITS_PAID_AT] = at
 
     def refused_at(self, dependency: int) -> float:
         start = _REFUSALS + dependency % REFUSAL_ROWS * _REFUSAL.size

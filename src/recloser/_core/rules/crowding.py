@@ -14,26 +14,25 @@ STUCK = 1.5  # times its operation's longest answer, for a slow call to be unlik
 BACKED_UP = 1.5  # seconds for which the server's queue must have waited before a call is refused
 LONGEST_WAIT = 5.0  # seconds that any call waits
 SHORT_WAIT = 2.0  # seconds that a call waits for the last thread, behind ones that are not slow yet
-HOLD = 3.0  # seconds for which a refusal, or a sign that the pool is busy, is remembered
+HOLD = 3.0  # seconds for which a refusal is remembered, and so is the time that waits have taken
+WAITING_SHARE = 0.2  # of one thread's time. A pool that waits more is busy, and needs every thread
 FEW = 3  # threads: so many that a healthy dependency's long calls can hold them all by chance
 LOST = 60.0  # seconds after which slow calls may never come back, and one more is tried
 
 
 class Verdict(Enum):
     GO = auto()
-    GO_BUSY = auto()  # and the pool has shown that it needs its last thread
     WAIT = auto()
     REFUSE = auto()
 
 
-GO, GO_BUSY, WAIT, REFUSE = Verdict
+GO, WAIT, REFUSE = Verdict
 
 
 class Seat(NamedTuple):
     """A call that holds a thread, or wants one. Names are numbers, so that workers can share it.
 
     Attributes:
-        dependency: 0 for a thread between the calls of a request that must be finished.
         operation: 0 for every operation that has no record.
         page: Its request's method and path.
         must_go: Whether it cannot be refused, being the rest of a request or of a transaction.
@@ -41,15 +40,27 @@ class Seat(NamedTuple):
         ends_within: The age by which its operation's calls are known to end. It is 0 if nothing
             is known, and such a call is stuck as soon as it is slow.
         sent: When it was sent, or for one that wants a thread, the present time.
+        is_between_calls: Whether the call has ended, at `sent`, in a request that must be
+            finished. Its thread is spoken for, since the request's next call must go.
     """
 
-    dependency: int = 0
-    operation: int = 0
-    page: int = 0
-    must_go: bool = False
-    slow_after: float = 0
-    ends_within: float = 0
-    sent: float = 0
+    dependency: int
+    operation: int
+    page: int
+    must_go: bool
+    slow_after: float
+    ends_within: float
+    sent: float
+    is_between_calls: bool = False
+
+    def is_slow(self, now: float) -> bool:
+        return not self.is_between_calls and now - self.sent >= self.slow_after
+
+    def is_undecided(self, now: float) -> bool:
+        """Whether a short wait will show how it goes."""
+        if self.is_between_calls:
+            return now - self.sent < BRIEF
+        return 0 < self.sent + self.slow_after - now < SHORT_WAIT
 
 
 class Crowd(NamedTuple):
@@ -58,14 +69,14 @@ class Crowd(NamedTuple):
     Attributes:
         queued_for: How long the first request in the server's queue has waited, if there is one.
         refused_at: When a call to this dependency was last refused.
-        busy_at: When the pool was last found to need its last thread.
+        waits_paid_at: When the pool will have made up for the time that its calls have waited.
     """
 
     threads: int
     seats: list[Seat]
     queued_for: float | None
     refused_at: float
-    busy_at: float
+    waits_paid_at: float
 
 
 def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
@@ -74,9 +85,8 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
         return GO
     is_last_thread = len(crowd.seats) >= crowd.threads - 1
     is_refusing = now - crowd.refused_at < HOLD
-    queued_for = crowd.queued_for or 0.0
     own = [seat for seat in crowd.seats if seat.dependency == call.dependency]
-    slow = [seat for seat in own if now - seat.sent >= seat.slow_after]
+    slow = [seat for seat in own if seat.is_slow(now)]
     is_stuck = any(now - seat.sent > STUCK * seat.ends_within for seat in slow)
 
     if against := _counting_against(call, slow, own):
@@ -85,7 +95,8 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
             return GO
         if is_refusing and (is_stuck or crowd.queued_for is not None):
             return REFUSE
-        if waited > LONGEST_WAIT or (queued_for > BACKED_UP and crowd.threads > FEW):
+        is_backed_up = (crowd.queued_for or 0) > BACKED_UP and crowd.threads > FEW
+        if is_backed_up or waited > LONGEST_WAIT:
             return REFUSE
         # A few long calls are known to end soon, but to wait for that would back the queue up.
         are_stragglers = len(against) <= FEW and not (is_stuck or is_refusing)
@@ -95,14 +106,13 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
 
     # A hang can fill the pool before any call is slow, and a call that is sent cannot be taken
     # back. So the last thread is kept while calls are about to be slow, and would then count.
-    is_undecided = any(0 < seat.sent + seat.slow_after - now < SHORT_WAIT for seat in own)
+    is_undecided = any(seat.is_undecided(now) for seat in own)
     if not (is_last_thread and is_undecided and _counting_against(call, own, own)):
         return GO
     if is_refusing or is_stuck:
         return WAIT if waited < LONGEST_WAIT else GO
-    if queued_for > BRIEF > waited:  # the queue was there before this call began to wait
-        return GO_BUSY
-    return WAIT if waited < SHORT_WAIT and now - crowd.busy_at > HOLD else GO
+    is_busy = crowd.waits_paid_at - now > HOLD
+    return WAIT if waited < SHORT_WAIT and not is_busy else GO
 
 
 def _counting_against(call: Seat, slow: list[Seat], own: list[Seat]) -> list[Seat]:
@@ -117,6 +127,11 @@ def _counting_against(call: Seat, slow: list[Seat], own: list[Seat]) -> list[Sea
     if len(operations) > 1 or len(pages) > 1:
         return slow
     return [seat for seat in slow if seat.operation == call.operation or seat.page == call.page]
+
+
+def paid_at_after(now: float, waited: float, paid_at: float) -> float:
+    """When a pool will have made up for its waits, with one more that has ended in a go."""
+    return min(max(now, paid_at) + waited / WAITING_SHARE, now + 2 * HOLD)
 
 
 def free_threads(threads: int) -> int:
