@@ -5,6 +5,8 @@ import signal
 import pytest
 from hypothesis import settings
 
+from harness.mariadb import find_programs as find_mariadb
+from harness.mariadb import serve_mariadb
 from harness.postgres import find_programs, serve_postgres
 from harness.servers import serve_redis
 from recloser import Registry
@@ -62,6 +64,12 @@ def program():
 @pytest.fixture(scope="session")
 def postgres():
     with serve_postgres(required("PostgreSQL", find_programs())) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with serve_mariadb(required("MariaDB", find_mariadb())) as server:
         yield server
 
 

@@ -27,5 +27,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update && sudo apt-get install --yes redis-server postgresql nginx-light
+      - run: >-
+          sudo apt-get update && sudo apt-get install --yes redis-server postgresql nginx-light
+          mariadb-server libmariadb-dev pkg-config pgbouncer
       - run: make ${{ matrix.target }} PYTHON=python
