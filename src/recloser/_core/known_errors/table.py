@@ -1,0 +1,121 @@
+"""The whole table in order, with the rows for web frameworks, SDKs and HTTP.
+
+To teach Recloser an error, add a row here or in a part, and the same row to docs/errors.md.
+"""
+
+from .. import error_readers as read
+from .row import ANSWERED, IN_TROUBLE, NOT_ASKED, Row
+from .services import SERVICES
+from .sql import SQL
+
+_HTTPX = "httpx, httpx2"
+
+# A 4xx is an answer, unless it says that the dependency is slow or swamped.
+TROUBLED_STATUSES = Row(IN_TROUBLE, "", "", read.http_status, "408, 429, 5*")
+
+# The first row that matches decides, so a library's special cases come before the conventions.
+# fmt: off
+TABLE = (
+    Row(NOT_ASKED, "recloser", "CircuitOpenError, BulkheadFullError"),
+
+    # Web frameworks: a visitor's bad request, or a limit on that visitor
+    Row(ANSWERED, "django", "ObjectDoesNotExist, MultipleObjectsReturned, Http404, InvalidPage"),
+    Row(ANSWERED, "django", "DatabaseError", read.message,
+        "Forced update did not affect*, Save with update_fields did not affect*"),
+    Row(NOT_ASKED, "django",
+        "BadRequest, PermissionDenied, SuspiciousOperation, ValidationError, FieldError, "
+        "MultiPartParserError, UnreadablePostError, SynchronousOnlyOperation, "
+        "TransactionManagementError"),
+    Row(NOT_ASKED, "rest_framework", "Throttled"),
+    Row(NOT_ASKED, "flask_limiter, slowapi", "RateLimitExceeded"),
+    Row(NOT_ASKED, "fastapi", "RequestValidationError, WebSocketRequestValidationError"),
+    Row(NOT_ASKED, "starlette", "ClientDisconnect, WebSocketDisconnect"),
+    Row(NOT_ASKED, "werkzeug", "ClientDisconnected"),
+
+    *SQL,
+    *SERVICES,
+
+    # gRPC
+    Row(NOT_ASKED, "grpc", "RpcError", read.grpc_details,
+        "Exception serializing request!, Exception iterating requests!, Invalid metadata"),
+    # A limit on one message, which has the code of an overload.
+    Row(ANSWERED, "grpc", "RpcError", read.grpc_details,
+        "*message larger than max*, *message exceeds maximum size*, *metadata size exceeds*"),
+    Row(ANSWERED, "grpc", "RpcError", read.grpc_code,
+        "INVALID_ARGUMENT, NOT_FOUND, ALREADY_EXISTS, PERMISSION_DENIED, UNAUTHENTICATED, "
+        "FAILED_PRECONDITION, ABORTED, OUT_OF_RANGE"),
+    Row(NOT_ASKED, "grpc", "RpcError", read.grpc_code, "CANCELLED"),
+    Row(IN_TROUBLE, "grpc", "RpcError", read.grpc_code, "*"),
+    Row(NOT_ASKED, "google", "Cancelled"),
+
+    # AWS. These are the codes that botocore retries, less two. `TransactionInProgressException` is
+    # about one request, and `LimitExceededException` mostly about one user or one quota.
+    Row(IN_TROUBLE, "botocore", "ClientError, WaiterError", read.aws_code,
+        "Throttling*, ThrottledException, RequestThrottled*, TooManyRequestsException, "
+        "ProvisionedThroughputExceeded*, RequestLimitExceeded, BandwidthLimitExceeded, SlowDown, "
+        "EC2ThrottledException, RequestTimeout*, PriorRequestNotComplete, "
+        "DescribeStream:LimitExceededException, ListShards:LimitExceededException"),
+    Row(NOT_ASKED, "botocore", "ParamValidationError"),
+    Row(ANSWERED, "botocore", "EventStreamError", read.aws_code,
+        "validationException, ValidationException, accessDeniedException, "
+        "resourceNotFoundException, ResourceNotFoundException, BadRequestException"),
+    Row(IN_TROUBLE, "botocore", "EventStreamError"),
+    Row(ANSWERED, "boto3", "S3UploadFailedError", read.aws_code_in_message,
+        "AccessDenied, NoSuchBucket, EntityToo*, Invalid*, KeyTooLong*, MetadataTooLarge"),
+
+    # Other SDKs
+    Row(ANSWERED, "stripe", "StripeError", read.stripe_code, "lock_timeout"),  # one object's 429
+    Row(IN_TROUBLE, "stripe", "RateLimitError"),  # which can be a 400
+    Row(NOT_ASKED, "stripe", "SignatureVerificationError"),
+    Row(ANSWERED, "openai", "LengthFinishReasonError, ContentFilterFinishReasonError"),
+    Row(IN_TROUBLE, "smtplib", "SMTPException", read.smtp_code, "421, 451, 454"),
+    Row(ANSWERED, "smtplib", "SMTPRecipientsRefused"),
+    Row(ANSWERED, "smtplib", "SMTPSenderRefused, SMTPDataError", read.smtp_code, "55*"),
+
+    # HTTP clients: a bad request or a full pool, and then statuses that are no answer
+    Row(NOT_ASKED, _HTTPX, "PoolTimeout, InvalidURL, UnsupportedProtocol, LocalProtocolError"),
+    Row(NOT_ASKED, "requests", "InvalidURL, InvalidSchema, MissingSchema, UnrewindableBodyError"),
+    Row(NOT_ASKED, "urllib3", "EmptyPoolError, LocationValueError"),
+    Row(NOT_ASKED, "aiohttp", "InvalidURL, NonHttpUrlClientError"),
+    Row(IN_TROUBLE, "requests, azure", "TooManyRedirects, TooManyRedirectsError"),
+    Row(IN_TROUBLE, "aiohttp", "ClientHttpProxyError, HttpProcessingError"),
+    # aiohttp reports a response that it cannot parse as a 400 of its own making.
+    Row(IN_TROUBLE, "aiohttp", "ClientResponseError", read.cause, "HttpProcessingError"),
+
+    TROUBLED_STATUSES,
+    Row(ANSWERED, "", "", read.http_status, "3*, 4*"),
+
+    # An error inside a 200 stream is trouble, unless it blames the request.
+    Row(ANSWERED, "openai, anthropic", "APIError", read.llm_code,
+        "invalid_*, authentication_error, permission_error, billing_error, not_found_error, "
+        "request_too_large, context_length_exceeded, content_filter, content_policy_violation"),
+
+    # Answers whose class has no status. They mean this with a status or without one.
+    Row(ANSWERED, "botocore", "WaiterError"),  # what it waits for is late, or has failed
+    Row(ANSWERED, "stripe", "CardError, InvalidRequestError, IdempotencyError"),
+    Row(ANSWERED, "elasticsearch", "NotFoundError, ConflictError, BadRequestError"),
+    Row(ANSWERED, "azure",
+        "ResourceNotFoundError, ResourceExistsError, ResourceModifiedError, "
+        "ResourceNotModifiedError"),
+
+    # A value that cannot be sent, for which psycopg2, sqlite3 and codecs have no class of their own
+    Row(NOT_ASKED, "builtins", "ValueError, OverflowError", read.message,
+        "A string literal cannot contain NUL*, Python int too large to convert to SQLite INTEGER"),
+    Row(NOT_ASKED, "builtins", "ValueError, TypeError", read.message,
+        "*' expected a number but got *"),  # Django's, as for `filter(id="abc")`
+    Row(NOT_ASKED, "builtins", "ValueError", read.message, "metadata was invalid: *"),  # old gRPC's
+    Row(NOT_ASKED, "builtins", "UnicodeEncodeError", read.encoding_reason,
+        "surrogates not allowed"),
+
+    Row(IN_TROUBLE, "builtins", "TimeoutError, ConnectionError"),
+)
+
+# What a view raises in order to respond. Whatever caused it has been dealt with.
+RESPONSES = (
+    Row(None, "starlette", "HTTPException, WebSocketException"),
+    Row(None, "werkzeug, webob, pyramid, aiohttp, litestar, sanic", "HTTPException"),
+    Row(None, "django", "Http404, PermissionDenied, BadRequest"),
+    Row(None, "rest_framework", "APIException"),
+    Row(None, "falcon", "HTTPError, HTTPStatus"),
+)
+# fmt: on
