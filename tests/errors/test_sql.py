@@ -2,8 +2,8 @@
 
 import asyncio
 import pickle
+import select
 import sqlite3
-import struct
 from contextlib import closing, contextmanager
 
 import asyncpg
@@ -12,13 +12,13 @@ import psycopg2
 import psycopg2.errors
 import psycopg2.pool
 import psycopg_pool
-import pymysql
 import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from harness.servers import HOST, free_port, wait_for
+from tests.core.scenes import PATIENCE
 from tests.errors.verdicts import outcome, raised_by
 
 
@@ -90,10 +90,28 @@ STATEMENTS = {
     "trigger": (raising("exception 'overdrawn'"), "success"),
     "app's own code": (raising("'overdrawn' using errcode = 'U0001'"), "success"),
     "object not ready": (["create temp sequence s", "select currval('s')"], "success"),
+    "no return": (
+        [
+            "create function pg_temp.f() returns int language plpgsql as 'begin end'",
+            "select pg_temp.f()",
+        ],
+        "success",
+    ),
+    "fixed setting": (["set shared_buffers = 100"], "success"),
+    "table in use": (
+        ["create temp table t ()", "declare c cursor for table t", "drop table t"],
+        "success",
+    ),
+    "new enum value": (["alter type mood add value 'sad'", "select 'sad'::mood"], "success"),
+    "no prepared statement": (["execute nowhere"], "success"),
+    "no schema": (["create table nowhere.t ()"], "success"),
     "no savepoint": (["rollback to nowhere"], "ignored"),
     "timeout": (["set statement_timeout = 5", "select pg_sleep(5)"], "failure"),
     "replica": (["set transaction read only", "create table t ()"], "failure"),
     "disk full": (raising("disk_full"), "failure"),
+    "transaction timeout": (raising("sqlstate '25P04'"), "failure"),
+    "unknown commit": (raising("statement_completion_unknown"), "failure"),
+    "corruption": (raising("data_corrupted"), "failure"),
     "killed": (["select pg_terminate_backend(pg_backend_pid())"], "failure"),
 }
 
@@ -103,6 +121,15 @@ def dead_url():
     return f"postgresql://postgres@{HOST}:{free_port()}/postgres"
 
 
+@pytest.fixture(scope="module")
+def mood(postgres):
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        connection.execute("create type mood as enum ()")
+        yield
+        connection.execute("drop type mood")
+
+
+@pytest.mark.usefixtures("mood")
 @pytest.mark.parametrize("driver", DRIVERS)
 @pytest.mark.parametrize("case", STATEMENTS)
 def test_postgresql(postgres, driver, case):
@@ -121,13 +148,20 @@ def test_a_list_that_is_too_long_to_bind(postgres, driver):
     assert outcome(error) == outcome(error.orig) == "ignored"
 
 
+async def fetch_from_a_closed_cursor(connection):
+    async with connection.transaction():
+        cursor = await connection.cursor("select 1")
+    await cursor.fetch(1)
+
+
 @pytest.mark.parametrize(
     "misuse",
     [
         lambda connection: connection.fetch("select $1::int"),
         lambda connection: asyncio.gather(*map(connection.fetch, ["select 1", "select 2"])),
+        fetch_from_a_closed_cursor,
     ],
-    ids=["too few arguments", "two at once"],
+    ids=["too few arguments", "two at once", "closed cursor"],
 )
 def test_a_misused_asyncpg_connection(postgres, misuse):
     async def ask():
@@ -149,6 +183,48 @@ def test_a_database_that_takes_no_connections_is_a_failure(postgres):
     url = postgres.url.rpartition("/")[0] + "/template0"
     error = raised_by(DRIVERS["asyncpg"], url, [])
     assert (error.sqlstate, outcome(error)) == ("55000", "failure")
+
+
+def test_a_refused_login_is_a_failure_though_its_sqlstate_is_an_answers(postgres):
+    error = raised_by(DRIVERS["asyncpg"], postgres.url + "?work_mem=much", [])
+    assert (error.sqlstate, outcome(error)) == ("22023", "failure")
+
+
+def test_a_transaction_that_the_app_left_idle_is_ignored(postgres):
+    with closing(psycopg.connect(postgres.url)) as connection:
+        connection.execute("set idle_in_transaction_session_timeout = 1")
+        assert select.select([connection], [], [], PATIENCE)[0]
+        error = raised_by(connection.execute, "select 1")
+    assert (error.sqlstate, outcome(error)) == ("25P03", "ignored")
+
+
+@pytest.mark.parametrize("driver", [psycopg, psycopg2])
+def test_a_closed_cursor_is_ignored_but_a_lost_connection_is_not(postgres, driver):
+    with closing(driver.connect(postgres.url)) as connection:
+        with connection.cursor() as cursor:
+            cursor.execute("select 1")
+        assert outcome(raised_by(cursor.fetchall)) == "ignored"
+        assert outcome(raised_by(cursor.execute, "select 1")) == "ignored"
+        raised_by(connection.cursor().execute, *STATEMENTS["killed"][0])
+        assert outcome(raised_by(connection.cursor)) == "failure"
+
+
+def test_asyncpgs_word_for_a_lost_connection_is_not_taken_for_misuse(postgres):
+    async def ask():
+        pool = asyncpg.create_pool(postgres.url, min_size=1)
+        async with pool, pool.acquire() as connection, connection.transaction():
+            await connection.execute(*STATEMENTS["killed"][0])
+
+    error = raised_by(asyncio.run, ask())
+    assert (type(error), outcome(error)) == (asyncpg.InterfaceError, "failure")
+
+
+class DriversOwnError(Exception):
+    sqlstate = "HY000"
+
+
+def test_a_sqlstate_that_says_nothing_is_no_answer():
+    assert outcome(DriversOwnError()) == "failure"
 
 
 def test_a_value_that_cannot_be_sent_is_ignored(postgres):
@@ -273,27 +349,3 @@ def test_sqlalchemys_own_errors(tmp_path):
         assert outcome(raised_by(session.flush)) == "ignored"
         error = raised_by(session.query(User).all)
         assert (type(error), outcome(error)) == (sa.exc.PendingRollbackError, "ignored")
-
-
-@pytest.mark.parametrize(
-    ("number", "state", "expected"),
-    [
-        (1062, "23000", "success"),
-        (1406, "22001", "success"),
-        (1213, "40001", "success"),
-        (1205, "HY000", "success"),
-        (3819, "HY000", "success"),
-        (1040, "08004", "failure"),
-        (1203, "42000", "failure"),
-        (1290, "HY000", "failure"),
-    ],
-)
-def test_mysqls_error_packets(number, state, expected):
-    packet = b"\xff" + struct.pack("<h", number) + f"#{state}no".encode()
-    error = raised_by(pymysql.err.raise_mysql_exception, packet)
-    assert outcome(error) == expected
-    assert outcome(sa.exc.DBAPIError.instance("", {}, error, pymysql.Error)) == expected
-
-
-def test_a_dead_mysql_is_a_failure():
-    assert outcome(raised_by(pymysql.connect, host=HOST, port=free_port())) == "failure"

@@ -112,17 +112,17 @@ def stripe_code(error: Any) -> Codes:
 
 
 def sqlstate(error: Any) -> Codes:
-    """SQLSTATE."""
+    """SQLSTATE, unless it says nothing: drivers give their own errors 00, HY and IM too."""
     state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
     if _is(error, "pg8000", "DatabaseError"):
         state = error.args[0]["C"]
-    if isinstance(state, str) and len(state) == 5:
+    if isinstance(state, str) and len(state) == 5 and not state.startswith(("00", "HY", "IM")):
         yield state
 
 
-def postgres_function(error: Any) -> Codes:
-    """PostgreSQL's function, in its own source, that reported the error."""
-    yield getattr(error, "server_source_function", None) or error.diag.source_function
+def postgres_severity(error: Any) -> Codes:
+    """PostgreSQL's severity, in English whatever the server's language."""
+    yield getattr(error, "severity_en", None) or error.diag.severity_nonlocalized
 
 
 def encoding_reason(error: Any) -> Codes:
@@ -133,6 +133,18 @@ def encoding_reason(error: Any) -> Codes:
 def mysql_number(error: Any) -> Codes:
     """Error number."""
     yield error.args[0]
+
+
+def mysql_sender(error: Any) -> Codes:
+    """Sender, by the error's number. The 2000s and 5000s are the client libraries' own."""
+    thousands = error.args[0] // 1000
+    if thousands > 0 and thousands not in (2, 5):  # below 1000 are the operating system's
+        yield "server"
+
+
+def clickhouse_code(error: Any) -> Codes:
+    """Code. The PEP 249 layer of clickhouse-driver holds the error that has it."""
+    yield error.code if hasattr(error, "code") else error.args[0].code
 
 
 def sqlite_code(error: Any) -> Codes:
