@@ -1,12 +1,9 @@
 """SDKs and HTTP clients, each against a loopback server that answers as it is told to."""
 
 import asyncio
-import json
 import smtplib
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import anthropic
@@ -34,37 +31,6 @@ from recloser import CircuitBreaker
 from recloser.clients import guard
 from tests.core.scenes import calls
 from tests.errors.verdicts import outcome, raised_by, wait_after
-
-
-class Handler(BaseHTTPRequestHandler):
-    def respond(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, body, headers = self.server.reply
-        self.send_response(status)
-        usual = {"Content-Type": "application/json", "Content-Length": len(body)}
-        for name, value in (usual | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body.encode())
-
-    do_GET = do_POST = do_PUT = respond  # noqa: N815
-
-    def log_message(self, *_):
-        pass
-
-
-class Api(ThreadingHTTPServer):
-    def answer(self, status, body="", headers=None):
-        self.reply = status, body if isinstance(body, str) else json.dumps(body), headers or {}
-
-
-@pytest.fixture(scope="module")
-def api():
-    with Api((HOST, 0), Handler) as server:
-        server.url = f"http://{HOST}:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ classes, some of which have a code of their own. Its docstring begins with its n
 
 import re
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
@@ -78,6 +79,31 @@ def _statuses(error: Any) -> Codes:
 
 def _is_about_http(holder: Any) -> bool:
     return any("HTTP" in name for _library, name in lineage(class_of(holder)))
+
+
+def status_with_retry_after(error: Any) -> Codes:
+    """HTTP status with `Retry-After`."""
+    if retry_after_header(error) is not None:
+        yield from http_status(error)
+
+
+def retry_after_header(carrier: object) -> str | None:
+    """The `Retry-After` of a response, or of an error or the response that it holds."""
+    for place in (None, "response", "meta"):  # `meta` is Elasticsearch's
+        with suppress(Exception):  # the attributes may be missing, or anyone's properties
+            headers = _headers_of(getattr(carrier, place, None) if place else carrier)
+            for name, value in headers.items():
+                if name.lower() == "retry-after":
+                    return str(value)
+    return None
+
+
+def _headers_of(holder: Any) -> Any:
+    if isinstance(holder, dict):  # botocore
+        return holder["ResponseMetadata"]["HTTPHeaders"]
+    if hasattr(holder, "get_headers"):  # Werkzeug, which makes the header of `retry_after`
+        return dict(holder.get_headers())
+    return getattr(holder, "headers", None) or {}
 
 
 def is_for_any_status(kind: type) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from . import error_readers as read
 from .errors import LONGEST_CHAIN, causes
+from .known_errors import is_throttling_403
 from .retry_after import retry_after_of
 
 # The names of the standard library's and of clients' classes. The drivers of databases, redis-py
@@ -28,7 +29,7 @@ class Failure(NamedTuple):
         text: The start of its message.
         retry_after: The seconds for which the dependency has asked to be left alone.
         is_timeout: Whether the caller's side stopped waiting. A 504 is the server's own word.
-        is_throttled: Whether it is a 429, or gRPC's equal.
+        is_throttled: Whether it is a 429, a 403 with `Retry-After`, or gRPC's equal.
     """
 
     kind: str = "BadResult"
@@ -45,7 +46,7 @@ SLOW_CALL = Failure("SlowCall", "a call ran late")
 def failure_in(cause: object) -> Failure:
     """`cause` is an error, a result that counts as a failure, or None."""
     if not isinstance(cause, BaseException):
-        return Failure(retry_after=retry_after_of(cause), is_throttled=429 in _codes(cause))
+        return Failure(retry_after=retry_after_of(cause), is_throttled=_is_throttled(cause))
     text = ""
     with suppress(Exception):
         text = str(cause)[:200]
@@ -57,9 +58,14 @@ def failure_in(cause: object) -> Failure:
         text,
         retry_after_of(cause),
         is_timeout="DEADLINE_EXCEEDED" in codes or (has_timer and not codes),
-        is_throttled=429 in codes or "RESOURCE_EXHAUSTED" in codes,
+        is_throttled=any(map(_is_throttled, chain)),
         could_connect=not (_CANNOT_CONNECT_TEXT.search(text) or _came_from_connecting(cause)),
     )
+
+
+def _is_throttled(subject: object) -> bool:
+    codes = _codes(subject)
+    return 429 in codes or "RESOURCE_EXHAUSTED" in codes or is_throttling_403(subject)
 
 
 def _codes(subject: object) -> list[object]:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from .. import error_readers as read
 from ..error_readers import cause_of, class_of
 from .row import ANSWERED, IN_TROUBLE, NOT_ASKED, WRAPPER, Meaning, Row, codes_of
-from .table import RESPONSES, TABLE, TROUBLED_STATUSES
+from .table import RESPONSES, TABLE, THROTTLING_403, TROUBLED_STATUSES
 
 __all__ = [
     "ANSWERED",
@@ -14,6 +14,7 @@ __all__ = [
     "TROUBLED_STATUSES",
     "Meaning",
     "is_response",
+    "is_throttling_403",
     "is_type_for",
     "meaning_of",
 ]
@@ -51,6 +52,11 @@ def is_type_for(kind: type, meaning: Meaning, error: BaseException) -> bool:
 def is_response(error: BaseException) -> bool:
     """Whether this is a web framework's way to respond, such as `HTTPException`."""
     return any(row.covers(class_of(error)) for row in RESPONSES)
+
+
+def is_throttling_403(subject: object) -> bool:
+    """Whether this response or error is a 403 that stands for a 429."""
+    return any(map(THROTTLING_403.has, codes_of(read.status_with_retry_after, subject)))
 
 
 @lru_cache(maxsize=512)

@@ -12,6 +12,8 @@ _HTTPX = "httpx, httpx2"
 
 # A 4xx is an answer, unless it says that the dependency is slow or swamped.
 TROUBLED_STATUSES = Row(IN_TROUBLE, "", "", read.http_status, "408, 429, 5*")
+# GitHub and others throttle with a 403. One that forbids would not name a time to come back.
+THROTTLING_403 = Row(IN_TROUBLE, "", "", read.status_with_retry_after, "403")
 
 # The first row that matches decides, so a library's special cases come before the conventions.
 # fmt: off
@@ -77,12 +79,17 @@ TABLE = (
     Row(NOT_ASKED, "requests", "InvalidURL, InvalidSchema, MissingSchema, UnrewindableBodyError"),
     Row(NOT_ASKED, "urllib3", "EmptyPoolError, LocationValueError"),
     Row(NOT_ASKED, "aiohttp", "InvalidURL, NonHttpUrlClientError"),
+    # A redirect asks for the body again, and the caller gave one that can be read only once.
+    Row(NOT_ASKED, "aiohttp", "ClientPayloadError", read.message,
+        "Cannot follow redirect with a consumed request body*"),
+    Row(NOT_ASKED, _HTTPX, "StreamConsumed"),
     Row(IN_TROUBLE, "requests, azure", "TooManyRedirects, TooManyRedirectsError"),
     Row(IN_TROUBLE, "aiohttp", "ClientHttpProxyError, HttpProcessingError"),
     # aiohttp reports a response that it cannot parse as a 400 of its own making.
     Row(IN_TROUBLE, "aiohttp", "ClientResponseError", read.cause, "HttpProcessingError"),
 
     TROUBLED_STATUSES,
+    THROTTLING_403,
     Row(ANSWERED, "", "", read.http_status, "3*, 4*"),
 
     # An error inside a 200 stream is trouble, unless it blames the request.
