@@ -8,6 +8,7 @@ from .known_errors import (
     IN_TROUBLE,
     TROUBLED_STATUSES,
     Meaning,
+    is_throttling_403,
     is_type_for,
     meaning_of,
 )
@@ -24,7 +25,9 @@ class Outcome(StrEnum):
 SUCCESS, FAILURE, IGNORED = Outcome
 
 
-def judge_status(status: int) -> Outcome:
+def judge_status(status: int, response: object) -> Outcome:
+    if status == 403 and is_throttling_403(response):  # the others' headers need not be read
+        return FAILURE
     # No standard has a status above 599, so it is no answer either.
     return FAILURE if status > 599 or TROUBLED_STATUSES.has(str(status)) else SUCCESS
 

@@ -100,7 +100,7 @@ class GuardedRequest(Operation, ABC):
     def judge_response(self, response: Any) -> Outcome:
         if self.permit.settings.fail_if is not None:
             return judge_result(self.permit.settings, response)
-        return judge_status(self.status_of(response))
+        return judge_status(self.status_of(response), response)
 
     def judge_error(self, error: BaseException) -> Outcome:
         if (response := self.response_in(error)) is None:
