@@ -5,7 +5,7 @@ EXTRAS := starlette,flask,redis,prometheus,otel,cli
 # The tests cannot run on the floors of Django, SQLAlchemy or boto3, so the test group has theirs.
 HELD := starlette flask redis prometheus otel cli aiohttp grpc openai anthropic
 
-.PHONY: demo serve test test-quick test-lowest test-threads lint bench scorecard bench-sharing load soak clean
+.PHONY: demo serve test test-quick test-lowest test-threads test-libraries lint bench scorecard bench-sharing load soak clean
 
 demo: $(VENV)/demo.stamp  ## An outage with and without a breaker, in under a minute
 	@$(BIN)/python -m examples.demo
@@ -36,6 +36,11 @@ test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.t
 
 test-threads: $(VENV)/core.stamp  ## The core's tests, for a free-threaded PYTHON
 	$(BIN)/python -m pytest tests/core tests/registry $(ARGS)
+
+# kafka-python leaves sockets open when it cannot connect, and gives no way to close them.
+test-libraries:  ## The errors of libraries that are too heavy for `make test`
+	@$(MAKE) --no-print-directory VENV=$(VENV)-libraries $(VENV)-libraries/libraries.stamp
+	$(VENV)-libraries/bin/python -m pytest -W ignore::ResourceWarning tests/libraries $(ARGS)
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .

@@ -2,18 +2,22 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from harness.servers import HOST
 
 
 class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        with suppress(ConnectionError):  # a client may leave in the middle of its request
+            super().handle()
+
     def read_body(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         has_chunks_left = "Transfer-Encoding" in self.headers
         while has_chunks_left:
-            size = int(self.rfile.readline(), 16)
+            size = int(self.rfile.readline() or b"0", 16)
             self.rfile.read(size + len(b"\r\n"))
             has_chunks_left = size > 0
 

@@ -64,6 +64,8 @@ def http_status(error: Any) -> Codes:
 def _statuses(error: Any) -> Codes:
     if _is(error, "elasticsearch", "BulkIndexError"):  # the worst of its items'
         yield max(result["status"] for item in error.errors for result in item.values())
+    if _is(error, "xmlrpc", "ProtocolError"):
+        yield error.errcode
     for place in (None, "response", "last_response"):
         holder = getattr(error, place, None) if place else error
         if isinstance(holder, dict):  # botocore
@@ -132,6 +134,11 @@ def message(error: Any) -> Codes:
     yield error.args[0]
 
 
+def text(error: Any) -> Codes:
+    """Text, for where the server's own words are not the first argument."""
+    yield str(error)
+
+
 def stripe_code(error: Any) -> Codes:
     """Code, which a `RateLimitError` has only in the response's body."""
     yield error.code or error.json_body["error"]["code"]
@@ -191,6 +198,48 @@ def mongo_code(error: Any) -> Codes:
         yield error.code
         for part in ("writeErrors", "writeConcernErrors"):
             yield from (each.get("code") for each in details.get(part) or ())
+
+
+def neo4j_code(error: Any) -> Codes:
+    """Code."""
+    yield error.code
+
+
+def kafka_code(error: Any) -> Codes:
+    """Code, as the protocol numbers it."""
+    yield error.errno if hasattr(error, "errno") else error.args[0].code()
+
+
+def amqp_code(error: Any) -> Codes:
+    """Reply code."""
+    yield getattr(error, "reply_code", None) or error.code
+
+
+def ldap_result(error: Any) -> Codes:
+    """Result, which a failed `auto_bind` has only at the end of its message."""
+    name = getattr(error, "description", None) or error.args[0].partition(" - ")[2]
+    if name.isalpha():  # or else it is a sentence about the socket
+        yield name
+
+
+def xmlrpc_code(error: Any) -> Codes:
+    """Fault code."""
+    yield error.faultCode
+
+
+def xmlrpc_string(error: Any) -> Codes:
+    """Fault string."""
+    yield error.faultString
+
+
+def soap_code(error: Any) -> Codes:
+    """Fault code, which is `Client` for `soap:Client.BadId`."""
+    yield error.code.strip().rpartition(":")[2].partition(".")[0]
+
+
+def slack_code(error: Any) -> Codes:
+    """Code."""
+    yield error.response.data["error"]
 
 
 def grpc_code(error: Any) -> Codes:

@@ -41,12 +41,18 @@ def is_type_for(kind: type, meaning: Meaning, error: BaseException) -> bool:
     if kind.__module__ == "botocore.errorfactory":
         return meaning is ANSWERED
     is_its_own = type(error) is kind and meaning_of(error) is meaning
-    if is_its_own and kind.__module__ == "psycopg2.errors":  # one class for each SQLSTATE
+    if is_its_own and _is_for_one_code(kind):
         return True
     if (of_class := _look_up(kind)) is not None:
         return of_class is meaning
     has_status = bool(codes_of(read.http_status, error))
     return is_its_own and has_status and not read.is_for_any_status(kind)
+
+
+def _is_for_one_code(kind: type) -> bool:
+    """psycopg2 and ldap3 have a class for each code, but the code is only on its instances."""
+    is_ldap_result = ("ldap3", "LDAPOperationResult") in read.lineage(kind)
+    return is_ldap_result or kind.__module__ == "psycopg2.errors"
 
 
 def is_response(error: BaseException) -> bool:

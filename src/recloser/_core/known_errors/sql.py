@@ -99,8 +99,7 @@ SQL = (
     Row(ANSWERED, "psycopg2", "TransactionRollbackError, LockNotAvailable, RaiseException"),
     Row(ANSWERED, "asyncpg", "DataError"),
     Row(NOT_ASKED, "asyncpg", "InterfaceError", read.message,
-        "the number of query arguments*, the server expects*, *another operation is in progress*, "
-        "cursor *, *the prepared statement is closed*"),
+        "the number of query arguments*, the server expects*, *another operation is in progress*"),
     Row(NOT_ASKED, "psycopg, psycopg2", "InterfaceError", read.message,
         "the cursor is closed, cursor already closed"),
     Row(NOT_ASKED, "psycopg", "OperationalError", read.message, "*number of parameters must be*"),

@@ -70,9 +70,26 @@ TABLE = (
     Row(IN_TROUBLE, "stripe", "RateLimitError"),  # which can be a 400
     Row(NOT_ASKED, "stripe", "SignatureVerificationError"),
     Row(ANSWERED, "openai", "LengthFinishReasonError, ContentFilterFinishReasonError"),
+    Row(ANSWERED, "hvac", "InvalidRequest, Unauthorized, Forbidden, InvalidPath"),
+    Row(NOT_ASKED, "hvac", "ParamValidationError"),
+    Row(NOT_ASKED, "slack_sdk", "SlackObjectFormationError"),
     Row(IN_TROUBLE, "smtplib", "SMTPException", read.smtp_code, "421, 451, 454"),
     Row(ANSWERED, "smtplib", "SMTPRecipientsRefused"),
     Row(ANSWERED, "smtplib", "SMTPSenderRefused, SMTPDataError", read.smtp_code, "55*"),
+
+    # XML-RPC's own codes for the server's side: internal, application, system and transport
+    Row(IN_TROUBLE, "xmlrpc", "Fault", read.xmlrpc_code, "-32603, -32500, -32400, -32300"),
+    # Python's server gives one code to whatever was raised. These are a bad method or argument.
+    Row(ANSWERED, "xmlrpc", "Fault", read.xmlrpc_string,
+        "<class 'Exception'>:method *, <class 'TypeError'>*, <class 'ValueError'>*, "
+        "<class 'KeyError'>*"),
+    Row(IN_TROUBLE, "xmlrpc", "Fault", read.xmlrpc_string, "<class *"),
+    Row(ANSWERED, "xmlrpc", "Fault", read.xmlrpc_code, "*"),
+
+    # SOAP
+    Row(ANSWERED, "zeep", "Fault", read.soap_code,
+        "Client, Sender, MustUnderstand, VersionMismatch, DataEncodingUnknown"),
+    Row(NOT_ASKED, "zeep", "ValidationError"),
 
     # HTTP clients: a bad request or a full pool, and then statuses that are no answer
     Row(NOT_ASKED, _HTTPX, "PoolTimeout, InvalidURL, UnsupportedProtocol, LocalProtocolError"),
@@ -96,6 +113,12 @@ TABLE = (
     Row(ANSWERED, "openai, anthropic", "APIError", read.llm_code,
         "invalid_*, authentication_error, permission_error, billing_error, not_found_error, "
         "request_too_large, context_length_exceeded, content_filter, content_policy_violation"),
+
+    # Slack sends its errors with a 200. slack_sdk makes up the last, for a page that is not JSON.
+    Row(IN_TROUBLE, "slack_sdk", "SlackApiError", read.slack_code,
+        "internal_error, fatal_error, service_unavailable, request_timeout, ratelimited, "
+        "rate_limited, Received a response in a non-JSON format*"),
+    Row(ANSWERED, "slack_sdk", "SlackApiError", read.slack_code, "*"),
 
     # Answers whose class has no status. They mean this with a status or without one.
     Row(ANSWERED, "botocore", "WaiterError"),  # what it waits for is late, or has failed
