@@ -20,6 +20,7 @@ jobs:
         target: [test]
         include:
           - { python: "3.11", target: test-lowest }
+          - { python: "3.11", target: test-libraries }
           - { python: "3.14", target: lint }
           - { python: "3.14t", target: test-threads }
     steps:
