@@ -4,10 +4,10 @@ import math
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from . import real_time
 from .log import log
 
 
@@ -24,7 +24,7 @@ class Alarm:
         self._action: Callable[[], object] | None = action
         self._ringing, self._rang = threading.Lock(), False
         self._timer = _timers.get(os.getpid()) or _start_timer()
-        self._due = time.monotonic() + seconds
+        self._due = real_time.now() + seconds
         self._timer.add(self, self._due)
 
     def cancel(self) -> bool:
@@ -37,7 +37,7 @@ class Alarm:
     def ring(self) -> None:
         with self._ringing:
             if self._action is not None:
-                self._rang, self.late_by = True, time.monotonic() - self._due
+                self._rang, self.late_by = True, real_time.now() - self._due
                 try:
                     self._action()
                 except Exception:
@@ -59,7 +59,7 @@ class _Timer:
 
     def run(self) -> None:
         while True:
-            if (wait := self._wakes_at - time.monotonic()) <= 0:
+            if (wait := self._wakes_at - real_time.now()) <= 0:
                 self._ring_those_due()
                 continue
             with suppress(queue.Empty):
@@ -69,7 +69,7 @@ class _Timer:
     def _ring_those_due(self) -> None:
         self._wakes_at = soonest = math.inf  # so that one that is added meanwhile says so
         for alarm, due in self.pending.copy().items():
-            if due > time.monotonic():
+            if due > real_time.now():
                 soonest = min(soonest, due)
             elif self.pending.pop(alarm, None) is not None:
                 try:  # apart, because in an outage many fall due at once, and each may wait

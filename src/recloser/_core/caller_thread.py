@@ -1,9 +1,10 @@
 """A thread that waits for a helper thread, and meanwhile does for it what only it can do."""
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
+
+from . import real_time
 
 T = TypeVar("T")
 
@@ -66,10 +67,10 @@ class CallerThread:
 
     def wait(self, until: Callable[[], bool], seconds: float | None = None) -> bool:
         """Say whether `until` came true in time."""
-        due = None if seconds is None else time.monotonic() + seconds
+        due = None if seconds is None else real_time.now() + seconds
         while True:
             with self.changed:
-                left = None if due is None else due - time.monotonic()
+                left = None if due is None else due - real_time.now()
                 self.changed.wait_for(lambda: until() or self._asked, left)
                 if (task := self._asked) is None or (left is not None and left <= 0):
                     return until()

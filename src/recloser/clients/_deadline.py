@@ -2,13 +2,13 @@
 
 import math
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
+from .._core import real_time
 from .._core.caller_thread import Task
 from .._core.calling.helper_thread import may_risk_a_thread, run_blocking
 from .._core.errors import BreakerError, CallTimeoutError
@@ -18,7 +18,7 @@ from .._core.permit import Permit
 
 T = TypeVar("T")
 
-_SLACK = 0.001  # so that a socket that waits out the deadline cannot wake just before it
+_SLACK = 0.001 + real_time.TICK  # so that a wait for the deadline cannot end just before it
 _QUEUED_SHARE = 0.1  # of its time, which a call must have lost in a pool to have an excuse
 
 _last_answers: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()
@@ -45,19 +45,19 @@ class CallDeadline:
         dress: Callable[[CallTimeoutError], CallTimeoutError],
     ) -> None:
         self.gate, self.permit, self.seconds, self._dress = gate, permit, seconds, dress
-        self._began = time.monotonic()
+        self._began = real_time.now()
 
     # The time
 
     def left(self) -> float | None:
         if self.seconds is None:
             return None
-        return 0.0 if self.refusal else max(0.0, self._began + self.seconds - time.monotonic())
+        return 0.0 if self.refusal else max(0.0, self._began + self.seconds - real_time.now())
 
     def shorten(self, own: float | None) -> float | None:
         """The timeout for one wait: the client's own, or the time left if that is less."""
         if self._for_each_wait:
-            self._began = time.monotonic()
+            self._began = real_time.now()
         if (left := self.left()) is None:
             return own
         if not left:
@@ -74,7 +74,7 @@ class CallDeadline:
 
     @property
     def age(self) -> float:
-        return time.monotonic() - self._began
+        return real_time.now() - self._began
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -94,8 +94,8 @@ class CallDeadline:
 
     def note_queued(self, queued: bool) -> None:
         if self._queued_since is not None:
-            self._queued_for += time.monotonic() - self._queued_since
-        self._queued_since = time.monotonic() if queued else None
+            self._queued_for += real_time.now() - self._queued_since
+        self._queued_since = real_time.now() if queued else None
         self.permit.excuse(math.inf if queued else self._queued_for)
 
     def note_lateness(self) -> None:
@@ -104,7 +104,7 @@ class CallDeadline:
 
     def note_answer(self) -> None:
         if self.gate.settings.call_timeout is not None:
-            _last_answers[self.gate] = time.monotonic()
+            _last_answers[self.gate] = real_time.now()
 
     @property
     def error(self) -> type[CallTimeoutError]:

@@ -1,7 +1,6 @@
 """Calling a function or a coroutine function through a gate."""
 
 import inspect
-import re
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -20,7 +19,9 @@ Function = Callable[..., Any]
 # A plain tuple, since every call makes one: the gate, the function, and its arguments.
 Work = tuple[Gate, Function, tuple[Any, ...], dict[str, Any]]
 
-_ASYNC_MODULE = re.compile(r"\b(aio|asyncio\b)")
+# The plain methods of these packages only make awaitables, and some need the loop's own thread.
+# Any other may block, whatever its name suggests.
+_ASYNC_PACKAGES = ("asyncio.", "uvloop.", "aiohttp.", "grpc.aio.", "redis.asyncio.")
 
 # The types of result that are known not to be awaitable: a look-up here is the cheapest test.
 _plain_types: set[type] = set()
@@ -109,7 +110,7 @@ async def _attempt_async(permit: Permit, work: Work) -> Any:
 def _makes_awaitables(fn: Function) -> bool:
     """Whether this is part of an asyncio client, such as a stub of `grpc.aio`, on its loop."""
     module = type(getattr(fn, "__self__", fn)).__module__
-    return bool(_ASYNC_MODULE.search(module)) and event_loops.on_event_loop()
+    return f"{module}.".startswith(_ASYNC_PACKAGES) and event_loops.on_event_loop()
 
 
 def _hand_over(permit: Permit, awaitable: Any, work: Work) -> Coroutine[Any, Any, Any]:

@@ -4,11 +4,10 @@ import contextvars
 import math
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from .. import event_loops
+from .. import event_loops, real_time
 from ..caller_thread import CallerThread, Task
 from ..errors import CallTimeoutError
 from ..gate import Gate
@@ -49,9 +48,9 @@ class _HelperThread(Generic[T]):
         permit, task, caller = self._permit, self._task, self._caller
         try:
             self._start(context)
-            due = time.monotonic() + permit.settings.call_timeout
+            due = real_time.now() + permit.settings.call_timeout
             if not caller.wait(lambda: task.done, permit.settings.call_timeout):
-                permit.timer_rang(time.monotonic() - due)
+                permit.timer_rang(real_time.now() - due)
                 self._see_commit_through(error)
         finally:
             with caller.changed:

@@ -2,7 +2,11 @@
 
 import contextvars
 from collections import OrderedDict
+from functools import partial
 from typing import Any, Protocol
+
+from .. import real_time
+from ..alarm import Alarm
 
 
 class Sleeper(Protocol):
@@ -18,15 +22,16 @@ class SharedTimer:
         pending: When each deadline is due. Take one out to cancel it.
     """
 
-    __slots__ = ("_timer", "loop", "pending", "seconds")
+    __slots__ = ("_now", "_timer", "loop", "pending", "seconds")
 
     def __init__(self, loop: Any, seconds: float) -> None:
         self.loop, self.seconds = loop, seconds
         self.pending: OrderedDict[Sleeper, float] = OrderedDict()
+        self._now = loop.time
         self._timer: Any = None
 
     def add(self, sleeper: Sleeper) -> None:
-        self.pending[sleeper] = due = self.loop.time() + self.seconds
+        self.pending[sleeper] = due = self._now() + self.seconds
         if self._timer is None:
             self._set(due)
 
@@ -41,10 +46,24 @@ class SharedTimer:
 
     def _ring(self, rung_for: float) -> None:
         self._timer = None
-        now = max(rung_for, self.loop.time())  # a loop may ring a tick early
+        now = max(rung_for, self._now())  # a loop may ring a tick early
         while self.pending:
             sleeper, due = next(iter(self.pending.items()))
             if due > now:
                 return self._set(due)
             del self.pending[sleeper]
             sleeper.expire(now - due)
+
+
+class RealTimer(SharedTimer):
+    """For a loop whose clock a test has stopped, so that its own timers would never ring."""
+
+    __slots__ = ()
+
+    def __init__(self, loop: Any, seconds: float) -> None:
+        super().__init__(loop, seconds)
+        self._now = real_time.now
+
+    def _set(self, due: float) -> None:
+        ring = partial(self.loop.call_soon_threadsafe, self._ring, due)
+        self._timer = Alarm(due - self._now(), ring)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
-from .. import event_loops
+from .. import event_loops, real_time
 from ..errors import CallTimeoutError
 from ..gate import Gate
 from ..permit import Permit
-from .shared_timer import SharedTimer
+from .shared_timer import RealTimer, SharedTimer
 from .watchdog import Watchdog
 
 _timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the latest loop to use it
@@ -44,7 +44,9 @@ class Deadline:
             self._due, self._watchdog = self._scope.deadline, Watchdog(seconds, self._wake_trio)
             return self
         timer, loop = _timers.get(seconds), task.get_loop()
-        if timer is None or timer.loop is not loop:
+        if real_time.is_monotonic_replaced():
+            timer = RealTimer(loop, seconds)
+        elif timer is None or timer.loop is not loop:
             timer = SharedTimer(loop, seconds)
             if seconds == self._permit.settings.call_timeout:
                 _timers[seconds] = timer

@@ -4,11 +4,11 @@ import inspect
 import math
 import sys
 import threading
-import time
 import weakref
 from contextlib import nullcontext
 from typing import Any
 
+from ..._core import real_time
 from ..._core.calling.decorators import kind_of
 from ..._core.calling.timeouts import Deadline
 from ..._core.calling.watchdog import Watchdog
@@ -43,7 +43,7 @@ class GuardedRoute:
     def __init__(self, gate: Gate, permit: Permit, tracker: ResponseTracker) -> None:
         self._permit, self._tracker, self._deliver = permit, tracker, tracker.deliver
         self._gate, seconds = gate, permit.settings.call_timeout
-        self._due = math.inf if seconds is None else time.monotonic() + seconds
+        self._due = math.inf if seconds is None else real_time.now() + seconds
         self._deadline = Deadline(gate, permit, seconds, on_expiry=self._revoke_loan)
 
     @classmethod
@@ -114,7 +114,7 @@ class GuardedRoute:
 
     async def _send_in_time(self, message: Any) -> None:
         # Code that blocks, or is shielded, outlives its cancellation and answers all the same.
-        if time.monotonic() >= self._due and not self._tracker.answered:
+        if real_time.now() >= self._due and not self._tracker.answered:
             self._timeout = self._permit.timed_out()
         if self._timeout is not None:
             raise self._timeout
