@@ -1,8 +1,10 @@
-"""The logger, and how it names a breaker."""
+"""The loggers, and how they name a breaker."""
 
 import logging
 
 log = logging.getLogger("recloser")
+# An error's text may be private, so every traceback goes here, where it can be routed apart.
+tracebacks = logging.getLogger("recloser.errors")
 
 
 def label(name: str, key: str | None) -> str:

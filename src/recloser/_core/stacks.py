@@ -1,0 +1,90 @@
+"""Where a call that is still running has got to, for the traceback of its timeout.
+
+The timeout is raised by whoever was waiting, so by itself it would show only Recloser's lines.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import Context
+from functools import partial
+from types import FrameType, TracebackType
+from typing import Any
+
+
+def as_traceback(
+    frames: list[FrameType], inner: TracebackType | None = None
+) -> TracebackType | None:
+    """Frames, outermost first, at the lines that they are on now, leading to `inner`."""
+    for frame in reversed(frames):
+        inner = TracebackType(inner, frame, frame.f_lasti, frame.f_lineno or 0)
+    return inner
+
+
+def extend(error: BaseException, frames: list[FrameType]) -> None:
+    """Have the traceback of an error that has been raised go on into these frames."""
+    if (last := error.__traceback__) is not None:
+        while last.tb_next:
+            last = last.tb_next
+        last.tb_next = as_traceback(frames)
+
+
+def with_callers(traceback: TracebackType | None) -> TracebackType | None:
+    """A traceback ends where its error was caught. This one goes on to that function's callers."""
+    return traceback and as_traceback(_leading_to(traceback.tb_frame.f_back), traceback)
+
+
+def _leading_to(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def follow_this_thread() -> Callable[[], list[FrameType]]:
+    """A function by which another thread can get this one's frames, under gevent too."""
+    greenlet = sys.modules["greenlet"].getcurrent() if "gevent" in sys.modules else None
+    return partial(_of_thread, threading.get_ident(), greenlet)
+
+
+def _of_thread(ident: int, greenlet: Any) -> list[FrameType]:
+    return _leading_to(sys._current_frames().get(ident) or getattr(greenlet, "gr_frame", None))
+
+
+def of_coroutine(coroutine: object) -> list[FrameType]:
+    """Its frames, and those of the thread or task that a framework has handed its work to."""
+    frames = list(_awaiting(coroutine))
+    handed_to = (_on_thread(frame) or _in_task(frame) for frame in reversed(frames))
+    return frames + next(filter(None, handed_to), [])
+
+
+def _awaiting(coroutine: object) -> Iterator[FrameType]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = getattr(coroutine, "cr_await", None)
+
+
+def _on_thread(waiting: FrameType) -> list[FrameType]:
+    """For a `def` endpoint. Its thread is the one that runs the context that was made for it."""
+    if (context := _context_in(waiting)) is not None:
+        for frames in map(_leading_to, sys._current_frames().values()):
+            for depth, frame in enumerate(frames):
+                if _context_in(frame) is context:
+                    return frames[depth + 1 :]
+    return []
+
+
+def _context_in(frame: FrameType) -> Context | None:
+    if frame.f_globals.get("__name__") not in ("anyio._backends._asyncio", "trio._threads"):
+        return None
+    context = frame.f_locals.get("context")
+    return context if isinstance(context, Context) else None
+
+
+def _in_task(waiting: FrameType) -> list[FrameType]:
+    """Starlette's `BaseHTTPMiddleware` runs the rest of the app in a task group."""
+    if waiting.f_globals.get("__name__") != "starlette.middleware.base":
+        return []
+    tasks = getattr(waiting.f_locals.get("task_group"), "_tasks", ())
+    return max((of_coroutine(task.get_coro()) for task in tasks), key=len, default=[])
