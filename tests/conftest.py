@@ -10,6 +10,8 @@ from harness.mariadb import serve_mariadb
 from harness.postgres import find_programs, serve_postgres
 from harness.servers import serve_redis
 from recloser import Registry
+from recloser._core.error_log import sum_up_all
+from recloser._http.exception_handlers import unregistered_errors
 from recloser.testing import ManualClock
 
 settings.register_profile(
@@ -24,6 +26,14 @@ def clean_environment(monkeypatch):
     for name in list(os.environ):
         if name.upper().startswith("RECLOSER_") or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_repeats_left_over():
+    """Or their counts would be logged a minute later, in the middle of another test."""
+    yield
+    sum_up_all()
+    unregistered_errors.sum_up()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -280,6 +280,7 @@ class Gate(GateState):
             self.in_flight.clear()
 
         self.update(step)
+        self.error_log.sum_up()
 
 
 def _after_fork() -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Self
 
+from .error_log import ErrorLog
 from .events import Audience
 from .in_flight import InFlight
 from .limit import Limit
@@ -51,6 +52,7 @@ class GateState:
         self.lock: Lock = head.lock if head else Lock()
         self.recorder: Recorder = head.recorder if head else Recorder()
         self.audience: Audience = Audience(self.lock, head.audience if head else None)
+        self.error_log: ErrorLog = head.error_log if head else ErrorLog(clock)
         self.replica: Replication | None = None
         self.fleet: Circuit | None = None
         self.updated = now = clock()

@@ -12,7 +12,7 @@ from .known_errors import (
     is_type_for,
     meaning_of,
 )
-from .log import log
+from .log import tracebacks
 from .settings import ErrorFilter, Settings
 
 
@@ -36,7 +36,7 @@ def judge_result(settings: Settings, result: object) -> Outcome:
     try:
         return FAILURE if settings.fail_if is not None and settings.fail_if(result) else SUCCESS
     except Exception:
-        log.exception("fail_if raised, so the call is ignored")
+        tracebacks.exception("fail_if raised, so the call is ignored")
         return IGNORED
 
 
@@ -81,7 +81,7 @@ def _matches(wanted: ErrorFilter, error: BaseException, *, on_error: bool) -> bo
     try:
         return isinstance(error, Exception) and bool(wanted(error))
     except Exception:
-        log.exception("A fail_on or ignore predicate raised, so it is passed over")
+        tracebacks.exception("A fail_on or ignore predicate raised, so it is passed over")
         return on_error
 
 

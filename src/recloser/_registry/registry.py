@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
 from .._core import checks
 from .._core.breaker import CircuitBreaker, settings_of
+from .._core.error_log import sum_up_all
 from .._core.events import Audience, Kind, Listener, Observable
 from .._core.gate import Gate
 from .._core.lock import Lock
@@ -110,10 +111,11 @@ class Registry(Observable):
         return iter(list(self._entries))
 
     def close(self) -> None:
-        """Send the last counts to the store and stop sharing, until the next call.
+        """Send the last counts to the log and the store, and stop sharing, until the next call.
 
         It happens by itself when a process exits normally or an ASGI server shuts down.
         """
+        sum_up_all()
         self._membership.stop()
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:

@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from importlib import import_module
 
-from ..log import log
+from ..log import tracebacks
 
 # A module that shows a library to be in use, and our module for that library.
 _LIBRARIES = {"sqlalchemy.engine": ".sqlalchemy", "django.db.transaction": ".django"}
@@ -24,6 +24,8 @@ def _follow(theirs: str) -> bool:
     try:
         import_module(_LIBRARIES[theirs], __name__)
     except (ImportError, AttributeError):
-        log.exception("This release of %s is not one whose transactions Recloser knows", theirs)
+        tracebacks.exception(
+            "This release of %s is not one whose transactions Recloser knows", theirs
+        )
         return False
     return True
