@@ -75,7 +75,7 @@ class CircuitBreakerMiddleware:
             if (error := breaker_error(raised)) is None or tracker.committed:
                 await tracker.release()
                 raise
-            await refuse(options, error, scope, tracker)
+            await refuse(options, raised, error, scope, tracker)
         finally:
             if tracker.held is not None:
                 tracker.drop_held()

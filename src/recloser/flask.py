@@ -123,20 +123,23 @@ def _answer_errors(app: Flask, options: AdapterOptions) -> None:
             return handle(raised)
         if handler := _handler_for(app, error, lambda kind: issubclass(kind, BreakerError)):
             return app.ensure_sync(handler)(error)
-        return _refuse(app, options, error)
+        return _refuse(app, options, raised, error)
 
     def handle_exception(raised: Exception) -> Response:
         """For an error where no handler reaches: the session, `after_request`, or a handler."""
         if (error := breaker_error(raised)) is None:
             return handle_last(raised)
-        return app.finalize_request(_refuse(app, options, error), from_error_handler=True)
+        return app.finalize_request(_refuse(app, options, raised, error), from_error_handler=True)
 
     app.handle_user_exception = handle_user_exception  # type: ignore[method-assign,assignment]
     app.handle_exception = handle_exception  # type: ignore[method-assign,assignment]
 
 
-def _refuse(app: Flask, options: AdapterOptions, error: BreakerError) -> Response:
-    with options.fallback_or_refusal(error) as (fallback, reply):
+def _refuse(
+    app: Flask, options: AdapterOptions, raised: Exception, error: BreakerError
+) -> Response:
+    accept = request.headers.get("Accept", "")
+    with options.fallback_or_refusal(raised, error, accept) as (fallback, reply):
         if fallback:
             response = app.make_response(app.ensure_sync(fallback)(error))
             names = response.headers.keys()

@@ -63,7 +63,7 @@ class CircuitBreakerMiddleware:
         except Exception as raised:
             if (error := breaker_error(raised)) is None or tracker.committed:
                 raise
-            return refuse(options, error, environ, start_response)
+            return refuse(options, raised, error, environ, start_response)
         finally:
             request.end()
 

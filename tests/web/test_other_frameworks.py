@@ -9,7 +9,7 @@ import pytest
 
 import recloser.wsgi
 from harness.servers import ROOT
-from recloser import BulkheadFullError, CallTimeoutError, CircuitOpenError, refusal
+from recloser import BulkheadFullError, CallTimeoutError, CircuitOpenError, Registry, refusal
 from tests.core.scenes import chained
 from tests.test_docs import blocks
 from tests.web.sites import counts, raising
@@ -42,6 +42,8 @@ def test_any_other_error_has_no_refusal(error):
 def test_refusal_takes_an_exception():
     with pytest.raises(TypeError, match="takes an exception, not <class"):
         refusal(CircuitOpenError)
+    with pytest.raises(TypeError, match="accept takes the text of an Accept header"):
+        refusal(CircuitOpenError("db"), b"text/html")
 
 
 @pytest.fixture(params=["litestar", "quart"])
@@ -74,6 +76,24 @@ def test_a_recipe_refuses_and_serves_the_status_with_its_controls(recipe):
     assert 25 < int(result.headers["retry-after"]) <= 30
     assert site.get("/_breakers").json["status"] == "degraded"
     assert site.get("/nowhere").status == 404
+
+
+def test_a_recipe_gives_a_browser_a_page(recipe):
+    site = recipe()
+    site.search.force_open()
+    result = site.get("/", "GET", {"accept": "text/html"})
+    assert (result.status, result.headers["content-type"]) == (503, "text/html; charset=utf-8")
+    assert result.text.startswith("<!doctype html>")
+
+
+def test_refusal_logs_a_timeout_once_and_no_rejection(caplog):
+    timeout = CallTimeoutError("db")
+    for error in (CircuitOpenError("db"), timeout, timeout):
+        refusal(error)
+    Registry().close()
+    assert [(each.name, each.exc_info[1]) for each in caplog.records] == [
+        ("recloser.errors", timeout)
+    ]
 
 
 def test_a_recipes_route_is_guarded_and_not_blamed_for_another_breaker(recipe):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import real_time
-from .log import log
+from .log import tracebacks
 
 
 class Alarm:
@@ -41,7 +41,7 @@ class Alarm:
                 try:
                     self._action()
                 except Exception:
-                    log.exception("Could not end a call at its deadline")
+                    tracebacks.exception("Could not end a call at its deadline")
 
 
 class _Timer:
@@ -88,5 +88,5 @@ def _start_timer() -> _Timer:
             threading.Thread(target=timer.run, name="recloser-timer", daemon=True).start()
         except RuntimeError:  # a call without a deadline is better than no call
             del _timers[os.getpid()]
-            log.exception("Could not start the thread that ends calls at their deadlines")
+            tracebacks.exception("Could not start the thread that ends calls at their deadlines")
     return timer

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeVar, get_args, overload
 
-from .errors import with_error
+from .errors import BreakerError, with_error
 from .lock import Lock
-from .log import label, log
+from .log import label, log, tracebacks
 from .rules.causes import Cause, Reason
 from .rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, State
+from .spans import annotate_span
 
 Kind = Literal["open", "half_open", "close", "success", "failure", "timeout", "reject", "fallback"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -88,6 +89,8 @@ class Audience:
         error: BaseException | None,
         duration: float | None = None,
     ) -> None:
+        if kind == "reject" and isinstance(error, BreakerError):
+            self._lock.afterwards(partial(annotate_span, error))
         if listeners := self.listeners(kind):
             event = Event(kind, name, key, None, error, duration)
             self._lock.afterwards(partial(publish, event, listeners))
@@ -130,7 +133,7 @@ def _tell(event: Event, listeners: Sequence[Listener]) -> None:
         try:
             listener(event)
         except Exception:
-            log.exception("A listener for %r on breaker %r raised", event.kind, event.name)
+            tracebacks.exception("A listener for %r on breaker %r raised", event.kind, event.name)
 
 
 class Observable:

@@ -16,6 +16,7 @@ from .request import Request
 from .rules.crowding import Seat
 from .rules.operations import Operation
 from .settings import Settings
+from .spans import annotate_span
 
 Clock = Callable[[], float]
 
@@ -153,8 +154,10 @@ class Permit(Enclosure):
         error = kind(gate.name, self.settings.call_timeout, key=gate.key)
         for enclosure in enclosures():
             enclosure.saw_timeout = True
-        self.expired = True
+        was_told, self.expired = self.expired, True
         self.settle(FAILURE, error)
+        if not was_told:
+            annotate_span(error)
         return error
 
     def timer_rang(self, late_by: float) -> None:

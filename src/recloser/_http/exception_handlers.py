@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
-from .._core.errors import breaker_error
+from .._core.error_log import ErrorLog
+from .._core.errors import BreakerError, breaker_error
 from . import replies
+
+unregistered_errors = ErrorLog()  # for the breakers that only their errors tell of
+_LOGGED = "_was_logged"
 
 
 class Refusal(NamedTuple):
@@ -14,11 +18,27 @@ class Refusal(NamedTuple):
     body: bytes
 
 
-def refusal(error: BaseException) -> Refusal | None:
-    """The response for a breaker's error, or for one raised `from` it. None for any other."""
+def refusal(error: BaseException, accept: str | None = None) -> Refusal | None:
+    """The response for a breaker's error, or for one raised `from` it. None for any other.
+
+    A timeout is logged to `recloser.errors`, since the response takes its place.
+
+    Args:
+        accept: The request's Accept header. With it, a browser gets a page instead of JSON.
+    """
     if not isinstance(error, BaseException):
         raise TypeError(f"refusal takes an exception, not {error!r}")
+    if not isinstance(accept, str | None):
+        raise TypeError(f"accept takes the text of an Accept header, not {accept!r}")
     if (cause := breaker_error(error)) is None:
         return None
-    status, headers, body = replies.refusal(cause)
+    log_timeout(unregistered_errors, error, cause)
+    vars(cause)[_LOGGED] = True  # a handler may ask again, or leave the answer to an adapter
+    status, headers, body = replies.refusal(cause, accept or "")
     return Refusal(status, dict(headers), body)
+
+
+def log_timeout(log: ErrorLog, raised: BaseException, error: BreakerError) -> None:
+    """Report what a request raised, of which a response is about to be made."""
+    if _LOGGED not in vars(error):
+        log.report(f"A request timed out at breaker {error.name!r}", raised)

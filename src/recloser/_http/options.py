@@ -7,11 +7,12 @@ from typing import Any, TypedDict
 
 from .._core import checks
 from .._core.breaker import gate_of
+from .._core.error_log import ErrorLog
 from .._core.errors import BreakerError
-from .._core.log import log
 from .._registry import config
 from .._registry.family import Family
 from .._registry.registry import Registry, UnknownBreakerError
+from .exception_handlers import log_timeout, unregistered_errors
 from .replies import Reply, refusal
 from .routes import Routes
 
@@ -77,21 +78,38 @@ class AdapterOptions:
 
     @contextmanager
     def fallback_or_refusal(
-        self, error: BreakerError, has_begun: Callable[[], bool] = bool
+        self,
+        raised: Exception,
+        error: BreakerError,
+        accept: str,
+        has_begun: Callable[[], bool] = bool,
     ) -> Iterator[tuple[Callable[..., Any] | None, Reply]]:
         """The fallback to run in the block, if there is one, and what to send if none answers.
 
         A fallback that raises before its response `has_begun` is logged, and ends the block.
+
+        Args:
+            raised: What the app raised, which is `error` or has it inside.
+            accept: The request's Accept header.
         """
+        self.log_timeout(raised, error)
         fallback = self._fallbacks.get(error.name, self._fallbacks.get(ANY))
         if fallback is not None and error.name in self.registry:
             gate_of(self.registry[error.name]).audience.tell("fallback", error.name, None, error)
         try:
-            yield fallback, refusal(error)
-        except Exception:
+            yield fallback, refusal(error, accept)
+        except Exception as fault:
             if has_begun():
                 raise
-            log.exception("The fallback for breaker %r raised", error.name)
+            self._error_log(error).write(f"The fallback for breaker {error.name!r} raised", fault)
+
+    def log_timeout(self, raised: Exception, error: BreakerError) -> None:
+        log_timeout(self._error_log(error), raised, error)
+
+    def _error_log(self, error: BreakerError) -> ErrorLog:
+        if error.name not in self.registry:
+            return unregistered_errors
+        return gate_of(self.registry[error.name]).error_log
 
     def _check_name(self, option: str, name: str) -> None:
         if not isinstance(name, str):

@@ -7,6 +7,27 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from .._core.errors import BreakerError, CallTimeoutError, CircuitOpenError
+from .accept import preferred_format
+
+# It has no style or script, which a site's Content-Security-Policy might forbid.
+_PAGE = """\
+<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>{heading}</title>
+<h1>{heading}</h1>
+<p>{advice}</p>
+<p><small>Error {status}</small></p>
+</html>
+"""
+_WORDS_FOR_VISITORS = {
+    503: ("Temporarily unavailable", "This page is not available just now. Please try again soon."),
+    504: (
+        "This took too long",
+        "If you were sending something, check whether it arrived before you try again.",
+    ),
+}
 
 
 class Reply(NamedTuple):
@@ -54,15 +75,23 @@ def retry_after(seconds: float | None) -> dict[str, str]:
     return {"Retry-After": str(max(1, math.ceil(round(seconds or 0, 6))))}
 
 
-def refusal(error: BreakerError) -> Reply:
+def refusal(error: BreakerError, accept: str = "") -> Reply:
     """The answer to a breaker error that has no fallback. It says nothing of the error's own."""
     if isinstance(error, CallTimeoutError):
-        return problem(504, "A dependency did not answer in time.", breaker=error.name)
-    if isinstance(error, CircuitOpenError):
-        detail = "A dependency is unavailable."
+        status, headers, detail = 504, {}, "A dependency did not answer in time."
+    elif isinstance(error, CircuitOpenError):
+        status, headers, detail = 503, _retry_after_for(error), "A dependency is unavailable."
     else:
+        status, headers = 503, _retry_after_for(error)
         detail = "A dependency has too many calls in progress."
-    return problem(503, detail, _retry_after_for(error), breaker=error.name)
+    if preferred_format(accept) == "html":
+        return reply(status, "text/html; charset=utf-8", _page(status), headers)
+    return problem(status, detail, headers, breaker=error.name)
+
+
+def _page(status: int) -> bytes:
+    heading, advice = _WORDS_FOR_VISITORS[status]
+    return _PAGE.format(status=status, heading=heading, advice=advice).encode()
 
 
 def fallback_headers(

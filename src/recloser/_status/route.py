@@ -9,6 +9,7 @@ from urllib.parse import parse_qs
 from .._core import checks
 from .._core.replication import Wait
 from .._core.status import describe
+from .._http.accept import OPENMETRICS, preferred_format
 from .._http.options import AdapterOptions
 from .._http.replies import Reply, json_reply, problem, reply, retry_after
 from .._registry.registry import Registry, RegistrySnapshot
@@ -19,7 +20,6 @@ from .job import Job
 FORMATS = ("json", "html", "prometheus")
 TOKEN_HEADER = "X-Recloser-Token"  # for where a proxy's own login takes up Authorization
 EXCHANGE_COST = 0.0003  # about the seconds that the sharing thread works to exchange a breaker
-_OPENMETRICS = "application/openmetrics-text"
 _CHALLENGE = {"WWW-Authenticate": 'Bearer realm="recloser"'}
 _VARY = {"Vary": f"Accept, Authorization, {TOKEN_HEADER}"}
 
@@ -92,7 +92,7 @@ class StatusRoute:
 
     def _read(self, request: Request, name: str) -> Conversation:
         query = parse_qs(request.query, keep_blank_values=True)
-        form = query.get("format", [""])[-1].strip().lower() or _preferred(request.accept)
+        form = query.get("format", [""])[-1].strip().lower() or preferred_format(request.accept)
         trusted = self._is_trusted(request)
         if self._private and not trusted:
             # The page holds no data, and is where a person types the token.
@@ -104,7 +104,7 @@ class StatusRoute:
             return _unknown(name)
         if form == "html" and not name:
             return dashboard.page(200, _VARY)
-        openmetrics = _OPENMETRICS in request.accept.lower()
+        openmetrics = OPENMETRICS in request.accept.lower()
         question = Question(name, form, trusted, "detail" in query, openmetrics)
         return (yield from self._within_allowance(question))
 
@@ -168,33 +168,12 @@ class StatusRoute:
         return json_reply(200, answer)
 
 
-def _preferred(accept: str) -> str:
-    """The format that an Accept header ranks highest; of equals, the first that it names."""
-    best, form = (0.0, True), "json"
-    for offer in accept.lower().replace(" ", "").split(","):
-        media, *parameters = offer.split(";")
-        options = dict(parameter.partition("=")[::2] for parameter in parameters)
-        weight = options.get("q", "1")
-        quality = float(weight) if weight.replace(".", "", 1).isdecimal() else 0.0
-        offered = {
-            "application/json": "json",
-            "application/*": "json",
-            "*/*": "json",
-            "text/html": "html",
-            _OPENMETRICS: "prometheus",
-            "text/plain": "prometheus" if "version" in options else None,
-        }.get(media)
-        if offered and (rank := (quality, "*" not in media)) > best:
-            best, form = rank, offered
-    return form
-
-
 def _metrics(snapshot: RegistrySnapshot, *, openmetrics: bool) -> Reply:
     try:
         from .prometheus import expose
     except ModuleNotFoundError as error:
         return problem(501, str(error))
-    content_type, body = expose(snapshot, _OPENMETRICS if openmetrics else "")
+    content_type, body = expose(snapshot, OPENMETRICS if openmetrics else "")
     return reply(200, content_type, body, _VARY)
 
 

@@ -51,7 +51,7 @@ class CircuitBreakerMiddleware:
             return unlogged(HttpResponse(status=504))
         _guarded_route.note_error(request, raised)
         error = breaker_error(raised)
-        return None if error is None else refuse(self._options, request, error)
+        return None if error is None else refuse(self._options, request, raised, error)
 
     def _serve(self, request: HttpRequest) -> HttpResponseBase:
         if status := self._status_for(request):
@@ -62,7 +62,7 @@ class CircuitBreakerMiddleware:
                 return _guarded_route.serve(gate, request, self.get_response)
             return self.get_response(request)
         except BreakerError as error:
-            return refuse(self._options, request, error)
+            return refuse(self._options, request, error, error)
         finally:
             served.end()
 
@@ -75,7 +75,7 @@ class CircuitBreakerMiddleware:
                 return await _guarded_route.serve_async(gate, request, self.get_response)
             return await self.get_response(request)
         except BreakerError as error:
-            return await sync_to_async(refuse)(self._options, request, error)
+            return await sync_to_async(refuse)(self._options, request, error, error)
         finally:
             served.end()
 

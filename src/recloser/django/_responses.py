@@ -14,8 +14,11 @@ from .._status.route import StatusRoute
 from .._status.wsgi import serve_status
 
 
-def refuse(options: AdapterOptions, request: HttpRequest, error: BreakerError) -> HttpResponseBase:
-    with options.fallback_or_refusal(error) as (fallback, reply):
+def refuse(
+    options: AdapterOptions, request: HttpRequest, raised: Exception, error: BreakerError
+) -> HttpResponseBase:
+    accept = request.META.get("HTTP_ACCEPT", "")
+    with options.fallback_or_refusal(raised, error, accept) as (fallback, reply):
         if fallback:
             response = _finished(fallback(request, error))
             for name, value in fallback_headers(error, response.status_code, response.headers):

@@ -9,9 +9,16 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from asgiref.sync import SyncToAsync, _restore_context, async_to_sync, sync_to_async
+from asgiref.sync import (
+    SyncToAsync,
+    _restore_context,
+    async_to_sync,
+    iscoroutinefunction,
+    sync_to_async,
+)
 from django.http import HttpRequest, HttpResponseBase
 
+from .._core import stacks
 from .._core.calling.helper_thread import run_blocking
 from .._core.errors import CallTimeoutError
 from .._core.gate import Gate
@@ -37,7 +44,10 @@ def run(
     _lend_body(request)
     try:
         response = run_blocking(gate, permit, work, lambda late: late.close(), context=context)
-    except CallTimeoutError:
+    except CallTimeoutError as error:
+        if _has_async_view(request):  # for which the helper thread is only waiting
+            for task in tasks[:1]:
+                stacks.extend(error, stacks.of_coroutine(task.get_coro()))
         _cancel(tasks)
         raise
     _restore_context(context)
@@ -56,6 +66,10 @@ async def run_async(
 def is_abandoned() -> bool:
     """Whether this code is part of a call that has timed out, and that its caller has left."""
     return any(loan.revoked and loan.caller for loan in open_loans())
+
+
+def _has_async_view(request: HttpRequest) -> bool:
+    return request.resolver_match is not None and iscoroutinefunction(request.resolver_match.func)
 
 
 def _lend_body(request: HttpRequest) -> None:

@@ -55,6 +55,7 @@ def _falls_back(gate: Gate, error: Exception) -> bool:
     outcome = judge_error(gate.settings, error)
     own = breaker_error(error, (gate.name, gate.key)) is not None
     if outcome is FAILURE or (own and outcome is not SUCCESS):
+        gate.error_log.report(f"Breaker {gate.name!r} fell back", error)
         gate.audience.tell("fallback", gate.name, gate.key, error)
         return True
     return False

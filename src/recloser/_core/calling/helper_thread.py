@@ -5,13 +5,14 @@ import math
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Generic, TypeVar
 
-from .. import event_loops, real_time
+from .. import event_loops, real_time, stacks
 from ..caller_thread import CallerThread, Task
 from ..errors import CallTimeoutError
 from ..gate import Gate
-from ..log import log
+from ..log import tracebacks
 from ..nesting import Work
 from ..permit import Permit
 from ..transactions import follow_libraries
@@ -29,6 +30,7 @@ class _HelperThread(Generic[T]):
     """A blocking call on a thread of its own, so that no queue eats its time."""
 
     _began = _abandoned = False
+    _get_frames: Callable[[], list[FrameType]]
 
     def __init__(
         self,
@@ -46,6 +48,7 @@ class _HelperThread(Generic[T]):
     def call(self, context: contextvars.Context, error: type[CallTimeoutError]) -> T:
         """Start the call, wait for it until its deadline, and then leave it."""
         permit, task, caller = self._permit, self._task, self._caller
+        stuck_at = None
         try:
             self._start(context)
             due = real_time.now() + permit.settings.call_timeout
@@ -56,6 +59,7 @@ class _HelperThread(Generic[T]):
             with caller.changed:
                 self._abandoned = not task.done
                 if self._abandoned and self._began:
+                    stuck_at = stacks.as_traceback(self._get_frames())
                     self._gate.abandon(permit)
                     caller.leave()
                     self._loan.revoke()
@@ -63,7 +67,7 @@ class _HelperThread(Generic[T]):
             if self._abandoned:
                 asgiref_locals.give_up_caches()
         if self._abandoned:
-            raise permit.timed_out(error)
+            raise permit.timed_out(error).with_traceback(stuck_at)
         return task.outcome()
 
     def _start(self, context: contextvars.Context) -> None:
@@ -73,7 +77,9 @@ class _HelperThread(Generic[T]):
             try:
                 return thread.start()
             except RuntimeError:
-                log.exception("Could not start a thread for a call through %r", self._gate.name)
+                tracebacks.exception(
+                    "Could not start a thread for a call through %r", self._gate.name
+                )
         raise self._gate.revoke(self._permit)
 
     def _see_commit_through(self, error: type[CallTimeoutError]) -> None:
@@ -91,6 +97,7 @@ class _HelperThread(Generic[T]):
         with caller.changed:
             if self._abandoned:
                 return
+            self._get_frames = stacks.follow_this_thread()
             self._began, caller.helper = True, threading.get_ident()
         context.run(self._work)  # and leave it before the caller wakes, who may go on in it
         with caller.changed:
@@ -101,7 +108,9 @@ class _HelperThread(Generic[T]):
             try:
                 self._discard(task.result)
             except Exception:
-                log.exception("Could not clean up after a late call through %r", self._gate.name)
+                tracebacks.exception(
+                    "Could not clean up after a late call through %r", self._gate.name
+                )
 
     def _work(self) -> None:
         if self._loop:  # for a function that only makes an awaitable

@@ -5,10 +5,12 @@ import math
 import sys
 import threading
 import weakref
+from collections.abc import Awaitable
 from contextlib import nullcontext
+from types import TracebackType
 from typing import Any
 
-from ..._core import real_time
+from ..._core import real_time, stacks
 from ..._core.calling.decorators import kind_of
 from ..._core.calling.timeouts import Deadline
 from ..._core.calling.watchdog import Watchdog
@@ -38,13 +40,15 @@ class GuardedRoute:
 
     _timeout: CallTimeoutError | None = None
     _loan: Loan | None = None
+    _running: Awaitable[None] | None = None
+    _stuck_at: TracebackType | None = None
     _ends_at_first_chunk = _abandoned = False
 
     def __init__(self, gate: Gate, permit: Permit, tracker: ResponseTracker) -> None:
         self._permit, self._tracker, self._deliver = permit, tracker, tracker.deliver
         self._gate, seconds = gate, permit.settings.call_timeout
         self._due = math.inf if seconds is None else real_time.now() + seconds
-        self._deadline = Deadline(gate, permit, seconds, on_expiry=self._revoke_loan)
+        self._deadline = Deadline(gate, permit, seconds, on_expiry=self._expire)
 
     @classmethod
     async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
@@ -71,8 +75,9 @@ class GuardedRoute:
                 self._gate.reclaim(permit)
         await watchdog.wait()
 
-    def _revoke_loan(self) -> None:
-        """Stop the database work of a `def` endpoint, which no cancellation reaches."""
+    def _expire(self) -> None:
+        """Note where the app is, and stop any database work that no cancellation reaches."""
+        self._stuck_at = self._stuck_at or stacks.as_traceback(stacks.of_coroutine(self._running))
         if self._loan and not self._loan.revoked:
             self._loan.revoke()
 
@@ -82,11 +87,12 @@ class GuardedRoute:
         if permit.done or tracker.answered:
             return
         self._gate.abandon(permit)
-        self._revoke_loan()
+        self._expire()
         self._timeout = permit.timed_out()
+        self._locate(self._timeout, scope)
         tracker.drop_held()
         self._abandoned = tracker.committed = True
-        await refuse(options, self._timeout, scope, tracker)
+        await refuse(options, self._timeout, self._timeout, scope, tracker)
 
     async def _call(self, app: App, scope: Any) -> None:
         permit, tracker = self._permit, self._tracker
@@ -94,11 +100,14 @@ class GuardedRoute:
         try:
             with self._loan or nullcontext(), self._deadline:
                 permit.enter()
-                await app(scope, tracker.receive, self._send_in_time)
+                self._running = app(scope, tracker.receive, self._send_in_time)
+                await self._running
             await tracker.release()
         except BaseException as error:
             if not tracker.client_left:
                 permit.raised(error)
+            if permit.expired and not self._abandoned:
+                self._locate(self._timeout or error, scope)
             if self._timeout and isinstance(error, Exception):
                 raise self._timeout from None  # whatever the app has made of it
             raise
@@ -111,6 +120,15 @@ class GuardedRoute:
             endpoint = scope.get("endpoint")
             if inspect.isfunction(endpoint) and not kind_of(endpoint):
                 _on_threads.add(self._gate)
+
+    def _locate(self, timeout: BaseException, scope: Any) -> None:
+        """Have the timeout show the endpoint, which is on another thread or task, or has ended."""
+        if not isinstance(timeout, CallTimeoutError):
+            return
+        timeout.__traceback__, self._stuck_at = self._stuck_at or timeout.__traceback__, None
+        if code := getattr(inspect.unwrap(scope.get("endpoint")), "__code__", None):
+            place = f"{code.co_filename}:{code.co_firstlineno}"
+            timeout.add_note(f"The endpoint is {code.co_qualname}, at {place}")
 
     async def _send_in_time(self, message: Any) -> None:
         # Code that blocks, or is shielded, outlives its cancellation and answers all the same.

@@ -15,11 +15,17 @@ TRY_AGAIN_LATER = 1013
 
 
 async def refuse(
-    options: AdapterOptions, error: BreakerError, scope: Any, tracker: ResponseTracker
+    options: AdapterOptions,
+    raised: Exception,
+    error: BreakerError,
+    scope: Any,
+    tracker: ResponseTracker,
 ) -> None:
     tracker.drop_held()
     if scope["type"] == "websocket":
+        options.log_timeout(raised, error)
         return await _refuse_websocket(error, scope, tracker)
+    accept = dict(scope.get("headers", ())).get(b"accept", b"").decode("latin-1")
     began = False
 
     async def send(message: Any) -> None:
@@ -32,7 +38,7 @@ async def refuse(
             message = {**message, "headers": headers + _encoded(more)}
         await tracker.deliver(message)
 
-    with options.fallback_or_refusal(error, lambda: began) as (fallback, reply):
+    with options.fallback_or_refusal(raised, error, accept, lambda: began) as (fallback, reply):
         if fallback:
             app = fallback(scope, error)
             app = await app if inspect.isawaitable(app) else app

@@ -14,6 +14,7 @@ Fallback = Callable[[WSGIEnvironment, BreakerError], WSGIApplication]
 
 def refuse(
     options: AdapterOptions,
+    raised: Exception,
     error: BreakerError,
     environ: WSGIEnvironment,
     start_response: StartResponse,
@@ -23,7 +24,9 @@ def refuse(
         return start_response(status, [*headers, *more], *((exc_info,) if exc_info else ()))
 
     tracker = ResponseTracker(environ, start)
-    with options.fallback_or_refusal(error, lambda: tracker.committed) as (fallback, reply):
+    accept = environ.get("HTTP_ACCEPT", "")
+    answer = options.fallback_or_refusal(raised, error, accept, lambda: tracker.committed)
+    with answer as (fallback, reply):
         if fallback:
             return tracker.run(fallback(environ, error))
     return send_reply(reply.to(environ["REQUEST_METHOD"]), start_response)
