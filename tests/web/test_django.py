@@ -15,7 +15,7 @@ from django.utils.deprecation import MiddlewareMixin
 
 import recloser.django
 from harness.servers import wait_for
-from recloser import CircuitOpenError, refusal
+from recloser import CallTimeoutError, CircuitOpenError, refusal
 from recloser.django._checks import check_settings
 from tests.web.django_sites import OURS, THEIRS, urls
 from tests.web.sites import PATIENCE, Page, Pause, counts, raising
@@ -319,6 +319,38 @@ def test_the_check_wants_the_middleware_once(site, listed, found):
     site.start()
     with override_settings(MIDDLEWARE=["no.such.Middleware", *listed]):
         assert [each.id for each in check_settings()] == [found]
+
+
+SESSIONS = "django.contrib.sessions.middleware.SessionMiddleware"
+
+
+@pytest.mark.parametrize(
+    ("listed", "settings", "found"),
+    [
+        ([HOOKED, OURS], {}, ["recloser.W002"]),
+        ([HOOKED, OURS], {"RECLOSER_STATUS_PATH": None}, []),
+        ([OURS, HOOKED], {}, []),
+        ([SESSIONS, *THEIRS, OURS], {}, []),
+        ([SESSIONS, *THEIRS, OURS], {"CSRF_USE_SESSIONS": True}, ["recloser.W002"]),
+        (["django.middleware.cache.FetchFromCacheMiddleware", OURS], {}, ["recloser.W002"]),
+    ],
+)
+def test_the_check_wants_no_query_ahead_of_the_status_route(site, listed, settings, found):
+    site.start()
+    with override_settings(MIDDLEWARE=listed, **settings):
+        assert [each.id for each in check_settings()] == found
+
+
+def test_a_timeout_that_a_handler_has_asked_about_is_logged_once(site, db, caplog):
+    def view(request):
+        error = CallTimeoutError("db")
+        assert refusal(error)  # as the handler for Django REST framework does
+        raise error
+
+    start(site, view)
+    assert site.get().status == 504
+    site.registry.close()
+    assert [each.name for each in caplog.records] == ["recloser.errors"]
 
 
 def test_routes_name_the_asgiref_that_they_need(site, db, monkeypatch):

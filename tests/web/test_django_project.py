@@ -69,6 +69,57 @@ def test_manage_py_check_reports_a_mistake(project):
     assert "(recloser.E001) RECLOSER_DATABASES: RECLOSER_BREAKERS has no 'dbs'" in output
 
 
+LOADS_USER = """
+def loads_user(get_response):
+    def middleware(request):
+        request.user.is_authenticated
+        return get_response(request)
+    return middleware
+"""
+
+
+def add_own_middleware(project):
+    """As an older project has it: in a tuple, before the lines of the quick start."""
+    (project / "shop/middleware.py").write_text(LOADS_USER)
+    own = 'MIDDLEWARE = (*MIDDLEWARE, "shop.middleware.loads_user")\n'
+    own += "INSTALLED_APPS = tuple(INSTALLED_APPS)\n"
+    install, settings = blocks(ROOT / "docs/django.md")[0], project / "shop/settings.py"
+    settings.write_text(settings.read_text().replace(install, own + install))
+
+
+@pytest.mark.parametrize("server", ["gunicorn-threads", "uvicorn"])
+def test_the_operators_page_works_while_the_database_is_refused(project, server):
+    add_own_middleware(project)
+    assert run(project, "manage.py", "migrate", "--skip-checks")[0] == 0
+    app = "shop.asgi:application" if server == "uvicorn" else "shop.wsgi:application"
+    browser = {"Accept": "text/html", "Cookie": f"sessionid={'x' * 32}"}
+    with (
+        serve(server, app, cwd=project, env={"RECLOSER_TOKEN": "s3cret"}) as served,
+        httpx.Client(base_url=served.url, headers=browser, timeout=30) as client,
+    ):
+
+        def order(action):
+            token = {"Authorization": "Bearer s3cret"}
+            return client.post("/_breakers/db", json={"action": action}, headers=token).json()
+
+        assert order("open")["state"] == "open"
+        refused = client.get("/results")
+        assert (refused.status_code, "Temporarily unavailable" in refused.text) == (503, True)
+        assert client.get("/_breakers").status_code == 200
+        assert order("reset")["state"] == "closed"
+        assert client.get("/results").status_code == 200
+
+
+def test_manage_py_check_names_a_harmful_order(project):
+    add_own_middleware(project)
+    assert "no issues" in run(project, "manage.py", "check")[1]
+    with (project / "shop/settings.py").open("a") as file:
+        file.write("MIDDLEWARE.append(MIDDLEWARE.pop(0))")
+    _, output = run(project, "manage.py", "check")
+    assert "(recloser.W002)" in output
+    assert "makes a query: shop.middleware.loads_user." in output
+
+
 def test_the_app_guards_the_database_outside_requests(project):
     script = "registry['db'].force_open(); print(views.count_members())"
     imports = "from shop import views; from recloser.django import registry"
