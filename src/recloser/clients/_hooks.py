@@ -1,0 +1,196 @@
+"""Hooks on a library's classes, and tables that say which of its objects they act for.
+
+Nothing of ours is put on a client, so it is copied, pickled and freed as it always was. A hook
+goes in when a client first needs it and then stays. For every other object it only calls the
+method that it stands in front of.
+
+    def _send(unguarded, client, breaker, /, request, **options): ...
+
+    hook(httpx.Client, "send", _send, guarded.get, "httpx 0.28 and later")
+    guarded[client] = breaker
+"""
+
+import copy
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+from .._core.error_readers import class_of
+
+Method = Callable[..., Any]
+Find = Callable[[Any], Any]
+Value = TypeVar("Value")
+
+
+class Table(Generic[Value]):
+    """What we know of other people's objects, for as long as each of them lives.
+
+    Unlike a `WeakKeyDictionary` it goes by identity, so an object need not be hashable and a proxy
+    is not taken for what it wraps. A value that refers to its object keeps both alive for good.
+    """
+
+    def __init__(self) -> None:
+        self._rows: dict[int, tuple[Value, weakref.ref[Any]]] = {}
+
+    def get(self, owner: object) -> Value | None:
+        row = self._rows.get(id(owner))
+        return None if row is None else row[0]
+
+    def __setitem__(self, owner: object, value: Value) -> None:
+        forget = partial(self._rows.pop, id(owner))  # the dead reference serves as pop's default
+        self._rows[id(owner)] = value, weakref.ref(owner, forget)
+
+    def discard(self, owner: object) -> None:
+        self._rows.pop(id(owner), None)
+
+
+# The breaker or family of each guarded client.
+guarded: Table[Any] = Table()
+
+# For a method's name and our wrapper, the classes that have been given that hook.
+_hooked: dict[tuple[str, Method], weakref.WeakSet[type]] = {}
+_lock = threading.RLock()
+
+
+def hook(kind: type, name: str, wrapper: Method, find: Find, releases: str) -> None:
+    """Stand in front of a method of `kind`, and of the subclasses that inherit or call it.
+
+    Call this at every `guard`. It does nothing if the hook is in, and puts back one that went in
+    over a test's mock and was taken out with it. If a class and its subclass both have the same
+    hook, only the subclass's acts, so a call through `super()` is not wrapped twice.
+
+    Args:
+        kind: The library's class.
+        name: An ordinary method, blocking or async, which `kind` may inherit.
+        wrapper: Called as `wrapper(unguarded, owner, found, *args, **kwargs)`, where `unguarded` is
+            the bound method. For an async method it gives something to await. The hook is known by
+            it, so it must be the same function each time, and not a new closure or partial.
+        find: Takes the object whose method was called, and gives `found`, or None to leave the call
+            alone. It is usually a table's `get`.
+        releases: The library's releases that are known to have the method, for the error.
+
+    Raises:
+        RuntimeError: `kind` has no such method.
+    """
+    key = name, wrapper
+    if key in _hooks_in(vars(kind).get(name)):
+        return
+    require(kind, name, releases)
+    with _lock:
+        kinds = _hooked.setdefault(key, weakref.WeakSet())
+        if kind in kinds and _may_hide_hook(kind, key):
+            return
+        kinds.add(kind)
+        setattr(kind, name, _with_hook(vars(kind).get(name), kind, key, find))
+
+
+def require(owner: object, names: str, releases: str) -> None:
+    """Fail now, and not in an outage, if a library lacks the private parts that we rely on.
+
+    Args:
+        owner: A class or an object.
+        names: Its attributes, with spaces between them. Each may be dotted.
+        releases: The library's releases that are known to have them.
+    """
+    for name in names.split():
+        try:
+            attrgetter(name)(owner)
+        except AttributeError:
+            kind = owner if isinstance(owner, type) else class_of(owner)
+            raise RuntimeError(
+                f"guard needs {kind.__name__}.{name}, which this release does not have; "
+                f"it works with {releases}"
+            ) from None
+
+
+def guard_copies(kind: type) -> None:
+    """Have `copy.copy` of a guarded object of this class give one with the same breaker."""
+    if not hasattr(kind, "__copy__"):
+        kind.__copy__ = _plain_copy  # type: ignore[attr-defined]
+    hook(kind, "__copy__", guard_result, guarded.get, "every release")
+
+
+def guard_result(make: Method, _owner: object, breaker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper for a method whose result is to have the same breaker as its owner."""
+    made = make(*args, **kwargs)
+    guarded[made] = breaker
+    return made
+
+
+def _plain_copy(original: object) -> Any:
+    return copy.copy(_Reduced(original))
+
+
+class _Reduced:
+    """Has `copy.copy` do with an object what it does when the class has no `__copy__`."""
+
+    def __init__(self, original: object) -> None:
+        self._original = original
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._original.__reduce_ex__(protocol)
+
+
+def _hooks_in(method: object) -> tuple[tuple[str, Method], ...]:
+    """The hooks of ours in a method. Most other tools' wrappers pass this attribute on."""
+    found = getattr(method, "_recloser_hooks", ())
+    return found if isinstance(found, tuple) else ()  # a mock has every attribute
+
+
+def _may_hide_hook(kind: type, key: tuple[str, Method]) -> bool:
+    """True if a patch lies where the hook was put. It either calls the hook or will restore it."""
+    if (method := vars(kind).get(key[0])) is None:
+        return False
+    innermost = inspect.unwrap(method, stop=lambda each: key in _hooks_in(each))
+    own_modules = {base.__module__ for base in kind.__mro__}
+    is_the_librarys = getattr(innermost, "__module__", None) in own_modules
+    return key in _hooks_in(innermost) or not is_the_librarys
+
+
+def _with_hook(method: Any, kind: type, key: tuple[str, Method], find: Find) -> Any:
+    """Add the hook so that an instrumentor that came first can still be removed, and ours stays.
+
+    An instrumentor removes itself by putting back the `__wrapped__` of what it finds on the class.
+    """
+    inner = getattr(method, "__wrapped__", None)
+    if inner is None:
+        return _in_front_of(method, kind, key, find)
+    # One that uses wrapt must find its own proxy there, and a proxy calls its `__wrapped__`.
+    is_proxy = type(method) is not method.__class__
+    outer = method if is_proxy else _in_front_of(method, kind, key, find)
+    outer.__wrapped__ = _with_hook(inner, kind, key, find)
+    return outer
+
+
+def _in_front_of(method: Any, kind: Any, key: tuple[str, Method], find: Find) -> Any:
+    """The hook itself. `method` is None if it is inherited, and then it is looked up each time."""
+    (name, wrapper), kinds = key, _hooked[key]
+    bind = getattr(type(method), "__get__", None)  # a mock has none, and so gets no `self`
+
+    def hooked(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if method is None:
+            unguarded = getattr(super(kind, owner), name)
+        else:
+            unguarded = bind(method, owner, type(owner)) if bind else method
+        found = find(owner)
+        if found is None or (type(owner) is not kind and _nearest(type(owner), kinds) is not kind):
+            return unguarded(*args, **kwargs)
+        return wrapper(unguarded, owner, found, *args, **kwargs)
+
+    async def hooked_async(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return await hooked(owner, *args, **kwargs)
+
+    model = getattr(kind, name) if method is None else method
+    chosen: Any = hooked_async if inspect.iscoroutinefunction(model) else hooked
+    # An instrumentor knows its own wrapper by a mark in the function's `__dict__`.
+    update_wrapper(chosen, model, updated=("__dict__",) if inspect.isfunction(method) else ())
+    chosen._recloser_hooks = (*_hooks_in(method), key)
+    return chosen
+
+
+def _nearest(kind: type, kinds: weakref.WeakSet[type]) -> type | None:
+    return next((base for base in kind.__mro__ if base in kinds), None)
