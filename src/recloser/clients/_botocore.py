@@ -7,17 +7,23 @@ from functools import partial
 from typing import Any
 
 from botocore import exceptions, parsers  # type: ignore[import-untyped]
-from botocore.awsrequest import AWSRequest  # type: ignore[import-untyped]
+from botocore.awsrequest import AWSConnection, AWSHTTPConnection, AWSRequest  # type: ignore[import-untyped]
+from botocore.client import BaseClient  # type: ignore[import-untyped]
 from botocore.eventstream import EventStream, ParserError  # type: ignore[import-untyped]
+from botocore.response import StreamingBody  # type: ignore[import-untyped]
+from urllib3 import HTTPResponse
 from urllib3.exceptions import HTTPError, ProtocolError, ReadTimeoutError
 
+from .._core.alarm import Alarm
 from .._core.breaker import CircuitBreaker, gate_of
+from .._core.transactions.drivers import shut_down
 from ._deadline import shorten
 from ._errors import Errors
-from ._http.urllib3 import fit_found_pool
+from ._hooks import Method, Table, guard_copies, guarded, hook, require
+from ._http.urllib3 import fit_found_pool, hook_urllib3
 from ._http.urllib3_body import follow_body
-from ._intercept import Method, Mixin, intercept, mix_in, require
 from ._operation import Operation
+from ._timed import time_part, timed
 
 _RELEASES = "botocore 1.29 and later"
 
@@ -30,36 +36,70 @@ _LONG_POLLS = {
 _READS = ("Describe", "List", "GetItem", "BatchGetItem", "Query", "Scan")
 _CLEAN_UPS = ("AbortMultipartUpload",)
 
+# By the urllib3 response under a stream, which an instrumentor's proxy for the stream also shows.
+_streams: Table[Operation] = Table()
 
-def adapt(client: Any, breaker: CircuitBreaker, _library: object) -> Any:
+
+def adapt(client: Any, _breaker: CircuitBreaker, _library: object) -> Any:
     # botocore's events do not surround a call: they miss an interruption, and cannot repeat it.
     require(client, "_make_api_call _endpoint.http_session._get_connection_manager", _RELEASES)
     if inspect.iscoroutinefunction(client._make_api_call):
         raise TypeError(
             "guard takes boto3's clients, not aiobotocore's; use the breaker around them"
         )
-    gate, request = gate_of(breaker), AWSRequest(url=client.meta.endpoint_url)
-
-    def call(unguarded: Method, operation_name: str, api_params: dict[str, Any]) -> Any:
-        model = api_params.get("modelId")  # Bedrock's, which may be the end of an ARN
-        name = f"{operation_name} {str(model).rpartition('/')[2]}" if model else operation_name
-        operation = _Call(gate, name, partial(unguarded, operation_name, api_params))
-        operation.request = request
-        operation.prepare(client.meta.service_model.operation_model(operation_name), api_params)
-        return operation.call()
-
-    intercept(client, "_make_api_call", call)
-    intercept(client._endpoint.http_session, "_get_connection_manager", _fit_manager)
-    intercept(client.meta.events, "emit", _shorten_backoff)
+    require(AWSHTTPConnection("never-opened"), "_expect_header_set", _RELEASES)
+    require(StreamingBody(None, 0), "_raw_stream", _RELEASES)
+    require(EventStream(None, None, None, None), "_raw_stream", _RELEASES)
+    hook_urllib3()
+    time_part(client._endpoint.http_session, _RELEASES, _get_connection_manager=_fit_manager)
+    time_part(client.meta.events, _RELEASES, emit=_shorten_backoff)
+    hook(AWSConnection, "_send_output", _send_and_expect, timed.get, _RELEASES)
+    hook(EventStream, "__iter__", _events, _operation_of, _RELEASES)
+    hook(EventStream, "close", _close, _operation_of, _RELEASES)
+    hook(StreamingBody, "close", _close, _operation_of, _RELEASES)
+    hook(StreamingBody, "__exit__", _close, _operation_of, _RELEASES)
+    # Not on the client's class, since botocore makes a new one for each client.
+    hook(BaseClient, "_make_api_call", _call, guarded.get, _RELEASES)
+    guard_copies(BaseClient)
     return client
 
 
-def _fit_manager(find: Method, *args: Any, **kwargs: Any) -> Any:
-    intercept(manager := find(*args, **kwargs), "connection_from_url", fit_found_pool)
+def _call(
+    unguarded: Method,
+    client: Any,
+    breaker: CircuitBreaker,
+    /,
+    operation_name: str,
+    api_params: dict[str, Any],
+) -> Any:
+    model = api_params.get("modelId")  # Bedrock's, which may be the end of an ARN
+    name = f"{operation_name} {str(model).rpartition('/')[2]}" if model else operation_name
+    operation = _Call(gate_of(breaker), name, partial(unguarded, operation_name, api_params))
+    operation.request = AWSRequest(url=client.meta.endpoint_url)
+    operation.prepare(client.meta.service_model.operation_model(operation_name), api_params)
+    return operation.call()
+
+
+def _fit_manager(find: Method, _session: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    manager = find(*args, **kwargs)
+    time_part(manager, _RELEASES, connection_from_url=fit_found_pool)
     return manager
 
 
-def _shorten_backoff(emit: Method, event_name: str, **kwargs: Any) -> Any:
+def _send_and_expect(own: Method, connection: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Before an upload botocore waits a second for "100 Continue", whatever the timeouts."""
+    if (left := shorten(None)) is None or not connection._expect_header_set:
+        return own(*args, **kwargs)
+    alarm = Alarm(left, lambda: shut_down(connection.sock))
+    try:
+        return own(*args, **kwargs)
+    finally:
+        alarm.cancel()
+
+
+def _shorten_backoff(
+    emit: Method, _emitter: Any, _: bool, /, event_name: str, **kwargs: Any
+) -> Any:
     """The client's own retries are part of the call, and so are its sleeps between them."""
     answers = emit(event_name, **kwargs)
     if not event_name.startswith("needs-retry."):
@@ -111,10 +151,13 @@ class _Call(Operation):
             return super().conclude(result)
         self.judge_opening(result)
         if isinstance(stream, EventStream):
-            self.streams(mix_in(_Events, stream, _operation=self))
+            self.streams(stream._raw_stream)
         else:
-            mix_in(_Body, stream, _operation=self)
             follow_body(stream._raw_stream, self, _as_botocore_raises)
+        if isinstance(stream._raw_stream, HTTPResponse):
+            _streams[stream._raw_stream] = self
+        else:  # a stub's, which has nothing more to tell
+            self.finish()
         return result
 
     def discard(self, result: Any) -> None:
@@ -123,36 +166,29 @@ class _Call(Operation):
                 part.close()
 
 
-class _Stream(Mixin):
-    _operation: Operation
-
-    def close(self) -> None:
-        self._operation.closed()
-        self._unguarded("close")()
+def _operation_of(stream: Any) -> Operation | None:
+    return _streams.get(getattr(stream, "_raw_stream", None))
 
 
-class _Body(_Stream):
-    def __exit__(self, *exception: object) -> None:
-        self._operation.closed()
-        self._unguarded("__exit__", *exception)()
+def _close(own: Method, _stream: Any, operation: Operation, /, *exception: object) -> Any:
+    operation.closed()
+    return own(*exception)
 
 
-class _Events(_Stream):
+def _events(own: Method, stream: Any, operation: Operation) -> Iterator[Any]:
     """It is followed by its events and not its bytes, because one of them may be an error."""
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            yield from self._unguarded("__iter__")()
-        except GeneratorExit:
-            self._operation.finish()
-            raise
-        except exceptions.EventStreamError as error:
-            self._operation.broke(error)
-            self.close()
-            raise
-        except BaseException as error:
-            self._operation.fail(error)
-        self._operation.finish()
+    try:
+        yield from own()
+    except GeneratorExit:
+        operation.finish()
+        raise
+    except exceptions.EventStreamError as error:
+        operation.broke(error)
+        stream.close()
+        raise
+    except BaseException as error:
+        operation.fail(error)
+    operation.finish()
 
 
 def _as_botocore_raises(error: BaseException) -> BaseException:

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from operator import attrgetter
+from types import MethodType
 from typing import Any, Generic, TypeVar
 
 from .._core.error_readers import class_of
@@ -77,15 +78,35 @@ def hook(kind: type, name: str, wrapper: Method, find: Find, releases: str) -> N
         RuntimeError: `kind` has no such method.
     """
     key = name, wrapper
-    if key in _hooks_in(vars(kind).get(name)):
+    if _has_hook(kind, key):
         return
     require(kind, name, releases)
     with _lock:
-        kinds = _hooked.setdefault(key, weakref.WeakSet())
-        if kind in kinds and _may_hide_hook(kind, key):
-            return
-        kinds.add(kind)
-        setattr(kind, name, _with_hook(vars(kind).get(name), kind, key, find))
+        if not _has_hook(kind, key):
+            _hooked.setdefault(key, weakref.WeakSet()).add(kind)
+            wrap = partial(_in_front_of, kind, key, find)
+            setattr(kind, name, _with_hook(vars(kind).get(name), wrap))
+
+
+def hook_client(client: object, name: str, wrapper: Method, releases: str) -> None:
+    """Hook a method of this client's class, for the clients that are in `guarded`.
+
+    Someone may have replaced the method on the client itself, as with a `partial` of it. That may
+    hold the method from before the hook, so it is wrapped as well.
+    """
+    hook(client.__class__, name, wrapper, guarded.get, releases)
+    own = vars(client).get(name)
+    if own is None or (name, wrapper) in _hooks_in(own):
+        return
+
+    def wrap(method: Method) -> Method:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(method, client, guarded.get(client), *args, **kwargs)
+
+        vars(hooked)["_recloser_hooks"] = ((name, wrapper),)
+        return hooked
+
+    vars(client)[name] = _with_hook(own, wrap)
 
 
 def require(owner: object, names: str, releases: str) -> None:
@@ -141,32 +162,34 @@ def _hooks_in(method: object) -> tuple[tuple[str, Method], ...]:
     return found if isinstance(found, tuple) else ()  # a mock has every attribute
 
 
-def _may_hide_hook(kind: type, key: tuple[str, Method]) -> bool:
-    """True if a patch lies where the hook was put. It either calls the hook or will restore it."""
-    if (method := vars(kind).get(key[0])) is None:
+def _has_hook(kind: type, key: tuple[str, Method]) -> bool:
+    """A patch that lies where the hook was put counts, as it calls the hook or will restore it."""
+    method = vars(kind).get(key[0])
+    if key in _hooks_in(method):
+        return True
+    if method is None or kind not in _hooked.get(key, ()):
         return False
     innermost = inspect.unwrap(method, stop=lambda each: key in _hooks_in(each))
-    own_modules = {base.__module__ for base in kind.__mro__}
-    is_the_librarys = getattr(innermost, "__module__", None) in own_modules
-    return key in _hooks_in(innermost) or not is_the_librarys
+    written_in = getattr(innermost, "__qualname__", "").rpartition(".")[0]
+    is_patch = all(written_in != base.__qualname__ for base in kind.__mro__)
+    return is_patch or key in _hooks_in(innermost)
 
 
-def _with_hook(method: Any, kind: type, key: tuple[str, Method], find: Find) -> Any:
-    """Add the hook so that an instrumentor that came first can still be removed, and ours stays.
+def _with_hook(method: Any, wrap: Method) -> Any:
+    """Add a hook so that an instrumentor that came first can still be removed, and ours stays.
 
-    An instrumentor removes itself by putting back the `__wrapped__` of what it finds on the class.
+    An instrumentor removes itself by putting back the `__wrapped__` of what it finds.
     """
-    inner = getattr(method, "__wrapped__", None)
-    if inner is None:
-        return _in_front_of(method, kind, key, find)
+    if not hasattr(method, "__wrapped__") or type(method) is MethodType:
+        return wrap(method)
     # One that uses wrapt must find its own proxy there, and a proxy calls its `__wrapped__`.
     is_proxy = type(method) is not method.__class__
-    outer = method if is_proxy else _in_front_of(method, kind, key, find)
-    outer.__wrapped__ = _with_hook(inner, kind, key, find)
+    outer = method if is_proxy else wrap(method)
+    outer.__wrapped__ = _with_hook(method.__wrapped__, wrap)
     return outer
 
 
-def _in_front_of(method: Any, kind: Any, key: tuple[str, Method], find: Find) -> Any:
+def _in_front_of(kind: Any, key: tuple[str, Method], find: Find, method: Any) -> Any:
     """The hook itself. `method` is None if it is inherited, and then it is looked up each time."""
     (name, wrapper), kinds = key, _hooked[key]
     bind = getattr(type(method), "__get__", None)  # a mock has none, and so gets no `self`

@@ -1,6 +1,5 @@
 """An OpenAI or Anthropic client, blocking or async. The two SDKs have the same shape."""
 
-import inspect
 import ssl
 from collections.abc import Mapping
 from functools import cache, partial
@@ -9,70 +8,86 @@ from typing import Any
 from .._core.breaker import CircuitBreaker, gate_of
 from ._deadline import current, shorten
 from ._errors import Errors
+from ._hooks import Method, guard_copies, guard_result, guarded, hook, hook_client, require
 from ._http.event_stream import watch_for_errors
 from ._http.httpcore import fit, keeps_time, time_pool_wait
 from ._http.httpx_body import follow_body, httpx_of
 from ._http.request import name_of
-from ._intercept import Method, intercept, require
+from ._libraries import library_of
 from ._operation import Operation
+from ._timed import time_part, timed
 
 _RELEASES = "openai 1.55.3 to 3, and anthropic 0.45 to 2"
 
 
-def adapt(client: Any, breaker: CircuitBreaker, sdk: Any) -> Any:
+def adapt(client: Any, _breaker: CircuitBreaker, _sdk: object) -> Any:
     # The SDKs retry and wrap what their HTTP client raises, so the guard has to be above it.
-    require(client, "request _client _calculate_retry_timeout", _RELEASES)
-    http, gate = client._client, gate_of(breaker)
-    blocking = not inspect.iscoroutinefunction(client.close)
-
-    def request(unguarded: Method, cast_to: Any, options: Any, **more: Any) -> Any:
-        call = _Call(
-            gate,
-            _name_of(options, more.get("stream")),
-            partial(unguarded, cast_to, options, **more),
-        )
-        call.prepare(sdk, client, options, blocking)
-        return call.call() if blocking else call.call_async()
-
-    def copy(unguarded: Method, *args: Any, **kwargs: Any) -> Any:
-        made = unguarded(*args, **kwargs)
-        made._recloser = breaker
-        return adapt(made, breaker, sdk)
-
-    if vars(http).get("_recloser_fitted") is None:  # copies share it
-        fit(http, blocking)
-        intercept(http, "build_request", partial(_build_request, http, blocking))
-        vars(http)["_recloser_fitted"] = True
-    intercept(client, "request", request)
-    intercept(client, "copy", copy)
-    intercept(client, "with_options", copy)
+    require(client, "_client", _RELEASES)
+    kind, blocking = client.__class__, _is_blocking(client)
+    _fit_http(client._client, blocking)
+    hook_client(client, "request", _request, _RELEASES)
+    hook_client(client, "copy", guard_result, _RELEASES)
+    hook_client(client, "with_options", guard_result, _RELEASES)
+    guard_copies(kind)
     if blocking:  # the client's own retries are part of the call, and so are its sleeps
-        intercept(client, "_calculate_retry_timeout", _shorten_sleep)
-        if hasattr(client, "_retry_plan"):  # which may go by the server's word alone
-            intercept(client, "_retry_plan", _shorten_planned_sleep)
+        hook(kind, "_calculate_retry_timeout", _shorten_sleep, guarded.get, _RELEASES)
+        if hasattr(kind, "_retry_plan"):  # which may go by the server's word alone
+            hook(kind, "_retry_plan", _shorten_planned_sleep, guarded.get, _RELEASES)
     return client
+
+
+def _is_blocking(client: Any) -> bool:
+    return isinstance(client._client, httpx_of(client._client).Client)
+
+
+def _fit_http(http: Any, blocking: bool) -> None:
+    fit(http, blocking)
+    time_part(http, _RELEASES, build_request=_build_request)
+
+
+def _request(
+    unguarded: Method,
+    client: Any,
+    breaker: CircuitBreaker,
+    /,
+    cast_to: Any,
+    options: Any,
+    **more: Any,
+) -> Any:
+    blocking = _is_blocking(client)
+    if not timed.get(client._client):  # a copy may have been given another
+        _fit_http(client._client, blocking)
+    name = _name_of(options, more.get("stream"))
+    call = _Call(gate_of(breaker), name, partial(unguarded, cast_to, options, **more))
+    call.prepare(library_of(client, "openai", "anthropic"), client, options, blocking)
+    return call.call() if blocking else call.call_async()
 
 
 def _name_of(options: Any, is_streamed: object) -> str:
     """A stream is timed to its first answer, so it is another operation than a whole completion."""
     name, body = name_of(options.method, options.url), options.json_data
     if isinstance(body, Mapping) and isinstance(model := body.get("model"), str):
-        name += f" {model}"
+        # An ARN of Bedrock's begins with the number of the account.
+        name += f" {model.rpartition('/')[2] if model.startswith('arn:') else model}"
     return f"{name} streamed" if is_streamed else name
 
 
-def _build_request(http: Any, blocking: bool, build: Method, *args: Any, **kwargs: Any) -> Any:
+def _build_request(build: Method, http: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
     request = build(*args, **kwargs)
     if (deadline := current.get()) is not None and deadline.seconds is not None:
-        time_pool_wait(http, request, blocking)
+        time_pool_wait(http, request, isinstance(http, httpx_of(http).Client))
     return request
 
 
-def _shorten_sleep(calculate: Method, *args: Any, **kwargs: Any) -> float | None:
+def _shorten_sleep(
+    calculate: Method, _client: Any, _: object, /, *args: Any, **kwargs: Any
+) -> float | None:
     return shorten(calculate(*args, **kwargs))
 
 
-def _shorten_planned_sleep(plan: Method, **kwargs: Any) -> tuple[Any, ...]:
+def _shorten_planned_sleep(
+    plan: Method, _client: Any, _: object, /, **kwargs: Any
+) -> tuple[Any, ...]:
     seconds, *rest = plan(**kwargs)
     return shorten(seconds), *rest
 

@@ -146,6 +146,7 @@ class Operation:
         if not self.permit.done:
             self.permit.answered()
             self.permit.tie_to(holder)
+            del self.send  # which leads to the client, and so perhaps to `holder`
         self.deadline.start_each_wait_afresh()
 
     def next_wait(self) -> Deadline:

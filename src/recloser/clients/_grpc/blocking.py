@@ -17,6 +17,7 @@ from ..._core.breaker import CircuitBreaker, gate_of
 from ..._core.errors import REJECTIONS
 from .._errors import Errors
 from .channel import GuardedChannel, Status
+from .generated import GeneratedCall, hook_calls
 from .rpc import Rpc, RpcMethod
 
 
@@ -74,7 +75,12 @@ class _Started(Rpc):
     errors = _ERRORS
 
     def conclude(self, result: Any) -> Any:
-        return (_Stream if self.streamed else _Future)(self, result)
+        if not self.streamed:
+            return _Future(self, result)
+        if not hasattr(result, "add_done_callback"):
+            return _Stream(self, GeneratedCall(result))
+        result.add_done_callback(partial(_count_stream, self))
+        return _Stream(self, result)
 
 
 class _Call:
@@ -132,10 +138,6 @@ def _count_future(rpc: Rpc, call: Any) -> BaseException | None:
 
 class _Stream(_Call):
     _error: BaseException | None = None
-
-    def __init__(self, rpc: Rpc, call: Any) -> None:
-        super().__init__(rpc, call)
-        call.add_done_callback(partial(_count_stream, rpc))
 
     def __iter__(self) -> "_Stream":
         return self
@@ -243,4 +245,5 @@ class _Channel(GuardedChannel, grpc.Channel):  # type: ignore[misc]
 
 
 def adapt(channel: Any, breaker: CircuitBreaker, _library: object) -> Any:
+    hook_calls()
     return _Channel(gate_of(breaker), channel)

@@ -8,50 +8,59 @@ from functools import cache, partial
 from typing import Any
 
 import aiohttp
+from aiohttp.helpers import TimerContext
 from aiohttp.http import HttpProcessingError
 
 from ..._core.calling.timeouts import Deadline
 from ..._core.outcomes import IGNORED, Outcome
 from .._deadline import note_queued
 from .._errors import Errors
-from .._intercept import intercept, require
+from .._hooks import Method, guard_copies, hook, hook_client, require
+from .._timed import time_part, timed
 from .request import Breaker, GuardedRequest
 
 _OLDEST = (3, 10, 11)
 _RELEASES = f"aiohttp {'.'.join(map(str, _OLDEST))} or later"
 
 
-def adapt(session: Any, breaker: Breaker, _library: object) -> Any:
+def adapt(session: Any, _breaker: Breaker, _library: object) -> Any:
     if tuple(map(int, re.findall(r"\d+", aiohttp.__version__)[:3])) < _OLDEST:
         raise RuntimeError(f"guard needs {_RELEASES}, not {aiohttp.__version__}")
-    require(session, "_request _build_url", _RELEASES)
-    if _pool_waits() not in session.trace_configs:  # sessions may share the list
-        session.trace_configs.append(_pool_waits())
-
-    def send(unguarded: Callable[..., Any], method: str, str_or_url: Any, **options: Any) -> Any:
-        try:
-            url = session._build_url(str_or_url)
-        except (TypeError, ValueError):
-            return unguarded(method, str_or_url, **options)  # which says what is wrong with it
-        work = partial(unguarded, method, str_or_url, **options)
-        guarded = _Request(breaker, method, url, work)
-        guarded.prepare(session, options)
-        return guarded.call_async()
-
-    intercept(session, "_request", send)
+    require(session, "_build_url", _RELEASES)
+    unused: Any = object()
+    require(aiohttp.StreamReader(unused, 1, loop=unused), "_timer", _RELEASES)
+    require(TimerContext(unused), "_cancelled", _RELEASES)
+    hook(aiohttp.BaseConnector, "_wait_for_available_connection", _queue, timed.get, _RELEASES)
+    hook_client(session, "_request", _send, _RELEASES)
+    guard_copies(session.__class__)
     return session
 
 
-@cache
-def _pool_waits() -> aiohttp.TraceConfig:
-    async def note(queued: bool, *_: object) -> None:
-        note_queued(queued)
+def _send(
+    unguarded: Method,
+    session: Any,
+    breaker: Breaker,
+    /,
+    method: str,
+    str_or_url: Any,
+    **options: Any,
+) -> Any:
+    try:
+        url = session._build_url(str_or_url)
+    except (TypeError, ValueError):
+        return unguarded(method, str_or_url, **options)  # which says what is wrong with it
+    if session.connector is not None:  # a closed session has none
+        time_part(session.connector, _RELEASES)
+    work = partial(unguarded, method, str_or_url, **options)
+    guarded = _Request(breaker, method, url, work)
+    guarded.prepare(session, options)
+    return guarded.call_async()
 
-    config = aiohttp.TraceConfig()
-    config.on_connection_queued_start.append(partial(note, True))
-    config.on_connection_queued_end.append(partial(note, False))
-    config.freeze()
-    return config
+
+async def _queue(wait: Method, _connector: Any, _: bool, /, *args: Any, **kwargs: Any) -> None:
+    note_queued(True)
+    await wait(*args, **kwargs)
+    note_queued(False)
 
 
 class _Request(GuardedRequest):

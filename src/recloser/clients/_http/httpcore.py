@@ -4,24 +4,34 @@ from functools import partial
 from typing import Any
 
 from .._deadline import connect, note_queued, shorten
-from .._intercept import Method, intercept, require
+from .._hooks import Method, require
+from .._timed import time_part, timed
+
+RELEASES = "httpx 0.28 on httpcore 1.0.3 or later, and httpx2 2.18"
 
 _PIECE = 64 * 1024
 
 
 def fit(client: Any, blocking: bool) -> None:
     """Have the deadline end each wait on a client's sockets. Other requests are not affected."""
-    require(client, "_transport _mounts _transport_for_url", "httpx 0.28 and httpx2 2.18")
+    require(client, "_transport _mounts _transport_for_url", RELEASES)
     for transport in (client._transport, *client._mounts.values()):
+        if _is_stock(transport):
+            require(transport, "_pool._network_backend", RELEASES)
         for pool in _pools_of(transport):
             _fit_pool(pool, blocking)
 
 
 def keeps_time(client: Any, url: object) -> bool:
     """Whether a blocking request to this URL goes straight to a pool that `fit` has seen to."""
-    kind = type(transport := client._transport_for_url(url))
-    stock = kind.__name__ == "HTTPTransport" and kind.__module__.startswith("httpx")
-    return stock and bool(_pools_of(transport))
+    transport = client._transport_for_url(url)
+    return _is_stock(transport) and bool(timed.get(transport._pool))
+
+
+def _is_stock(transport: object) -> bool:
+    kind = type(transport)
+    is_named_so = kind.__name__ in ("HTTPTransport", "AsyncHTTPTransport")
+    return is_named_so and kind.__module__.startswith("httpx")
 
 
 def time_pool_wait(client: Any, request: Any, blocking: bool) -> None:
@@ -42,16 +52,25 @@ def _pools_of(transport: object, depth: int = 3) -> list[Any]:
 
 
 def _fit_pool(pool: Any, blocking: bool) -> None:
-    if not isinstance(pool._network_backend, _Wrapper):
-        pool._network_backend = (_Backend if blocking else _AsyncBackend)(pool._network_backend)
-        if hasattr(pool, "_assign_requests_to_connections"):
-            intercept(pool, "_assign_requests_to_connections", partial(_drop_orphans, pool))
+    if blocking:
+        time_part(
+            pool._network_backend,
+            RELEASES,
+            connect_tcp=_connect_tcp,
+            connect_unix_socket=_connect_unix_socket,
+            sleep=_sleep,
+        )
+    else:
+        time_part(pool._network_backend, RELEASES, connect_tcp=_connect_tcp_async)
+    if blocking and not timed.get(pool):
         for connection in pool.connections:
-            if blocking and connection.is_idle():  # its socket is plain, so it must not be reused
+            if connection.is_idle():  # its socket is not timed, so it must not be reused
                 connection.close()
+    require(pool, "_requests _connections", RELEASES)
+    time_part(pool, RELEASES, _assign_requests_to_connections=_drop_orphans)
 
 
-def _drop_orphans(pool: Any, assign: Method) -> list[Any]:
+def _drop_orphans(assign: Method, pool: Any, _: bool) -> list[Any]:
     """A connection whose request timed out just as it was given it would keep its place for good.
 
     This runs under the pool's lock, and gives the connections that the pool is to close.
@@ -76,56 +95,76 @@ class _Timeouts(dict[str, float | None]):
         return timeout
 
 
-class _Wrapper:
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+# A blocking pool's network backend, and the streams that it opens
 
 
-class _Backend(_Wrapper):
-    def connect_tcp(self, *args: Any, timeout: float | None = None, **kwargs: Any) -> "_Stream":
-        kwargs["timeout"] = shorten(timeout)
-        return _Stream(connect(lambda: self._inner.connect_tcp(*args, **kwargs)))
-
-    def connect_unix_socket(self, *, timeout: float | None = None, **kwargs: Any) -> "_Stream":
-        return _Stream(self._inner.connect_unix_socket(timeout=shorten(timeout), **kwargs))
-
-    def sleep(self, seconds: float) -> None:
-        self._inner.sleep(shorten(seconds))
+def _connect_tcp(
+    own: Method, _backend: Any, _: bool, /, *args: Any, timeout: float | None = None, **kwargs: Any
+) -> Any:
+    return _fit_stream(connect(partial(own, *args, timeout=shorten(timeout), **kwargs)))
 
 
-class _Stream(_Wrapper):
-    def read(self, max_bytes: int, timeout: float | None = None) -> Any:
-        return self._inner.read(max_bytes, shorten(timeout))
-
-    def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        # In pieces, because httpcore starts the timeout afresh whenever the server takes a little.
-        for start in range(0, len(buffer), _PIECE):
-            self._inner.write(buffer[start : start + _PIECE], shorten(timeout))
-
-    def start_tls(
-        self, ssl_context: Any, server_hostname: str | None = None, timeout: float | None = None
-    ) -> "_Stream":
-        try:
-            timeout = shorten(timeout)
-        except TimeoutError:
-            self._inner.close()
-            raise
-        return _Stream(self._inner.start_tls(ssl_context, server_hostname, timeout))
+def _connect_unix_socket(
+    own: Method, _backend: Any, _: bool, /, *args: Any, timeout: float | None = None, **kwargs: Any
+) -> Any:
+    return _fit_stream(own(*args, timeout=shorten(timeout), **kwargs))
 
 
-class _AsyncBackend(_Wrapper):
-    async def connect_tcp(self, *args: Any, **kwargs: Any) -> Any:
-        return _AsyncStream(await self._inner.connect_tcp(*args, **kwargs))
+def _sleep(own: Method, _backend: Any, _: bool, /, seconds: float) -> None:
+    own(shorten(seconds))
 
 
-class _AsyncStream(_Wrapper):
-    async def start_tls(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return await self._inner.start_tls(*args, **kwargs)
-        except BaseException as error:
-            if not isinstance(error, Exception | GeneratorExit):
-                await self._inner.aclose()  # httpcore leaves a cancelled handshake's socket open
-            raise
+def _fit_stream(stream: Any) -> Any:
+    time_part(stream, RELEASES, read=_read, write=_write, start_tls=_start_tls)
+    return stream
+
+
+def _read(
+    own: Method, _stream: Any, _: bool, /, max_bytes: int, timeout: float | None = None
+) -> Any:
+    return own(max_bytes, shorten(timeout))
+
+
+def _write(
+    own: Method, _stream: Any, _: bool, /, buffer: bytes, timeout: float | None = None
+) -> None:
+    # In pieces, because httpcore starts the timeout afresh whenever the server takes a little.
+    for start in range(0, len(buffer), _PIECE):
+        own(buffer[start : start + _PIECE], shorten(timeout))
+
+
+def _start_tls(
+    own: Method,
+    stream: Any,
+    _: bool,
+    /,
+    ssl_context: Any,
+    server_hostname: str | None = None,
+    timeout: float | None = None,
+) -> Any:
+    try:
+        timeout = shorten(timeout)
+    except TimeoutError:
+        stream.close()
+        raise
+    return _fit_stream(own(ssl_context, server_hostname, timeout))
+
+
+# An async pool's
+
+
+async def _connect_tcp_async(
+    own: Method, _backend: Any, _: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    stream = await own(*args, **kwargs)
+    time_part(stream, RELEASES, start_tls=_start_tls_async)
+    return stream
+
+
+async def _start_tls_async(own: Method, stream: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return await own(*args, **kwargs)
+    except BaseException as error:
+        if not isinstance(error, Exception | GeneratorExit):
+            await stream.aclose()  # httpcore leaves a cancelled handshake's socket open
+        raise

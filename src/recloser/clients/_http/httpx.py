@@ -1,29 +1,30 @@
 """httpx and httpx2, blocking and async. They have the same names, but share no classes."""
 
 import ssl
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from .._errors import Errors
-from .._intercept import intercept
-from .httpcore import fit, keeps_time, time_pool_wait
-from .httpx_body import follow_body
+from .._hooks import Method, guard_copies, hook_client
+from .httpcore import RELEASES, fit, keeps_time, time_pool_wait
+from .httpx_body import follow_body, httpx_of
 from .request import Breaker, GuardedRequest
 
 
-def adapt(client: Any, breaker: Breaker, httpx: Any) -> Any:
-    blocking = isinstance(client, httpx.Client)
-    fit(client, blocking)
-
-    def send(unguarded: Callable[..., Any], request: Any, **options: Any) -> Any:
-        work = partial(unguarded, request, **options)
-        guarded = _Request(breaker, request.method, request.url, work)
-        guarded.prepare(httpx, client, request, blocking)
-        return guarded.call() if blocking else guarded.call_async()
-
-    intercept(client, "send", send)
+def adapt(client: Any, _breaker: Breaker, httpx: Any) -> Any:
+    fit(client, blocking=isinstance(client, httpx.Client))
+    hook_client(client, "send", _send, RELEASES)
+    guard_copies(client.__class__)
     return client
+
+
+def _send(unguarded: Method, client: Any, breaker: Breaker, /, request: Any, **options: Any) -> Any:
+    httpx = httpx_of(client)
+    blocking = isinstance(client, httpx.Client)
+    work = partial(unguarded, request, **options)
+    guarded = _Request(breaker, request.method, request.url, work)
+    guarded.prepare(httpx, client, request, blocking)
+    return guarded.call() if blocking else guarded.call_async()
 
 
 @cache

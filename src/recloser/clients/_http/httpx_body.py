@@ -1,11 +1,10 @@
 """Following the body of an httpx or httpx2 response to its end."""
 
-import sys
 from collections.abc import AsyncIterator, Iterator
 from functools import cache
 from typing import Any
 
-from ..._core.error_readers import class_of, lineage
+from .._libraries import library_of
 from .._operation import Operation
 
 
@@ -19,8 +18,7 @@ def follow_body(response: Any, operation: Operation, blocking: bool) -> None:
 
 def httpx_of(thing: object) -> Any:
     """httpx or httpx2, whichever this is from."""
-    libraries = {library for library, _name in lineage(class_of(thing))}
-    return sys.modules["httpx2" if "httpx2" in libraries else "httpx"]
+    return library_of(thing, "httpx", "httpx2")
 
 
 @cache

@@ -1,7 +1,6 @@
 """A requests `Session`."""
 
 from contextvars import ContextVar
-from functools import cache, partial
 from typing import Any
 
 import urllib3
@@ -11,40 +10,36 @@ from requests.auth import HTTPDigestAuth
 
 from ..._core.error_readers import lineage
 from .._errors import Errors
-from .._intercept import Method, intercept
+from .._hooks import Method, guard_copies, guarded, hook, hook_client
+from .._timed import time_part
 from .request import Breaker, GuardedRequest
-from .urllib3 import fit_found_pool
+from .urllib3 import fit_found_pool, hook_urllib3
 from .urllib3_body import follow_body
 
+_RELEASES = "requests 2"
 _FIND_POOL = "get_connection_with_tls_context"
 
 # A session calls its own `send` again for each redirect.
 _sending: ContextVar[Session | None] = ContextVar("recloser_sending", default=None)
 
 
-def adapt(session: Any, breaker: Breaker, _library: object) -> Any:
-    kind: type = type(session)
+def adapt(session: Any, _breaker: Breaker, _library: object) -> Any:
+    hook_urllib3()
+    kind = session.__class__
     if ("requests_cache", "CacheMixin") in lineage(kind):
-        session.__class__ = _guarded_below_cache(kind)
+        # A hit says nothing about the dependency, so only what the cache passes on is guarded.
+        # `Session` is not taken by its name, which `install_cache` gives to another class.
+        plain = next(base for base in kind.__mro__ if base.__module__ == "requests.sessions")
+        hook(plain, "send", _send, guarded.get, _RELEASES)
     else:
-        intercept(session, "send", partial(_send, session, breaker))
+        hook_client(session, "send", _send, _RELEASES)
+    guard_copies(kind)
     return session
 
 
-@cache
-def _guarded_below_cache(kind: type) -> Any:
-    """A hit says nothing about the dependency, so only what the cache passes on is guarded."""
-    # Not by its name in `requests`, which `install_cache` gives to another class.
-    plain: Any = next(base for base in kind.__mro__ if base.__module__ == "requests.sessions")
-
-    class Guarded(plain):  # type: ignore[misc]
-        def send(self, request: Any, **options: Any) -> Any:
-            return _send(self, self._recloser, super().send, request, **options)
-
-    return type(kind.__name__, (kind, Guarded), {"__module__": kind.__module__})
-
-
-def _send(session: Any, breaker: Breaker, unguarded: Method, request: Any, **options: Any) -> Any:
+def _send(
+    unguarded: Method, session: Any, breaker: Breaker, /, request: Any, **options: Any
+) -> Any:
     if _sending.get() is session or not isinstance(request, PreparedRequest):
         return unguarded(request, **options)
 
@@ -55,9 +50,12 @@ def _send(session: Any, breaker: Breaker, unguarded: Method, request: Any, **opt
         finally:
             _sending.reset(token)
 
-    guarded = _Request(breaker, request.method or "", request.url, work)
-    guarded.prepare(session, request, options.get("stream", session.stream))
-    return guarded.call()
+    operation = _Request(breaker, request.method or "", request.url, work)
+    operation.prepare(session, request, options.get("stream", session.stream))
+    try:
+        return operation.call()
+    finally:
+        del operation.session  # or one that keeps its last response would keep both for good
 
 
 class _Request(GuardedRequest):
@@ -77,8 +75,8 @@ class _Request(GuardedRequest):
 
     def sockets_keep_time(self) -> bool:
         for each in list(self.session.adapters.values()):  # a redirect can lead to any
-            if hasattr(each, _FIND_POOL):
-                intercept(each, _FIND_POOL, fit_found_pool)
+            if hasattr(type(each), _FIND_POOL):
+                time_part(each, _RELEASES, **{_FIND_POOL: fit_found_pool})
         adapter = self.session.get_adapter(self.request.url)
         stock = type(adapter) is HTTPAdapter and adapter.max_retries.total in (0, False)
         return self.digest or (stock and hasattr(adapter, _FIND_POOL))  # urllib3's retries sleep

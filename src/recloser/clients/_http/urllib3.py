@@ -4,23 +4,31 @@ import io
 from functools import partial
 from typing import Any
 
-from urllib3 import Timeout
+from urllib3 import HTTPConnectionPool, Timeout, connectionpool
 
-from ..._core.alarm import Alarm
-from ..._core.transactions.drivers import shut_down
 from .._deadline import CallDeadline, connect, current, note_queued, shorten, wait_on
-from .._intercept import Method, intercept
+from .._hooks import Method, require
+from .._timed import time_part
+from .urllib3_body import RELEASES, hook_bodies
 
 
-def fit_found_pool(find: Method, *args: Any, **kwargs: Any) -> Any:
-    """To intercept the method with which a client finds the pool for a request."""
+def hook_urllib3() -> None:
+    """Pools and connections are hooked as they are met, so their names are checked beforehand."""
+    require(HTTPConnectionPool, "_get_conn", RELEASES)
+    # By this module's name for the class, which VCR leaves alone.
+    require(vars(connectionpool)["HTTPConnection"], "_new_conn _tunnel", RELEASES)
+    hook_bodies()
+
+
+def fit_found_pool(find: Method, _owner: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper for the method with which a client finds the pool for a request."""
     pool = find(*args, **kwargs)
-    if hasattr(pool, "_get_conn"):
-        intercept(pool, "_get_conn", _check_out)
+    if hasattr(type(pool), "_get_conn"):  # an adapter may have a kind of its own
+        time_part(pool, RELEASES, _get_conn=_check_out)
     return pool
 
 
-def _check_out(own: Method, timeout: float | None = None) -> Any:
+def _check_out(own: Method, _pool: Any, _: bool, /, timeout: float | None = None) -> Any:
     try:
         wait = shorten(timeout)
     except TimeoutError:
@@ -35,17 +43,18 @@ def _check_out(own: Method, timeout: float | None = None) -> Any:
 
 
 def _fit(connection: Any) -> None:
-    if "_new_conn" in vars(connection) or not hasattr(type(connection), "_new_conn"):
-        return
-    intercept(connection, "_new_conn", partial(_open, connection))
-    intercept(connection, "send", partial(_send, connection))
-    intercept(connection, "response_class", _respond)
-    if hasattr(connection, "_original_response_cls"):  # botocore's, which it goes back to
-        intercept(connection, "_original_response_cls", _respond)
-        intercept(connection, "_send_output", partial(_send_and_expect, connection))
+    if hasattr(type(connection), "_new_conn"):  # a pool may have a kind of its own
+        time_part(
+            connection,
+            RELEASES,
+            _new_conn=_open,
+            send=_send,
+            getresponse=_receive,
+            _tunnel=_receive,
+        )
 
 
-def _open(connection: Any, own: Method) -> Any:
+def _open(own: Method, connection: Any, _: bool) -> Any:
     # urllib3 1.26 has a plain object for "the default", and no way to resolve it.
     given = connection.timeout
     is_default = given is Timeout.DEFAULT_TIMEOUT
@@ -61,24 +70,29 @@ def _open(connection: Any, own: Method) -> Any:
     return sock
 
 
-def _send(connection: Any, own: Method, data: Any) -> None:
+def _send(own: Method, connection: Any, _: bool, /, data: Any) -> None:
     wait_on(connection.sock, current.get() if connection.sock else None, own, data)
 
 
-def _send_and_expect(connection: Any, own: Method, *args: Any, **kwargs: Any) -> None:
-    """Before an upload botocore waits a second for "100 Continue", whatever the timeouts."""
-    if (left := shorten(None)) is None or not connection._expect_header_set:
-        return own(*args, **kwargs)  # type: ignore[no-any-return]
-    alarm = Alarm(left, lambda: shut_down(connection.sock))
+def _receive(own: Method, connection: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """http.client makes a response and reads its head in one step, so it is lent our maker."""
+    if (deadline := current.get()) is None:
+        return own(*args, **kwargs)
+    attributes = vars(connection)
+    its_own = attributes.get("response_class")  # as botocore's connections have
+    attributes["response_class"] = partial(_respond, connection.response_class, deadline)
     try:
-        own(*args, **kwargs)
+        return own(*args, **kwargs)
     finally:
-        alarm.cancel()
+        if its_own is None:
+            del attributes["response_class"]
+        else:
+            attributes["response_class"] = its_own
 
 
-def _respond(own: Method, sock: Any, *args: Any, **kwargs: Any) -> Any:
-    response, deadline = own(sock, *args, **kwargs), current.get()
-    if deadline and isinstance(response.fp, io.BufferedReader):  # which a mocked socket's is not
+def _respond(make: Method, deadline: CallDeadline, sock: Any, *args: Any, **kwargs: Any) -> Any:
+    response = make(sock, *args, **kwargs)
+    if isinstance(response.fp, io.BufferedReader):  # which a mocked socket's is not
         response.fp = io.BufferedReader(_Reader(response.fp.detach(), sock, deadline))
     return response
 

@@ -1,58 +1,69 @@
 """Following the body of a urllib3 response to its end."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from urllib3 import HTTPResponse
 from urllib3.exceptions import ProtocolError
 
+from .._hooks import Method, Table, hook, require
 from .._operation import Operation
+
+RELEASES = "urllib3 1.26 and 2"
 
 # Gives the error that the client will make of one of urllib3's, which is what `fail_on` names.
 Translation = Callable[[BaseException], BaseException]
 
 
+@dataclass
+class _Body:
+    operation: Operation
+    as_raised: Translation
+    is_being_read: bool = False
+
+
+_bodies: Table[_Body] = Table()
+
+
+def hook_bodies() -> None:
+    """One of these methods is around each read of a response, and the other is at its end."""
+    require(HTTPResponse(), "_original_response", RELEASES)
+    hook(HTTPResponse, "_error_catcher", _read, _bodies.get, RELEASES)
+    hook(HTTPResponse, "release_conn", _release, _bodies.get, RELEASES)
+
+
 def follow_body(raw: Any, operation: Operation, as_raised: Translation) -> None:
-    if not hasattr(raw, "_error_catcher") or raw.isclosed() or raw.length_remaining == 0:
+    if not isinstance(raw, HTTPResponse) or raw.isclosed() or raw.length_remaining == 0:
         operation.finish()
     elif not operation.permit.done:
-        body = _Body(raw, operation, as_raised)
-        raw._error_catcher, raw.release_conn = body.read, body.release
+        _bodies[raw] = _Body(operation, as_raised)
         operation.streams(raw)
 
 
-class _Body:
-    """Stands in for two methods of urllib3's response: one around each read, and one at its end."""
+@contextmanager
+def _read(catch_errors: Method, raw: Any, body: _Body) -> Iterator[None]:
+    operation, body.is_being_read = body.operation, True
+    try:
+        with catch_errors():
+            yield
+    except BaseException as error:
+        if operation.deadline.left() == 0:
+            operation.fail(error)
+        operation.broke(body.as_raised(error))
+        raise
+    finally:
+        body.is_being_read = False
+    if not raw.isclosed():
+        return
+    if getattr(raw._original_response, "length", 0):  # not every client has it checked
+        operation.broke(body.as_raised(ProtocolError("the body was cut short")))
+    operation.finish()
 
-    def __init__(self, raw: Any, operation: Operation, as_raised: Translation) -> None:
-        # Weakly, so that a dropped response gives back its permit and its socket at once.
-        self._raw: Callable[[], Any] = weakref.ref(raw)
-        self._kind = type(raw)
-        self._operation, self._as_raised = operation, as_raised
-        self._reading = False
 
-    @contextmanager
-    def read(self) -> Iterator[None]:
-        self._reading, raw = True, self._raw()
-        try:
-            with self._kind._error_catcher(raw):
-                yield
-        except BaseException as error:
-            if self._operation.deadline.left() == 0:
-                self._operation.fail(error)
-            self._operation.broke(self._as_raised(error))
-            raise
-        finally:
-            self._reading = False
-        if not raw.isclosed():
-            return
-        if getattr(raw._original_response, "length", 0):  # not every client has it checked
-            self._operation.broke(self._as_raised(ProtocolError("the body was cut short")))
-        self._operation.finish()
-
-    def release(self) -> None:
-        if not self._reading:
-            self._operation.closed()
-        if (raw := self._raw()) is not None:
-            self._kind.release_conn(raw)
+def _release(release: Method, raw: Any, body: _Body) -> None:
+    if not body.is_being_read:
+        body.operation.closed()
+    _bodies.discard(raw)
+    release()

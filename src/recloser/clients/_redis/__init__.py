@@ -1,1 +1,1 @@
-"""redis-py clients."""
+"""Clients of redis-py, and of valkey-py, which has the same names."""

@@ -1,167 +1,188 @@
-"""The pipelines, subscriptions and locks that a guarded client makes."""
+"""The wrappers for the pipelines, subscriptions and locks that a guarded client makes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from redis import exceptions
-
+from ..._core.breaker import CircuitBreaker
 from ..._core.errors import BreakerError, CallTimeoutError
-from ..._core.gate import Gate
-from .._intercept import Mixin, mix_in
+from .._hooks import Method, Table
 from .commands import blocks_for, name_of, word
-from .operation import Batch, Command, Housekeeping, releasing
+from .operation import Batch, Command, Housekeeping, redis_of, releasing
+
+# A pipeline may load its scripts before it executes and unwatch afterwards, all in the one call.
+_executing: Table[bool] = Table()
+# A subscription that has reconnected while it listens subscribes again by itself.
+_listening: Table[bool] = Table()
 
 
-class _Derived(Mixin):
-    _recloser_gate: Gate
+@contextmanager
+def _among(table: Table[bool], owner: object) -> Iterator[None]:
+    table[owner] = True
+    try:
+        yield
+    finally:
+        table.discard(owner)
 
 
-class _Pipeline(_Derived):
-    """From `WATCH` on it is a transaction, whose later commands are never refused."""
+# Pipelines. From `WATCH` on one is a transaction, whose later commands are never refused.
 
-    watching: bool
-    connection: Any
-    command_stack: list[Any]
-    explicit_transaction: bool
-    _executing = False
 
-    def pipeline(self, *args: Any, **kwargs: Any) -> Any:
-        kind = Pipeline if isinstance(self, Pipeline) else AsyncPipeline
-        made = self._unguarded("pipeline", *args, **kwargs)()
-        return mix_in(kind, made, _recloser_gate=self._recloser_gate)
+def _command(pipeline: Any, breaker: CircuitBreaker, send: Method, words: Any) -> Command:
+    command = Command(pipeline, breaker, send, words)
+    command.refusable, command.repeatable = not pipeline.watching, False
+    return command
 
-    def _command(self, *args: Any, **options: Any) -> Command:
-        send = self._unguarded("immediate_execute_command", *args, **options)
-        command = Command(self._recloser_gate, send, args)
-        command.refusable, command.repeatable = not self.watching, False
-        return command
 
-    def _batch(self, atomic: bool, *args: Any, **kwargs: Any) -> Batch:
-        batch = Batch(self._recloser_gate, "pipeline", self._unguarded("execute", *args, **kwargs))
-        batch.refusable = not self.watching
-        if not (atomic or self.explicit_transaction):  # inside MULTI nothing blocks
-            batch.patience = sum(blocks_for(words) for words, _options in self.command_stack)
-        return batch
+def _batch(pipeline: Any, breaker: CircuitBreaker, send: Method, atomic: bool) -> Batch:
+    batch = Batch(pipeline, breaker, "pipeline", send)
+    batch.refusable = not pipeline.watching
+    if not (atomic or pipeline.explicit_transaction):  # inside MULTI nothing blocks
+        batch.patience = sum(blocks_for(words) for words, _options in pipeline.command_stack)
+    return batch
 
-    @contextmanager
-    def _as_one_call(self) -> Iterator[None]:
-        """It may load its scripts first, and unwatch afterwards."""
-        self._executing = True
-        try:
+
+def _unwatch(pipeline: Any, breaker: CircuitBreaker, reset: Method) -> Housekeeping | None:
+    """The part of a reset that waits for the server, unless it is inside a call already."""
+    if not pipeline.watching or pipeline.connection is None or _executing.get(pipeline):
+        return None
+    unwatch = Housekeeping(pipeline, breaker, "UNWATCH", reset)
+    unwatch.refusable = False
+    return unwatch
+
+
+def _execute_now(
+    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
+) -> Any:
+    command = _command(pipeline, breaker, partial(own, *args, **options), args)
+    return command.send() if _executing.get(pipeline) else command.call()
+
+
+def _execute(
+    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+) -> Any:
+    batch = _batch(pipeline, breaker, partial(own, *args, **kwargs), pipeline.transaction)
+    if not (pipeline.command_stack or pipeline.watching):
+        return batch.send()
+    try:
+        with _among(_executing, pipeline):
+            return batch.call()
+    except BreakerError:
+        pipeline.reset()  # as after any error, so that the commands are not sent next time
+        raise
+
+
+def _reset(own: Method, pipeline: Any, breaker: CircuitBreaker) -> None:
+    unwatch = _unwatch(pipeline, breaker, own)
+    try:
+        unwatch.call() if unwatch else own()
+    except redis_of(pipeline).TimeoutError:  # the connection is closed, which unwatches too
+        pipeline.watching = False
+        own()
+
+
+async def _execute_now_async(
+    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
+) -> Any:
+    command = _command(pipeline, breaker, partial(own, *args, **options), args)
+    try:
+        return await (command.send() if _executing.get(pipeline) else command.call_async())
+    except CallTimeoutError:
+        pipeline.watching = False  # the watch went with the connection, which redis-py misses
+        await pipeline.reset()
+        raise
+
+
+async def _execute_async(
+    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+) -> Any:
+    batch = _batch(pipeline, breaker, partial(own, *args, **kwargs), pipeline.is_transaction)
+    if not (pipeline.command_stack or pipeline.watching):
+        return await batch.send()
+    try:
+        with _among(_executing, pipeline):
+            return await batch.call_async()
+    except BreakerError:
+        await pipeline.reset()
+        raise
+
+
+async def _reset_async(own: Method, pipeline: Any, breaker: CircuitBreaker) -> None:
+    unwatch = _unwatch(pipeline, breaker, own)
+    try:
+        await (unwatch.call_async() if unwatch else own())
+    except redis_of(pipeline).TimeoutError:
+        pipeline.watching = False
+        await own()
+
+
+PIPELINE: dict[str, Method] = {
+    "immediate_execute_command": _execute_now,
+    "execute": _execute,
+    "reset": _reset,
+}
+ASYNC_PIPELINE: dict[str, Method] = {
+    "immediate_execute_command": _execute_now_async,
+    "execute": _execute_async,
+    "reset": _reset_async,
+}
+
+
+# Subscriptions. Subscribing is a call. Waiting for a message is not, but a lost connection counts.
+
+
+def _subscribing(own: Method, pubsub: Any, breaker: CircuitBreaker, words: Any) -> Housekeeping:
+    command = Housekeeping(pubsub, breaker, name_of(words), partial(own, *words))
+    # Subscribing again after a lost connection must not be left half done.
+    command.refusable = not (word(words[0]).endswith("UNSUBSCRIBE") or _listening.get(pubsub))
+    return command
+
+
+@contextmanager
+def _listen(pubsub: Any, breaker: CircuitBreaker) -> Iterator[None]:
+    library = redis_of(pubsub)
+    try:
+        with _among(_listening, pubsub):
             yield
-        finally:
-            self._executing = False
-
-    def _unwatch(self) -> Housekeeping | None:
-        """The part of a reset that waits for the server, unless it is inside a call already."""
-        if not self.watching or self.connection is None or self._executing:
-            return None
-        unwatch = Housekeeping(self._recloser_gate, "UNWATCH", self._unguarded("reset"))
-        unwatch.refusable = False
-        return unwatch
+    except (library.ConnectionError, library.TimeoutError) as error:
+        if not isinstance(error, BreakerError):
+            Housekeeping(pubsub, breaker, "subscription", tuple).count_apart(error)
+        raise
 
 
-class Pipeline(_Pipeline):
-    transaction: bool
-
-    def immediate_execute_command(self, *args: Any, **options: Any) -> Any:
-        command = self._command(*args, **options)
-        return command.send() if self._executing else command.call()
-
-    def execute(self, *args: Any, **kwargs: Any) -> Any:
-        batch = self._batch(self.transaction, *args, **kwargs)
-        if not (self.command_stack or self.watching):
-            return batch.send()
-        try:
-            with self._as_one_call():
-                return batch.call()
-        except BreakerError:
-            self.reset()  # as after any error, so that the commands are not sent next time
-            raise
-
-    def reset(self) -> None:
-        unwatch, plain = self._unwatch(), self._unguarded("reset")
-        try:
-            unwatch.call() if unwatch else plain()
-        except exceptions.TimeoutError:  # the connection is closed, which unwatches too
-            self.watching = False
-            plain()
+def _subscribe(own: Method, pubsub: Any, breaker: CircuitBreaker, /, *words: Any) -> Any:
+    return _subscribing(own, pubsub, breaker, words).call()
 
 
-class AsyncPipeline(_Pipeline):
-    is_transaction: bool
-
-    async def immediate_execute_command(self, *args: Any, **options: Any) -> Any:
-        command = self._command(*args, **options)
-        try:
-            return await (command.send() if self._executing else command.call_async())
-        except CallTimeoutError:
-            self.watching = False  # the watch went with the connection, which redis-py misses
-            await self.reset()
-            raise
-
-    async def execute(self, *args: Any, **kwargs: Any) -> Any:
-        batch = self._batch(self.is_transaction, *args, **kwargs)
-        if not (self.command_stack or self.watching):
-            return await batch.send()
-        try:
-            with self._as_one_call():
-                return await batch.call_async()
-        except BreakerError:
-            await self.reset()
-            raise
-
-    async def reset(self) -> None:
-        unwatch, plain = self._unwatch(), self._unguarded("reset")
-        try:
-            await (unwatch.call_async() if unwatch else plain())
-        except exceptions.TimeoutError:
-            self.watching = False
-            await plain()
+def _receive(
+    own: Method, pubsub: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+) -> Any:
+    with _listen(pubsub, breaker):
+        return own(*args, **kwargs)
 
 
-class _Subscription(_Derived):
-    """Subscribing is a call. Waiting for a message is not, but a lost connection counts."""
-
-    _listening = False
-
-    def _command(self, *args: Any) -> Housekeeping:
-        send = self._unguarded("execute_command", *args)
-        command = Housekeeping(self._recloser_gate, name_of(args), send)
-        # It subscribes again by itself when it has reconnected, and must not be left half done.
-        command.refusable = not (word(args[0]).endswith("UNSUBSCRIBE") or self._listening)
-        return command
-
-    @contextmanager
-    def _listen(self) -> Iterator[None]:
-        self._listening = True
-        try:
-            yield
-        except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
-            if not isinstance(error, BreakerError):
-                Housekeeping(self._recloser_gate, "subscription", tuple).count_apart(error)
-            raise
-        finally:
-            self._listening = False
+async def _subscribe_async(
+    own: Method, pubsub: Any, breaker: CircuitBreaker, /, *words: Any
+) -> Any:
+    return await _subscribing(own, pubsub, breaker, words).call_async()
 
 
-class Subscription(_Subscription):
-    def execute_command(self, *args: Any) -> Any:
-        return self._command(*args).call()
-
-    def parse_response(self, *args: Any, **kwargs: Any) -> Any:
-        with self._listen():
-            return self._unguarded("parse_response", *args, **kwargs)()
+async def _receive_async(
+    own: Method, pubsub: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+) -> Any:
+    with _listen(pubsub, breaker):
+        return await own(*args, **kwargs)
 
 
-class AsyncSubscription(_Subscription):
-    async def execute_command(self, *args: Any) -> Any:
-        return await self._command(*args).call_async()
+SUBSCRIPTION: dict[str, Method] = {"execute_command": _subscribe, "parse_response": _receive}
+ASYNC_SUBSCRIPTION: dict[str, Method] = {
+    "execute_command": _subscribe_async,
+    "parse_response": _receive_async,
+}
 
-    async def parse_response(self, *args: Any, **kwargs: Any) -> Any:
-        with self._listen():
-            return await self._unguarded("parse_response", *args, **kwargs)()
+
+# Locks
 
 
 @contextmanager
@@ -174,13 +195,13 @@ def _releasing() -> Iterator[None]:
             releasing.reset(token)
 
 
-class Lock(_Derived):
-    def do_release(self, expected_token: Any) -> None:
-        with _releasing():
-            self._unguarded("do_release", expected_token)()
+def release(own: Method, _lock: Any, _breaker: CircuitBreaker, /, expected_token: Any) -> None:
+    with _releasing():
+        own(expected_token)
 
 
-class AsyncLock(_Derived):
-    async def do_release(self, expected_token: Any) -> None:
-        with _releasing():
-            await self._unguarded("do_release", expected_token)()
+async def release_async(
+    own: Method, _lock: Any, _breaker: CircuitBreaker, /, expected_token: Any
+) -> None:
+    with _releasing():
+        await own(expected_token)

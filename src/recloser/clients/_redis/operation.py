@@ -1,14 +1,14 @@
-"""A Redis command, or a pipeline of them."""
+"""A Redis or Valkey command, or a pipeline of them."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
-from redis import exceptions
-
-from ..._core.gate import Gate
+from ..._core.breaker import CircuitBreaker, gate_of
 from ..._core.outcomes import FAILURE
 from .._errors import Errors
+from .._libraries import library_of
 from .._operation import Operation
 from .commands import READS, blocks_for, name_of, word
 
@@ -16,8 +16,25 @@ from .commands import READS, blocks_for, name_of, word
 releasing: ContextVar[bool] = ContextVar("recloser_releasing", default=False)
 
 
+def redis_of(thing: object) -> Any:
+    """redis or valkey, whichever this is from."""
+    return library_of(thing, "redis", "valkey")
+
+
+@cache
+def _errors(library: Any) -> Errors:
+    base = library.ValkeyError if library.__name__ == "valkey" else library.RedisError
+    return Errors(library.ConnectionError, library.TimeoutError, faults=(base,))
+
+
 class RedisOperation(Operation):
-    errors = Errors(exceptions.ConnectionError, exceptions.TimeoutError, (exceptions.RedisError,))
+    """`owner` is the client, pipeline or subscription that makes it."""
+
+    def __init__(
+        self, owner: object, breaker: CircuitBreaker, name: str, send: Callable[[], Any]
+    ) -> None:
+        super().__init__(gate_of(breaker), name, send)
+        self.errors = _errors(redis_of(owner))
 
 
 class Housekeeping(RedisOperation):
@@ -29,8 +46,14 @@ class Housekeeping(RedisOperation):
 
 
 class Command(RedisOperation):
-    def __init__(self, gate: Gate, send: Callable[[], Any], words: Sequence[object]) -> None:
-        super().__init__(gate, name_of(words), send)
+    def __init__(
+        self,
+        owner: object,
+        breaker: CircuitBreaker,
+        send: Callable[[], Any],
+        words: Sequence[object],
+    ) -> None:
+        super().__init__(owner, breaker, name_of(words), send)
         self.refusable = not releasing.get()
         if words:
             self.repeatable, self.patience = word(words[0]) in READS, blocks_for(words)
@@ -39,6 +62,6 @@ class Command(RedisOperation):
 class Batch(RedisOperation):
     def conclude(self, result: Any) -> Any:
         for reply in result:  # with `raise_on_error=False`, errors are among the replies
-            if isinstance(reply, exceptions.RedisError) and self.judge_error(reply) is FAILURE:
+            if isinstance(reply, self.errors.faults) and self.judge_error(reply) is FAILURE:
                 self.settle(FAILURE, reply)
         return super().conclude(result)

@@ -1,62 +1,105 @@
 """Makes a redis-py pool obey the deadline. Outside a guarded call nothing changes."""
 
 import socket
-from functools import partial
 from typing import Any
 
-from .._deadline import connect, current, note_queued, shorten, wait_in_pool, wait_on
-from .._intercept import Method, intercept, require
+from .._deadline import connect, current, note_queued, shorten, wait_on
+from .._hooks import Method, require
+from .._timed import time_part, timed
 
-RELEASES = "redis-py 4.6 to 8"
+RELEASES = "redis-py 4.6 to 8, and valkey-py 6"
+
+
+def check_connections(library: Any) -> None:
+    """A pool's connections are hooked as they are made, so their names are checked beforehand."""
+    require(library.Connection(), "_connect _sock _parser.on_connect retry._backoff", RELEASES)
 
 
 def fit(client: Any, blocking: bool) -> None:
     pool = client.connection_pool
-    if vars(pool).get("_recloser_fitted") is None:
-        fit_connection = _fit_blocking if blocking else _fit_async
-        for name in ("_available_connections", "_in_use_connections", "_connections"):
-            for connection in list(getattr(pool, name, ())):
-                fit_connection(connection)
-        intercept(pool, "make_connection", lambda make: fit_connection(make()))
-        intercept(pool, "get_connection", partial(_check_out, pool) if blocking else _queue)
-        vars(pool)["_recloser_fitted"] = True
+    if not timed.get(pool) and hasattr(type(pool), "make_connection"):  # a mock has no sockets
+        _fit_pool(pool, blocking)
     if blocking and client.connection is not None:
         _adopt_socket(client.connection)
+
+
+def _fit_pool(pool: Any, blocking: bool) -> None:
+    has_queue = hasattr(pool, "queue_class")
+    lists = "_connections" if has_queue else "_available_connections _in_use_connections"
+    require(pool, lists, RELEASES)
+    if blocking and has_queue and not isinstance(getattr(type(pool), "timeout", None), _QueueWait):
+        type(pool).timeout = _QueueWait()
+    if blocking:
+        time_part(pool, RELEASES, make_connection=_make, get_connection=_check_out)
+    else:
+        time_part(pool, RELEASES, make_connection=_make_async, get_connection=_check_out_async)
+    for name in lists.split():
+        for connection in list(getattr(pool, name)):
+            _fit_blocking(connection) if blocking else _fit_async(connection)
+
+
+def _leave_queue(own: Method, _connection: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """A pool calls `connect` on each connection that it gives out, once it has waited for it."""
+    note_queued(False)
+    return own(*args, **kwargs)
 
 
 # An async client is cancelled, so all there is to know is when it waits for its pool.
 
 
-async def _queue(get: Method, *args: Any, **kwargs: Any) -> Any:
+async def _check_out_async(get: Method, _pool: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
     note_queued(True)
     connection = await get(*args, **kwargs)
     note_queued(False)
     return connection
 
 
+def _make_async(make: Method, _pool: Any, _: bool) -> Any:
+    return _fit_async(make())
+
+
 def _fit_async(connection: Any) -> Any:
-    intercept(connection, "connect", _leave_queue)
+    time_part(connection, RELEASES, connect=_leave_queue)
     return connection
 
 
-def _leave_queue(own: Method, *args: Any, **kwargs: Any) -> Any:
-    note_queued(False)
-    return own(*args, **kwargs)
+# A blocking client
 
 
-def _check_out(pool: Any, get: Method, *args: Any, **kwargs: Any) -> Any:
-    if hasattr(pool, "queue_class"):  # it gets a new queue after a fork
-        intercept(pool.pool, "get", wait_in_pool)
+class _QueueWait:
+    """The `timeout` of a blocking pool, which is shortened if it is read in a guarded call.
+
+    The pool's queue is not hooked, because its class is the standard library's or gevent's.
+    """
+
+    def __get__(self, pool: Any, _kind: type) -> Any:
+        if pool is None:
+            return self
+        if "timeout" not in vars(pool):
+            raise AttributeError("timeout")
+        own = vars(pool)["timeout"]
+        return shorten(own) if timed.get(pool) else own
+
+    def __set__(self, pool: Any, seconds: float | None) -> None:
+        vars(pool)["timeout"] = seconds
+
+
+def _check_out(get: Method, pool: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    note_queued(hasattr(pool, "queue_class"))
     connection = get(*args, **kwargs)
+    note_queued(False)
     _adopt_socket(connection)
     return connection
+
+
+def _make(make: Method, _pool: Any, _: bool) -> Any:
+    return _fit_blocking(make())
 
 
 def _fit_blocking(connection: Any) -> Any:
     real = _behind_cache(connection)
     if hasattr(type(real), "_connect"):  # a fake may have no sockets at all
-        require(real, "_sock _parser.on_connect retry", RELEASES)
-        intercept(real, "_connect", partial(_open, real))
+        time_part(real, RELEASES, connect=_leave_queue, _connect=_open)
         _shorten_backoff(real)
     return connection
 
@@ -67,15 +110,14 @@ def _behind_cache(connection: Any) -> Any:
 
 def _shorten_backoff(connection: Any) -> None:
     """The client's own retries are part of the call, and so are its sleeps between them."""
-    require(connection.retry, "_backoff", RELEASES)
-    intercept(connection.retry._backoff, "compute", _sleep_for)
+    time_part(connection.retry._backoff, RELEASES, compute=_sleep_for)
 
 
-def _sleep_for(compute: Method, failures: int) -> float | None:
+def _sleep_for(compute: Method, _backoff: Any, _: bool, /, failures: int) -> float | None:
     return shorten(compute(failures))
 
 
-def _open(connection: Any, own: Method) -> Any:
+def _open(own: Method, connection: Any, _: bool) -> Any:
     _shorten_backoff(connection)  # `set_retry` may have replaced it, and each retry connects
     sock = connect(own)
     return _Socket(sock) if isinstance(sock, socket.socket) else sock
