@@ -96,15 +96,11 @@ def hook_client(client: object, name: str, wrapper: Method, releases: str) -> No
     """
     hook(client.__class__, name, wrapper, guarded.get, releases)
     own = vars(client).get(name)
-    if own is None or (name, wrapper) in _hooks_in(own):
+    if own is None or getattr(own, "__func__", None) is getattr(client.__class__, name):
         return
 
     def wrap(method: Method) -> Method:
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(method, client, guarded.get(client), *args, **kwargs)
-
-        vars(hooked)["_recloser_hooks"] = ((name, wrapper),)
-        return hooked
+        return lambda *args, **kwargs: wrapper(method, client, guarded.get(client), *args, **kwargs)
 
     vars(client)[name] = _with_hook(own, wrap)
 

@@ -78,7 +78,7 @@ class _Started(Rpc):
         if not self.streamed:
             return _Future(self, result)
         if not hasattr(result, "add_done_callback"):
-            return _Stream(self, GeneratedCall(result))
+            return _GeneratedStream(self, GeneratedCall(result))
         result.add_done_callback(partial(_count_stream, self))
         return _Stream(self, result)
 
@@ -173,6 +173,12 @@ class _Stream(_Call):
         self._rpc.permit.timer_rang(time.monotonic() - due)
         self._error = self._rpc.timed_out()
         self._call.cancel()
+
+
+class _GeneratedStream(_Stream):
+    def close(self) -> None:
+        self.cancel()
+        self._call.close()
 
 
 def _count_stream(rpc: Rpc, call: Any) -> None:

@@ -1,6 +1,7 @@
-"""Finding the errors among the server-sent events of an httpx or httpx2 response."""
+"""Finding the errors among the events of an httpx or httpx2 response."""
 
 import json
+import re
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, suppress
@@ -11,29 +12,49 @@ from .httpcore import RELEASES
 
 Report = Callable[[Any, dict[str, Any]], object]  # takes the response and the error's body
 
+# The header that makes one of Bedrock's binary events an error. Two bytes give its length.
+_AWS_ERROR = re.compile(rb":exception-type\x07..(\w+Exception)", re.DOTALL)
+_LONGEST_AWS_ERROR = 100
+
 
 def watch_for_errors(response: Any, report: Report) -> None:
     """`report` is a method of the operation, which the response keeps alive while it counts."""
-    if response.headers.get("content-type", "").startswith("text/event-stream"):
+    kind = response.headers.get("content-type", "").partition(";")[0].strip()
+    if kind in _WATCH_FOR:
         hook(type(response), "iter_bytes", _iter_bytes, _watches.get, RELEASES)
         hook(type(response), "aiter_bytes", _aiter_bytes, _watches.get, RELEASES)
-        _watches[response] = _Watch(report)
+        _watches[response] = _WATCH_FOR[kind](report)
 
 
 class _Watch:
+    """Watches server-sent events."""
+
     def __init__(self, report: Report) -> None:
         self._report = weakref.WeakMethod(report)
-        self._unfinished_line = b""
+        self._unfinished = b""
 
     def look_at(self, response: Any, chunk: bytes) -> None:
-        if (report := self._report()) is None:
-            return
-        *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and b'"error"' in line and (body := _error_in(line[5:])):
+        if (report := self._report()) is not None:
+            for body in self._errors_in(self._unfinished + chunk):
                 report(response, body)
 
+    def _errors_in(self, data: bytes) -> Iterator[dict[str, Any]]:
+        *lines, self._unfinished = data.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and b'"error"' in line and (body := _error_in(line[5:])):
+                yield body
 
+
+class _BedrockWatch(_Watch):
+    def _errors_in(self, data: bytes) -> Iterator[dict[str, Any]]:
+        self._unfinished = data[-_LONGEST_AWS_ERROR:]
+        if found := _AWS_ERROR.search(data):
+            name = found[1].decode()
+            blames_request = name == "validationException"
+            yield {"type": "invalid_request_error" if blames_request else name, "message": name}
+
+
+_WATCH_FOR = {"text/event-stream": _Watch, "application/vnd.amazon.eventstream": _BedrockWatch}
 _watches: Table[_Watch] = Table()
 
 

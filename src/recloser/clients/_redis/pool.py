@@ -27,9 +27,9 @@ def _fit_pool(pool: Any, blocking: bool) -> None:
     has_queue = hasattr(pool, "queue_class")
     lists = "_connections" if has_queue else "_available_connections _in_use_connections"
     require(pool, lists, RELEASES)
-    if blocking and has_queue and not isinstance(getattr(type(pool), "timeout", None), _QueueWait):
-        type(pool).timeout = _QueueWait()
     if blocking:
+        if has_queue and "timeout" in vars(pool):
+            type(pool).timeout = _QUEUE_WAIT
         time_part(pool, RELEASES, make_connection=_make, get_connection=_check_out)
     else:
         time_part(pool, RELEASES, make_connection=_make_async, get_connection=_check_out_async)
@@ -72,7 +72,7 @@ class _QueueWait:
     The pool's queue is not hooked, because its class is the standard library's or gevent's.
     """
 
-    def __get__(self, pool: Any, _kind: type) -> Any:
+    def __get__(self, pool: Any, _kind: type | None = None) -> Any:
         if pool is None:
             return self
         if "timeout" not in vars(pool):
@@ -82,6 +82,9 @@ class _QueueWait:
 
     def __set__(self, pool: Any, seconds: float | None) -> None:
         vars(pool)["timeout"] = seconds
+
+
+_QUEUE_WAIT = _QueueWait()
 
 
 def _check_out(get: Method, pool: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
