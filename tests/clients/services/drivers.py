@@ -20,6 +20,8 @@ import openai
 import redis
 import redis.asyncio
 import sqlalchemy
+import valkey
+import valkey.asyncio
 from redis.backoff import NoBackoff
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -186,6 +188,7 @@ class Sqlite(Postgres):
 
 
 class Redis(Service):
+    library = redis
     connection_error, timeout_error = redis.ConnectionError, redis.TimeoutError
 
     def serve(self, fixture):
@@ -195,12 +198,12 @@ class Redis(Service):
         return self.server.port
 
     def make(self, pool=None, own_retries=False, **options):
-        library = redis.asyncio if self.is_async else redis
+        library = self.library.asyncio if self.is_async else self.library
         options |= {"host": HOST, "port": self.link.port}
         backoff = redis.backoff.ConstantBackoff(2) if own_retries else NoBackoff()
         options["retry"] = library.retry.Retry(backoff, 3 * own_retries)
         if own_retries:  # which old releases must be told
-            options["retry_on_error"] = [redis.ConnectionError, OSError]
+            options["retry_on_error"] = [self.connection_error, OSError]
         if pool:
             blocking = library.BlockingConnectionPool(max_connections=pool, **options)
             return library.Redis(connection_pool=blocking)
@@ -227,6 +230,11 @@ class Redis(Service):
     def bring_back(self):
         self.direct.config_set("maxmemory", 0)
         super().bring_back()
+
+
+class Valkey(Redis):
+    library = valkey
+    connection_error, timeout_error = valkey.ConnectionError, valkey.TimeoutError
 
 
 STATUSES = {"wrong": "404", "trouble": "503"}
@@ -278,6 +286,11 @@ class AwsEvents(Aws):
         stream.close()
 
 
+class AwsConversation(AwsEvents):
+    def open(self, act):
+        return self.client.converse_stream(modelId=act, messages=[])["stream"]
+
+
 class Llm(Api):
     def __init__(self, sdk, *args, **options):
         self.sdk = sdk
@@ -318,6 +331,23 @@ class Llm(Api):
 
     def close_stream(self, stream):
         self.run(stream.close())
+
+
+class CloudLlm(Llm):
+    """Anthropic's client for a cloud, with credentials that it need not look up."""
+
+    def __init__(self, name, credentials, *args, **options):
+        self.name, self.credentials = name, credentials
+        super().__init__(anthropic, *args, **options)
+
+    def make(self):
+        kind = getattr(anthropic, "Async" * self.is_async + self.name)
+        http = getattr(anthropic, f"Default{'Async' * self.is_async}HttpxClient")(verify=trusting())
+        return kind(base_url=self.url, max_retries=0, http_client=http, **self.credentials)
+
+    def send(self, client, act):
+        model = STATUSES.get(act, "200")
+        return client.messages.create(model=model, messages=[], max_tokens=1)
 
 
 class Grpc(Service):
@@ -369,4 +399,12 @@ REDIS, GRPC = with_async("redis", Redis), with_async("grpc", Grpc)
 OPENAI = with_async("openai", partial(Llm, openai))
 LLMS = OPENAI | with_async("anthropic", partial(Llm, anthropic))
 SERVICES = POSTGRES | SQLITE | REDIS | {"boto3": Aws} | GRPC | LLMS
-DRIVERS = SERVICES | {"boto3-events": AwsEvents}
+VALKEY = with_async("valkey", Valkey)
+ON_AWS = {"aws_access_key": "fake", "aws_secret_key": "fake", "aws_region": "us-east-1"}
+ON_GOOGLE = {"access_token": "fake", "project_id": "fake", "region": "us-east5"}
+CLOUD_LLMS = {
+    **with_async("bedrock", partial(CloudLlm, "AnthropicBedrock", ON_AWS)),
+    **with_async("vertex", partial(CloudLlm, "AnthropicVertex", ON_GOOGLE)),
+}
+AWS_EVENTS = {"boto3-events": AwsEvents, "boto3-conversation": AwsConversation}
+DRIVERS = SERVICES | AWS_EVENTS | VALKEY | CLOUD_LLMS

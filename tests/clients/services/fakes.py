@@ -51,7 +51,9 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith("/bucket/"):
             self.s3(path.rpartition("/")[2])
         elif path.startswith("/model/"):
-            self.bedrock(path.split("/")[2])
+            self.bedrock(*path.split("/")[2:4])
+        elif "/publishers/" in path:  # Vertex has the model in its path
+            self.llm(path, {**json.loads(body), "model": path.rpartition("/")[2].split(":")[0]})
         else:
             self.llm(path, json.loads(body) if body else {"model": path.rpartition("/")[2]})
 
@@ -100,12 +102,15 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(asked.get("WaitTimeSeconds", 0) / 2)
         self.reply(200, {})
 
-    def bedrock(self, act):
+    def bedrock(self, act, operation):
+        if act.isdecimal():
+            return self.reply(int(act), {"message": act})
         errors = {
             "error": aws_event("exception", "throttlingException"),
             "refusal": aws_event("exception", "validationException"),
         }
-        self.stream("application/vnd.amazon.eventstream", act, aws_event("event", "chunk"), errors)
+        part = aws_event("event", "contentBlockStop" if operation == "converse-stream" else "chunk")
+        self.stream("application/vnd.amazon.eventstream", act, part, errors)
 
     def llm(self, path, asked):
         if (act := asked["model"]).isdecimal():
@@ -145,7 +150,7 @@ def aws_event(kind, name):
             (f":{kind}-type".encode(), name.encode()),
         )
     )
-    payload = b'{"bytes": "eA=="}'
+    payload = b'{"bytes": "eyJ0eXBlIjogInBpbmcifQ=="}'  # a "ping" event of Anthropic's
     prelude = struct.pack("!II", 16 + len(headers) + len(payload), len(headers))
     message = prelude + struct.pack("!I", binascii.crc32(prelude)) + headers + payload
     return message + struct.pack("!I", binascii.crc32(message))

@@ -11,6 +11,7 @@ from google.api_core import exceptions, grpc_helpers, grpc_helpers_async
 
 from harness.servers import wait_for
 from recloser import BreakerError, CallTimeoutError, CircuitOpenError
+from recloser.clients import guard
 from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, warmed_up
 from tests.clients.services.drivers import GRPC
@@ -202,3 +203,23 @@ def test_the_deadline_covers_a_streams_first_message(service, guarded):
     with at_the_deadline(service):
         service.read(service.open("ok"))
     assert counted(breaker) == {"success": 1, "failure": 1}
+
+
+class Generating(grpc.UnaryStreamClientInterceptor):
+    def intercept_unary_stream(self, continuation, details, request):
+        yield from continuation(details, request)
+
+
+@only("grpc")
+@pytest.mark.parametrize("ending", ["close", "cancel", "drop"])
+def test_a_stream_that_an_interceptor_made_a_generator_can_be_left(service, registry, ending):
+    breaker = registry.register("it")
+    with guard(grpc.intercept_channel(service.make(), Generating()), breaker) as channel:
+        stream = channel.unary_stream("/test.Act/Many")(b"stall")
+        assert next(stream) == b"x"
+        if ending == "drop":
+            del stream
+        else:
+            getattr(stream, ending)()
+        assert service.server.hung_up.wait(10)
+    assert counted(breaker) == {"success": 1}
