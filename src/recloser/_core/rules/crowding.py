@@ -98,9 +98,7 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
         is_backed_up = (crowd.queued_for or 0) > BACKED_UP and crowd.threads > FEW
         if is_backed_up or waited > LONGEST_WAIT:
             return REFUSE
-        # A few long calls are known to end soon, but to wait for that would back the queue up.
-        are_stragglers = len(against) <= FEW and not (is_stuck or is_refusing)
-        if are_stragglers and BACKED_UP < max(seat.ends_within for seat in against) < LONGEST_WAIT:
+        if not is_refusing and _are_stragglers(now, against):
             return GO
         return WAIT if is_last_thread or is_stuck else GO
 
@@ -127,6 +125,16 @@ def _counting_against(call: Seat, slow: list[Seat], own: list[Seat]) -> list[Sea
     if len(operations) > 1 or len(pages) > 1:
         return slow
     return [seat for seat in slow if seat.operation == call.operation or seat.page == call.page]
+
+
+def _are_stragglers(now: float, slow: list[Seat]) -> bool:
+    """Whether they are a few everyday long calls, to wait for which would back the queue up.
+
+    If the oldest is about to outlast every answer, a moment's wait will tell.
+    """
+    ends_within = max(seat.ends_within for seat in slow)
+    time_left = min(seat.sent for seat in slow) + ends_within - now
+    return len(slow) <= FEW and BACKED_UP < ends_within < LONGEST_WAIT and time_left > BRIEF
 
 
 def paid_at_after(now: float, waited: float, paid_at: float) -> float:
