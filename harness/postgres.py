@@ -20,14 +20,19 @@ def find_programs() -> Path | None:
     return next((Path(each).resolve().parent for each in installed if each), None)
 
 
+def as_ordinary_user(directory: str) -> list[str]:
+    """The start of a command that refuses to run as root, and that works in this directory."""
+    if os.geteuid() != 0:
+        return []
+    shutil.chown(directory, "nobody")
+    return ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+
+
 @contextmanager
 def serve_postgres(programs: Path) -> Iterator[Server]:
     port = free_port()
     with tempfile.TemporaryDirectory(prefix="recloser-postgres-") as directory:
-        user = []
-        if os.geteuid() == 0:  # which PostgreSQL refuses to run as
-            shutil.chown(directory, "nobody")
-            user = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+        user = as_ordinary_user(directory)
         initdb = [f"{programs}/initdb", "--no-sync", "-A", "trust", "-U", "postgres", "-E", "UTF8"]
         subprocess.run([*user, *initdb, "data"], cwd=directory, check=True, capture_output=True)
         options = [f"--{setting}" for setting in (*_SETTINGS, f"port={port}")]

@@ -28,17 +28,24 @@ class Relay(socketserver.ThreadingTCPServer):
         self.port, self.connections = self.server_address[1], 0
         self.freeze_at: bytes | None = None
         self._target, self._flowing = target, threading.Event()
+        self._connecting = threading.Event()
         self.thaw()
 
     def freeze(self) -> None:
         self._flowing.clear()
 
+    def hold_new_connections(self) -> None:
+        """Until it thaws they get no further, while those that it has go on."""
+        self._connecting.clear()
+
     def thaw(self) -> None:
         self.freeze_at = None
         self._flowing.set()
+        self._connecting.set()
 
     def finish_request(self, client: socket.socket, _address: object) -> None:
         self.connections += 1
+        self._connecting.wait()
         with suppress(OSError), socket.create_connection((HOST, self._target)) as server:
             back = threading.Thread(target=self._pump, args=(server, client), daemon=True)
             back.start()
