@@ -1,3 +1,6 @@
+import json
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -7,7 +10,7 @@ import psycopg
 import pytest
 
 from harness.relay import relay_to
-from harness.servers import wait_for
+from harness.servers import ROOT, wait_for
 from recloser import Registry
 
 # A row named "slow commit" holds up its COMMIT.
@@ -60,6 +63,20 @@ def database(postgres):
         outside.execute(f"CREATE SCHEMA {schema}; SET search_path = {schema}; {SCHEMA}")
         with relay_to(postgres.port) as relay:
             yield Database(outside, relay, schema)
+
+
+@pytest.fixture
+def run_program():
+    """Runs a module of this folder in a process of its own, and gives the JSON that it printed."""
+
+    def run(name, *arguments):
+        command = [sys.executable, "-m", f"tests.transactions.{name}", *map(str, arguments)]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+        sys.stderr.write(done.stderr)  # for pytest to show if the test fails
+        assert done.returncode == 0
+        return json.loads(done.stdout)
+
+    return run
 
 
 class SlowStep:

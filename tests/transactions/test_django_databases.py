@@ -1,8 +1,10 @@
 """`RECLOSER_DATABASES`: every query of Django's as a call through a breaker."""
 
+import gc
 import sqlite3
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from operator import methodcaller
@@ -19,6 +21,7 @@ from django.db import (
     connections,
     transaction,
 )
+from django.db.backends.utils import CursorWrapper
 from django.db.transaction import atomic
 from django.http import HttpResponse
 from django.test import override_settings
@@ -194,6 +197,26 @@ def test_a_connection_from_before_start_up_is_guarded_once(pg, db, registry):
     with held_open(db), override_settings(RECLOSER_DATABASES={}):
         run("SELECT 1")
     assert counts(registry) == {"success": 1}
+
+
+def test_nothing_of_ours_is_put_on_a_connection_or_keeps_it_alive(pg, registry):
+    database = connections["default"]
+    with database.cursor() as cursor, database.schema_editor() as editor:
+        assert (type(cursor), type(editor)) == (CursorWrapper, database.SchemaEditorClass)
+    run("SELECT 1")
+    assert [name for name in vars(database) if callable(getattr(type(database), name, 0))] == []
+    reference = weakref.ref(database)
+    del database, cursor, editor
+    forget_connection()
+    gc.collect()
+    assert (reference(), counts(registry)["success"]) == (None, 1)
+
+
+def test_a_release_without_a_private_name_is_a_clear_error(configure, monkeypatch):
+    for method in ("__init__", "__enter__"):  # which set it and read it
+        monkeypatch.delattr(transaction.Atomic, method)
+    with pytest.raises(RuntimeError, match=r"Atomic\._from_testcase, .* it works with Django"):
+        _databases.guard_databases()
 
 
 def test_only_connecting_is_retried(pg, configure, db, registry):
@@ -469,7 +492,7 @@ class TestFrozen:
     ):
         run("SELECT 1")
         monkeypatch.setattr(
-            "recloser._core.transactions.drivers._cancel", lambda _: time.sleep(0.5)
+            "recloser._core.transactions.cancelling._can_cancel", lambda _: time.sleep(0.5)
         )
         db.configure(call_timeout=0.1)
         with pytest.raises(CallTimeoutError):

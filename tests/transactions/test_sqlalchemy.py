@@ -7,7 +7,7 @@ import pytest
 from fastapi import Depends, FastAPI
 from flask import Flask, g
 from flask_sqlalchemy import SQLAlchemy
-from sqlalchemy import create_engine, exc, func, select, text
+from sqlalchemy import create_engine, event, exc, func, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session
 from sqlalchemy.orm import sessionmaker as maker
@@ -324,6 +324,53 @@ def test_a_commit_is_waited_for_and_the_caller_learns_the_truth(database, sessio
 
     assert timed.call(work) == "slow commit"
     assert (database.rows, calls(registry, "db")) == (["slow commit"], {"failure": 1})
+
+
+@pytest.mark.parametrize("listener", ["after_commit", "after_transaction_end"])
+@pytest.mark.parametrize("block", [False, True], ids=["commit", "begin"])
+def test_the_caller_does_not_wait_for_a_listener_that_follows_the_commit(
+    database, engine, session, timed, slow, listener, block
+):
+    def buy():
+        with session.begin() if block else nullcontext():
+            insert(session, "first")
+            event.listen(session, listener, linger)
+            if not block:
+                session.commit()
+
+    def linger(_session, transaction=None):
+        if not lingered and (transaction is None or transaction.parent is None):
+            lingered.append("began")
+            slow()
+            lingered.append("ended")
+
+    lingered = []
+    times_out(timed, buy)
+    assert (lingered, database.rows, engine.pool.checkedout()) == (["began"], ["first"], 0)
+    insert(session, "second")
+    slow.finish()  # which must leave the caller's new transaction alone
+    session.commit()
+    assert (lingered, database.rows) == (["began", "ended"], ["first", "second"])
+
+
+def test_a_slow_listener_of_the_calls_own_session_holds_up_nobody(database, engine, timed, slow):
+    def buy():
+        with sessions.begin() as own:
+            insert(own, "first")
+
+    sessions, lingered = maker(engine), []
+    event.listen(sessions, "after_commit", lambda _session: lingered.append(slow()))
+    times_out(timed, buy)
+    assert (lingered, database.rows) == ([], ["first"])
+    slow.finish()
+    assert engine.pool.checkedout() == 0
+
+
+def test_a_listener_that_ends_in_time_sees_what_it_would_without_us(database, session, patient):
+    item, seen = insert(session, "first"), []
+    event.listen(session, "after_commit", lambda _session: seen.append(item.name))
+    patient.call(session.commit)
+    assert (seen, database.rows, session.in_transaction()) == (["first"], ["first"], False)
 
 
 def test_a_connection_that_is_passed_in_is_lent_too(database, engine, timed, slow):

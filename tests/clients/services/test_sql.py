@@ -249,6 +249,16 @@ def test_a_retry_after_a_ping_was_cut_gets_a_connection(service, guarded):
     assert verdicts(breaker) == {"success": 2, "failure": 1}
 
 
+@only("psycopg", "psycopg2", "psycopg-async")
+def test_a_first_connection_that_drops_as_the_dialect_is_set_up_is_a_failure(service, guarded):
+    breaker, relay = guarded(), service.link.relay
+    relay.freeze_at = b"pg_catalog.version()"
+    relay.freeze = service.link.stop
+    with pytest.raises(exc.OperationalError):
+        service.ask()
+    assert counted(breaker) == {"failure": 1}
+
+
 @only("psycopg")
 def test_a_wait_for_an_advisory_lock_is_not_late(service, guarded):
     breaker, lock = warmed_up(service, guarded()), text("SELECT pg_advisory_xact_lock(1)")

@@ -3,7 +3,8 @@
 import inspect
 import threading
 import weakref
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from copy import copy
 from functools import cache, partial
 from operator import attrgetter
@@ -18,7 +19,7 @@ from django.db.utils import ConnectionHandler
 from ..event_loops import on_event_loop
 from . import bulk, drivers
 from . import django_spoilt as spoilt
-from .hooks import Method, connect, hook, hook_steps, let_go
+from .hooks import Method, between_steps, connect, hook, hook_steps, let_go
 from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
 
 # What `atomic()` and its kind change on the way in, and an abandoned call cannot change back.
@@ -52,6 +53,9 @@ class _Database(Borrowed):
     def holds_transaction(self) -> bool:
         left_hooks = self.thing.run_on_commit != self._before["run_on_commit"]
         return (self.used or left_hooks) and super().holds_transaction()
+
+    def prepare_cut(self) -> None:
+        drivers.note_socket(self.thing.connection)
 
     def cut(self) -> None:
         if not self.closing:
@@ -126,7 +130,8 @@ class _Turns:
 
 
 def in_use(database: Any) -> AbstractContextManager[object]:
-    return step_of_all(_Database, database, Step.CHANGE)
+    """Around an alarm: a timed call's caller must not get back a connection that is being cut."""
+    return step_of_all(_Database, database, Step.CHANGE) if open_loans() else nullcontext()
 
 
 def _find_on_cursor(method: Method, cursor: Any, name: str) -> Any:
@@ -163,17 +168,20 @@ def _in_turns(name: str, method: Method, cursor: Any, /, *args: Any, **kwargs: A
     return bulk.in_turns(name, _Turns(cursor.db), method, cursor, *args, **kwargs)
 
 
-def _hook_debug_cursors() -> None:
+def own_bulk_methods() -> Iterator[tuple[type, str]]:
+    """PostgreSQL's debug cursor has some of the bulk methods as its own."""
     for kind in CursorDebugWrapper.__subclasses__():
-        _hook_debug_cursor(kind)
+        yield from ((kind, x) for x in bulk.METHODS if inspect.isfunction(vars(kind).get(x)))
 
 
 @cache
-def _hook_debug_cursor(kind: type) -> None:
-    """PostgreSQL's has some of the bulk methods as its own."""
-    for name in bulk.METHODS:
-        if inspect.isfunction(vars(kind).get(name)):
-            hook(kind, name, partial(_in_turns, name))
+def _hook_bulk_method(kind: type, name: str) -> None:
+    hook(kind, name, partial(_in_turns, name))
+
+
+def _hook_debug_cursors() -> None:
+    for kind, name in own_bulk_methods():
+        _hook_bulk_method(kind, name)
 
 
 def _find_database(method: Method, handler: Any, alias: str) -> Any:
@@ -191,14 +199,14 @@ def _find_database(method: Method, handler: Any, alias: str) -> Any:
             database = method(handler, alias)
         elif any(each.revoked and each.caller for each in open_loans()):
             raise _Database.refusal()
-    _hook_backend(database.__class__)
+    hook_backend(database.__class__)
     for each in open_loans():
         each.borrow(_Database, database)
     return database
 
 
 @cache
-def _hook_backend(backend: type) -> None:
+def hook_backend(backend: type) -> None:
     """The methods that each backend writes for itself."""
     hook(backend, "get_new_connection", _connect)
     hook(backend, "chunked_cursor", _open_stream)
@@ -239,10 +247,7 @@ def _add_commit_hook(method: Method, database: Any, /, *args: Any, **kwargs: Any
 
 
 def _run_commit_hooks(method: Method, database: Any) -> None:
-    """They are the program's own code, which its caller must not have to wait for."""
-    with ExitStack() as stack:
-        for loan in open_loans():
-            stack.enter_context(loan.between_steps())
+    with between_steps():
         method(database)
 
 

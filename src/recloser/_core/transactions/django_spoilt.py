@@ -6,7 +6,7 @@ wrappers are always in force.
 
 import weakref
 from contextlib import suppress
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 
 from django.db import Error, OperationalError
@@ -23,12 +23,13 @@ class _Spoilt(NamedTuple):
 
 
 _spoilt: "weakref.WeakKeyDictionary[Any, _Spoilt]" = weakref.WeakKeyDictionary()
+_spoilt_outside_atomic: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def spoil(database: Any, *, is_cut: bool) -> None:
     database.needs_rollback = True
     if not database.in_atomic_block:  # where nothing else would look at that flag
-        database.commit = partial(_commit_unless_broken, database)
+        _spoilt_outside_atomic.add(database)
         if is_cut:
             _close_drivers(database)
     elif is_cut:
@@ -50,9 +51,14 @@ def _close_drivers(database: Any) -> None:
             database.connection.close()
 
 
-def _commit_unless_broken(database: Any) -> None:
-    database.validate_no_broken_transaction()
-    database.__class__.commit(database)
+def _unless_broken(commit: Method) -> Method:
+    @wraps(commit)
+    def checked(database: Any) -> None:
+        if database in _spoilt_outside_atomic:
+            database.validate_no_broken_transaction()
+        commit(database)
+
+    return checked
 
 
 def _take_mark(database: Any) -> _Spoilt | None:
@@ -106,3 +112,4 @@ def _without_rollback(method: Method) -> Method:
 for _name in ("rollback", "savepoint_rollback"):
     setattr(BaseDatabaseWrapper, _name, _in_time(getattr(BaseDatabaseWrapper, _name)))
 BaseDatabaseWrapper.close = _without_rollback(BaseDatabaseWrapper.close)
+BaseDatabaseWrapper.commit = _unless_broken(BaseDatabaseWrapper.commit)

@@ -6,14 +6,14 @@ Outside such a call a wrapper only passes on.
 """
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, TypeVar
 
 from ..caller_thread import Task
-from .loan import Borrowed, Step, current, open_loans, step_of_all
+from .loan import B, Borrowed, Step, current, open_loans, step_of_all
 
 T = TypeVar("T")
 Method = Callable[..., Any]
@@ -26,7 +26,7 @@ _GIVE_BACK_WAIT = (
 def hook(owner: type, names: str, handler: Method) -> None:
     """Inside a loan, have these methods call `handler(method, self, *args, **kwargs)`."""
     for name in names.split():
-        if (method := getattr(owner, name, None)) is not None:  # some are new, or gone
+        if (method := getattr(owner, name, None)) is not None:  # public ones come and go
             setattr(owner, name, _hooked(method, handler))
 
 
@@ -59,13 +59,32 @@ def let_go(kind: type[Borrowed], thing: object, send: Callable[[], T]) -> T:
     psycopg's `close` frees memory that a thread inside the driver is using, and the process dies.
     """
     with ExitStack() as stack:
+        with suppress(kind.error):
+            stack.enter_context(step_or_wait(kind, thing, Step.ROLLBACK))
+        return send()
+
+
+@contextmanager
+def step_or_wait(kind: type[B], thing: object, step: Step) -> Iterator[list[B]]:
+    """A step whose refusal is raised only once the caller has finished taking the thing back."""
+    with ExitStack() as stack:
         try:
-            stack.enter_context(step_of_all(kind, thing, Step.ROLLBACK))
+            borrowed = stack.enter_context(step_of_all(kind, thing, step))
         except kind.error:
             for loan in open_loans(thing):
                 if loan.revoked and loan.caller:
                     loan.given_back.wait(_GIVE_BACK_WAIT)
-        return send()
+            raise
+        yield borrowed
+
+
+@contextmanager
+def between_steps() -> Iterator[None]:
+    """Around the program's own code, which its caller must not have to wait for."""
+    with ExitStack() as stack:
+        for loan in open_loans():
+            stack.enter_context(loan.between_steps())
+        yield
 
 
 def connect(kind: type[Borrowed], opening: Callable[[], T], discard: Callable[[T], object]) -> T:

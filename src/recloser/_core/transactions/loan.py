@@ -53,6 +53,9 @@ class Borrowed:
         """Whether the call's work here is part of a transaction that is larger than the call."""
         return self.was_in_transaction or self.in_transaction()
 
+    def prepare_cut(self) -> None:
+        """On the call's thread, before each step of a timed call."""
+
     def cut(self) -> None:
         """End its wait for the database, from another thread."""
 
@@ -153,6 +156,8 @@ class Loan:
                 is_callers_again = self.caller and not (is_awaited or borrowed.own)
                 if step in (Step.STATEMENT, Step.COMMIT) or is_callers_again:
                     raise kind.refusal()
+            if self.timed:
+                borrowed.prepare_cut()
             self._steps.append(this := _StepInProgress(borrowed, threading.get_ident()))
             for each in (*around, this):
                 each.borrowed.used |= step is not Step.CHANGE
@@ -180,6 +185,11 @@ class Loan:
         finally:
             with self._changed:
                 self._steps += paused
+
+    def has_committed_only(self, thing: object) -> bool:
+        """Whether this thread has been through a COMMIT, and is in no step on any other thing."""
+        steps, borrowed = self._on_this_thread(), self._borrowed and self._borrowed.get(thing)
+        return any(x.commits for x in steps) and all(x.borrowed is borrowed for x in steps)
 
     def follows(self, thing: object) -> bool:
         """A thread that the call started keeps its context, and may outlive it."""

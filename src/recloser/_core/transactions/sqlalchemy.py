@@ -1,7 +1,7 @@
 """Lending SQLAlchemy's sessions and connections, and so Flask-SQLAlchemy's."""
 
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from functools import partial
 from operator import attrgetter, methodcaller
@@ -10,12 +10,15 @@ from typing import Any
 from sqlalchemy import exc
 from sqlalchemy.engine import Connection, CursorResult, Engine, RootTransaction, Transaction
 from sqlalchemy.engine.cursor import BufferedRowCursorFetchStrategy, CursorFetchStrategy
+from sqlalchemy.event.attr import _CompoundListener, _EmptyListener
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.orm.session import SessionTransactionState
 from sqlalchemy.sql.elements import SavepointClause
 from sqlalchemy.util import ScopedRegistry, ThreadLocalRegistry
 
+from . import drivers
 from . import sqlalchemy_spoilt as spoilt
-from .hooks import Method, connect, hook, hook_steps, let_go
+from .hooks import Method, between_steps, connect, hook, hook_steps, let_go, step_or_wait
 from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
 
 
@@ -53,6 +56,10 @@ class _Connection(_Transacting):
         if _is_sqlites(result) and result.cursor is not None:
             self.cursors.add(result.cursor)
 
+    def prepare_cut(self) -> None:
+        if (pooled := self.thing._dbapi_connection) is not None:
+            drivers.note_socket(pooled.dbapi_connection)
+
     def cut(self) -> None:
         connection = self.thing
         # Outside a transaction it may be back in its pool, and in another request's hands.
@@ -79,7 +86,10 @@ class _Session(_Transacting):
 
     Attributes:
         edits: For each attribute that the call has set, whether its caller had a change pending.
+        committed: Its transaction, while the call runs that one's `after_commit` listeners.
     """
+
+    committed: Any = None
 
     def __init__(self, thing: Any, *, own: bool) -> None:
         super().__init__(thing, own=own)
@@ -88,10 +98,20 @@ class _Session(_Transacting):
 
     def take_back(self) -> None:
         super().take_back()
-        if self.used or not self._undo_pending():
+        if self.committed is not None:
+            self._finish_commit()
+        elif self.used or not self._undo_pending():
             self.spoil()
         elif not self.was_in_transaction and (begun := self.thing.get_transaction()):
             begun.close()
+
+    def _finish_commit(self) -> None:
+        """Do what `SessionTransaction.commit` does after its listeners, since the call will not."""
+        transaction = self.committed
+        if transaction is self.thing.get_transaction():  # else an inner call's loan has done it
+            transaction._remove_snapshot()
+            with transaction._expect_state(SessionTransactionState.CLOSED):
+                transaction.close()
 
     def _undo_pending(self) -> bool:
         """Drop the changes that the call never flushed. False if they are mixed with others."""
@@ -122,6 +142,34 @@ def _edit(method: Method, state: Any, values: Any, attribute: Any, *args: Any, *
             was_changed = attribute.key in state.committed_state
             each.edits.setdefault(state, {}).setdefault(attribute.key, was_changed)
         method(state, values, attribute, *args, **more)
+
+
+def _tell_listeners(method: Method, listeners: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Those that follow a COMMIT are the program's own code, and no part of the commit."""
+    tell = partial(method, listeners, *args, **kwargs)
+    if listeners.name in ("after_commit", "after_transaction_end") and _has_committed(args[0]):
+        _after_commit(args[0], tell, is_finished=listeners.name != "after_commit")
+    else:
+        tell()
+
+
+def _has_committed(session: Any) -> bool:
+    loans = open_loans()
+    return bool(loans) and all(loan.has_committed_only(session) for loan in loans)
+
+
+def _after_commit(session: Any, tell: Method, *, is_finished: bool) -> None:
+    borrowed = [loan.borrow(_Session, session) for loan in open_loans()]
+    for each in borrowed:
+        each.committed = None if is_finished else session.get_transaction()
+    with ExitStack() as afterwards, between_steps():
+        try:
+            tell()
+        finally:
+            # This is refused if the caller has left meanwhile, and has the session again.
+            afterwards.enter_context(step_or_wait(_Session, session, Step.CHANGE))
+            for each in borrowed:
+                each.committed = None
 
 
 def _execute(method: Method, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -204,6 +252,8 @@ hook_steps(
     attrgetter("session"),
     {Step.CHANGE: "__enter__ __exit__ commit rollback close"},
 )
+for _listeners in (_CompoundListener, _EmptyListener):
+    hook(_listeners, "__call__", _tell_listeners)
 hook(Connection, "__init__", partial(_made, _Connection))
 hook(Connection, "execute exec_driver_sql scalar", _execute)
 hook(BufferedRowCursorFetchStrategy, "_buffer_rows fetchmany fetchall", _fetch)

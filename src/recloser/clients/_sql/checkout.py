@@ -4,38 +4,47 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from sqlalchemy.pool import QueuePool
+from sqlalchemy.pool import Pool, QueuePool
 
+from ..._core.breaker import CircuitBreaker, gate_of
 from ..._core.calling.timeouts import Deadline
 from ..._core.gate import Gate
 from ..._core.rules.operations import CONNECTING
+from ..._core.transactions.private_names import RELEASES
 from .._deadline import wait_in_pool
-from .._intercept import Method, intercept, require
+from .._hooks import Method, guarded, hook, require
+from .migrations import follow_alembic, is_migrating
+from .notes import notes_on
 from .operation import SqlOperation, running
 from .statements import BegunCall
 
-RELEASES = "SQLAlchemy 2.0 and 2.1"
-
-_KEY = "recloser.checkout"
 _latest: ContextVar[BegunCall | None] = ContextVar("recloser_checkout", default=None)
 
 
-def fit_pool(gate: Gate, dialect: Any, pool: Any) -> Any:
-    # The pool's events all come after a wait, and none around one.
-    require(pool, "_invoke_creator", RELEASES)
+def guard_pool(pool: Any, breaker: CircuitBreaker) -> Any:
+    """The pool's events all come after a wait, and none around one."""
+    releases = RELEASES["sqlalchemy"]
     if isinstance(pool, QueuePool):
-        require(pool, "_pool.get", RELEASES)
-        intercept(pool._pool, "get", _wait)
-    intercept(pool, "_invoke_creator", _open)
-    intercept(pool, "connect", partial(_check_out, gate, dialect))
-    intercept(pool, "recreate", lambda recreate: fit_pool(gate, dialect, recreate()))
+        require(pool, "_pool.get", releases)
+        hook(type(pool._pool), "get", _wait, _checkout_of_queue, releases)
+    hook(type(pool), "connect", _check_out, guarded.get, releases)
+    hook(type(pool), "recreate", _recreate, guarded.get, releases)
+    Pool._invoke_creator = _CREATOR  # type: ignore[assignment]
+    guarded[pool] = breaker
     return pool
 
 
-def _check_out(gate: Gate, dialect: Any, unguarded: Method) -> Any:
+def _recreate(recreate: Method, _pool: object, breaker: CircuitBreaker) -> Any:
+    return guard_pool(recreate(), breaker)
+
+
+def _check_out(unguarded: Method, pool: Any, breaker: CircuitBreaker) -> Any:
+    follow_alembic()
+    if is_migrating():
+        return unguarded()
     if (latest := _latest.get()) is not None:
         latest.drop()  # or it could hold the only place, which this one needs
-    return Checkout(gate, CONNECTING, dialect, unguarded).perform()
+    return Checkout(gate_of(breaker), pool, unguarded).perform()
 
 
 class Checkout(SqlOperation):
@@ -43,8 +52,12 @@ class Checkout(SqlOperation):
 
     repeatable = True
 
+    def __init__(self, gate: Gate, pool: Any, send: Method) -> None:
+        super().__init__(gate, CONNECTING, pool._dialect, send)
+        self.pool = pool
+
     def conclude(self, result: Any) -> Any:
-        result.info[_KEY] = begun = BegunCall(self.gate, self.permit, self.deadline)
+        notes_on(result).checkout = begun = BegunCall(self.gate, self.permit, self.deadline)
         _latest.set(begun)
         return result
 
@@ -52,23 +65,46 @@ class Checkout(SqlOperation):
         result.invalidate()
 
 
-def take_checkout(connection: Any) -> BegunCall | None:
-    """The checkout that gave this pooled connection, if nothing has been done with it since."""
-    found: BegunCall | None = connection.info.pop(_KEY, None)
-    return found
+def _checkout_of_queue(queue: object) -> Checkout | None:
+    """A checkout's listeners may use other pools, so it has to be this one's."""
+    checkout = running.get()
+    if isinstance(checkout, Checkout) and getattr(checkout.pool, "_pool", None) is queue:
+        return checkout
+    return None
 
 
-def _wait(get: Method, block: bool = True, timeout: float | None = None) -> Any:
-    if not isinstance(checkout := running.get(), Checkout):
-        return get(block, timeout)
+def _wait(
+    get: Method,
+    _queue: object,
+    checkout: Checkout,
+    block: bool = True,
+    timeout: float | None = None,
+) -> Any:
     record = wait_in_pool(get, block, timeout)
     checkout.watch(record.dbapi_connection)  # for `pool_pre_ping`
     return record
 
 
-def _open(create: Method, record: Any) -> Any:
-    if not isinstance(checkout := running.get(), Checkout):
-        return create(record)
+def _get_creator(pool: Any) -> Any:
+    create, checkout = vars(pool)["_invoke_creator"], running.get()
+    if isinstance(checkout, Checkout) and checkout.pool is pool:
+        return partial(_open, create, checkout)
+    return create
+
+
+def _set_creator(pool: Any, create: Method) -> None:
+    vars(pool)["_invoke_creator"] = create
+
+
+def _delete_creator(pool: Any) -> None:
+    del vars(pool)["_invoke_creator"]
+
+
+# Each pool keeps this function as an attribute. A property on their class comes before that.
+_CREATOR = property(_get_creator, _set_creator, _delete_creator)
+
+
+def _open(create: Method, checkout: Checkout, record: Any) -> Any:
     deadline, dialect = checkout.deadline, checkout.dialect
     checkout.watch(None)
     left = deadline.shorten(None)

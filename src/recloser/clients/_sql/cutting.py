@@ -5,14 +5,12 @@ Cancelling the task will not do for the async ones: their clean-up waits for the
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from ..._core.transactions import drivers
-
-_ASYNCPG_CANCEL_WAIT = 0.1  # seconds; its request to cancel does not outlive the connection
+from ..._core.transactions import cancelling, drivers
 
 _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
@@ -46,35 +44,39 @@ class _LoopAlarm:
 
     def _ring(self, cut: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._rang, self.late_by = True, asyncio.get_running_loop().time() - self._timer.when()
-        _start(cut())
+        _tasks.add(task := asyncio.create_task(cut()))
+        task.add_done_callback(_tasks.discard)
 
     def cancel(self) -> bool:
         self._timer.cancel()
         return not self._rang
 
 
-def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    _tasks.add(task := asyncio.create_task(work))
-    task.add_done_callback(_tasks.discard)
-    return task
-
-
 async def _cut_asyncpg(connection: Any) -> None:
-    """Its `close` has the server cancel the statement, and hangs up if it is cancelled itself."""
+    """Its public ways to end a statement wait for the server, or take the request down too."""
+    with suppress(Exception):  # it has closed already
+        protocol = connection._protocol
+        request = partial(
+            sys.modules["asyncpg.connect_utils"]._cancel,
+            addr=connection._addr,
+            params=connection._params,
+            backend_pid=protocol.backend_pid,
+            backend_secret=protocol.backend_secret,
+        )
+        copy = drivers.copy_socket(connection._transport.get_extra_info("socket"))
+        if not cancelling.start(lambda: asyncio.run(_send(request)), copy):
+            cancelling.hang_up(copy)
     with suppress(Exception):
-        await asyncio.wait_for(connection.close(), _ASYNCPG_CANCEL_WAIT)
-    with suppress(Exception):
-        connection.terminate()
+        connection._transport.abort()
+
+
+async def _send(request: Callable[..., Awaitable[None]]) -> None:
+    """On a loop of its own, because the caller's may end with the request that it serves."""
+    await asyncio.wait_for(request(loop=asyncio.get_running_loop()), cancelling.GIVE_UP)
 
 
 async def _cut_psycopg(connection: Any) -> None:
-    async def cancel() -> None:
-        with suppress(Exception):
-            await connection.cancel_safe(timeout=drivers.CANCEL_TIMEOUT)
-
-    if hasattr(connection, "cancel_safe") and sys.modules["psycopg"].capabilities.has_cancel_safe():
-        await asyncio.wait([_start(cancel())], timeout=drivers.CANCEL_WAIT)
-    drivers.shut_down(connection)
+    drivers.cut(connection)
 
 
 async def _cut_aiosqlite(connection: Any) -> None:

@@ -3,13 +3,17 @@
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, event
+from sqlalchemy import event
 
 from ..._core.breaker import CircuitBreaker, gate_of
 from ..._core.errors import BreakerError, CallTimeoutError
-from .._intercept import intercept, require
-from .checkout import RELEASES, fit_pool
-from .transaction import Transactions
+from ..._core.transactions.private_names import RELEASES, require_private_names
+from .._hooks import Method, guarded, hook
+from .checkout import guard_pool
+from .migrations import is_migrating
+from .notes import notes_on
+from .operation import is_inside_operation
+from .transaction import Transaction
 
 
 def shared_part(engine: Any) -> object:
@@ -17,27 +21,98 @@ def shared_part(engine: Any) -> object:
 
 
 def adapt(given: Any, breaker: CircuitBreaker, _library: object) -> Any:
-    engine, gate = getattr(given, "sync_engine", given), gate_of(breaker)
-    require(Connection, "_is_autocommit_isolation", RELEASES)
-    fit_pool(gate, dialect := engine.dialect, engine.pool)
-    transactions = Transactions(gate, dialect)
-    for name in ("do_execute", "do_executemany", "do_execute_no_params"):
-        intercept(dialect, name, transactions.execute)
-    intercept(dialect, "do_commit", transactions.commit)
-    intercept(dialect, "do_rollback", transactions.rollback)
-    intercept(dialect, "do_prepare_twophase", transactions.take_phase)
-    intercept(dialect, "do_commit_twophase", transactions.take_phase)
-    intercept(dialect, "do_rollback_twophase", transactions.rollback_twophase)
-    event.listen(engine, "handle_error", partial(_handle_error, dialect))
-    event.listen(engine, "handle_error", partial(_blame_the_cut, transactions))
+    engine = getattr(given, "sync_engine", given)
+    dialect = engine.dialect
+    require_private_names("sqlalchemy")
+    require_private_names(dialect.driver)
+    for name, wrapper in _HOOKS.items():
+        hook(type(dialect), name, wrapper, _breaker_of, RELEASES["sqlalchemy"])
+    guard_pool(engine.pool, breaker)
+    guarded[dialect] = breaker
+    event.listen(engine, "handle_error", _handle_error)
+    event.listen(engine, "handle_error", _blame_the_cut)
     return given
 
 
-def _handle_error(dialect: Any, context: Any) -> None:
+def _breaker_of(dialect: Any) -> CircuitBreaker | None:
+    """None if what comes next is part of a call already."""
+    return None if is_inside_operation(dialect) else guarded.get(dialect)
+
+
+# The methods with which a dialect talks to its driver
+
+
+def _execute(
+    unguarded: Method,
+    dialect: Any,
+    breaker: Any,
+    /,
+    cursor: Any,
+    sql: str,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    work = partial(unguarded, cursor, sql, *rest, **named)
+    context: Any = named.get("context", rest[-1] if rest else None)
+    if (owner := getattr(context, "root_connection", None)) is None:
+        return work()
+    if is_migrating():
+        notes_on(owner.connection).lock_wait.limit(owner.connection, None)
+        return work()
+    transaction = Transaction(gate_of(breaker), dialect, owner.connection)
+    return transaction.execute(cursor, sql, work, context)
+
+
+def _commit(unguarded: Method, dialect: Any, breaker: Any, pooled: Any) -> None:
+    Transaction(gate_of(breaker), dialect, pooled).commit(partial(unguarded, pooled))
+
+
+def _roll_back(unguarded: Method, dialect: Any, breaker: Any, pooled: Any) -> None:
+    Transaction(gate_of(breaker), dialect, pooled).roll_back(partial(unguarded, pooled))
+
+
+def _take_phase(
+    unguarded: Method, dialect: Any, breaker: Any, owner: Any, /, *args: Any, **named: Any
+) -> None:
+    work = partial(unguarded, owner, *args, **named)
+    Transaction(gate_of(breaker), dialect, owner.connection).take_phase(work)
+
+
+def _roll_back_twophase(
+    unguarded: Method,
+    dialect: Any,
+    breaker: Any,
+    owner: Any,
+    xid: Any,
+    is_prepared: bool = True,
+    **named: Any,
+) -> None:
+    if is_prepared:
+        _take_phase(unguarded, dialect, breaker, owner, xid, True, **named)
+    else:
+        unguarded(owner, xid, False, **named)
+
+
+_HOOKS: dict[str, Method] = {
+    "do_execute": _execute,
+    "do_executemany": _execute,
+    "do_execute_no_params": _execute,
+    "do_commit": _commit,
+    "do_rollback": _roll_back,
+    "do_prepare_twophase": _take_phase,
+    "do_commit_twophase": _take_phase,
+    "do_rollback_twophase": _roll_back_twophase,
+}
+
+
+# Errors
+
+
+def _handle_error(context: Any) -> None:
     error = context.original_exception
     if isinstance(error, CallTimeoutError):
         # SQLite is only interrupted, and its connection may be all there is of the database.
-        context.is_disconnect = dialect.name != "sqlite"
+        context.is_disconnect = context.dialect.name != "sqlite"
         context.invalidate_pool_on_disconnect = False
     if isinstance(error, BreakerError) and context.connection is not None:
         # An error in a `begin` listener leaves this set, and each later commit then does nothing.
@@ -46,12 +121,14 @@ def _handle_error(dialect: Any, context: Any) -> None:
         raise error  # which SQLAlchemy 2.0 would wrap, when it comes from connecting again
 
 
-def _blame_the_cut(transactions: Transactions, context: Any) -> None:
+def _blame_the_cut(context: Any) -> None:
     """The driver may refuse to make a cursor on a connection that was cut, before any statement."""
-    owner = context.connection
-    if context.is_disconnect and owner is not None and not (owner.closed or owner.invalidated):
+    owner, breaker = context.connection, _breaker_of(context.dialect)
+    if breaker is None or owner is None or owner.closed or owner.invalidated:
+        return
+    if context.is_disconnect:
         try:
-            transactions.raise_if_lost(owner.connection)
+            Transaction(gate_of(breaker), context.dialect, owner.connection).raise_if_lost()
         except CallTimeoutError:
             context.invalidate_pool_on_disconnect = False
             raise

@@ -4,22 +4,25 @@ import math
 from contextlib import closing, suppress
 from typing import Any
 
-_KEY = "recloser.busy_timeout"
 
+class LockWait:
+    """The `busy_timeout` of one connection, which is shortened while there is a deadline."""
 
-def shorten_lock_wait(connection: Any, seconds: float | None) -> None:
-    if seconds is None or _KEY in connection.info:
-        return restore_lock_wait(connection) if seconds is None else None
-    own, ours = _pragma(connection), math.ceil(seconds * 1000) + 1
-    connection.info[_KEY] = own, ours
-    if own > ours:
-        _pragma(connection, f"= {ours}")
+    _seconds: float | None = None
+    _own = _ours = 0  # milliseconds
 
-
-def restore_lock_wait(connection: Any) -> None:
-    own, ours = connection.info.pop(_KEY, (0, 0))
-    if own > ours and _pragma(connection) == ours:  # else the program has set another since
-        _pragma(connection, f"= {own}")
+    def limit(self, connection: Any, seconds: float | None) -> None:
+        """With None, give the connection its own back."""
+        if seconds == self._seconds:
+            return
+        # If it is not ours, the program has set another since.
+        if self._own > self._ours and _pragma(connection) == self._ours:
+            _pragma(connection, f"= {self._own}")
+        self._seconds, self._own, self._ours = seconds, 0, 0
+        if seconds is not None:
+            self._own, self._ours = _pragma(connection), math.ceil(seconds * 1000) + 1
+            if self._own > self._ours:
+                _pragma(connection, f"= {self._ours}")
 
 
 def _pragma(connection: Any, assignment: str = "") -> int:

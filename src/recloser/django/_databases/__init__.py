@@ -6,10 +6,8 @@ from typing import Any
 from django.conf import settings
 from django.db import connections
 
-from ...clients._intercept import Method, intercept
-from .connection import GuardedConnection
-
-_KEY = "_recloser"
+from ..._core.transactions.private_names import RELEASES, require_private_names
+from ...clients._hooks import Method, hook
 
 
 def guard_databases() -> None:
@@ -18,18 +16,25 @@ def guard_databases() -> None:
     Each finds its breaker as it is used, so that `manage.py check` gets to report a mistake.
     """
     if getattr(settings, "RECLOSER_DATABASES", None):
-        intercept(connections, "create_connection", _create)
+        require_private_names("django")
+        hook(type(connections), "create_connection", _create, _if_djangos, RELEASES["django"])
         for database in connections.all(initialized_only=True):
             _guard(database)
 
 
-def _create(unguarded: Method, alias: str) -> Any:
+def _if_djangos(handler: object) -> object:
+    return handler if handler is connections else None
+
+
+def _create(unguarded: Method, _handler: object, _found: object, alias: str) -> Any:
     return _guard(unguarded(alias))
 
 
 def _guard(database: Any) -> Any:
-    if _KEY not in vars(database) and _may_be_meant(database.alias):
-        vars(database)[_KEY] = GuardedConnection(database)
+    if _may_be_meant(database.alias):
+        from .hooks import guard  # to import it is to wrap Django's methods
+
+        guard(database)
     return database
 
 

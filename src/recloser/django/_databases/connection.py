@@ -1,9 +1,9 @@
 """One of `django.db.connections`, with its transaction: what is admitted, and what only counted."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from django.db import Error
@@ -12,17 +12,16 @@ from ..._core.alarm import Alarm
 from ..._core.errors import CallTimeoutError
 from ..._core.gate import Gate
 from ..._core.rules.operations import CONNECTING
+from ..._core.transactions.django import in_use
 from ...clients._errors import blend
-from ...clients._intercept import Method, intercept
+from ...clients._hooks import Method
 from ...clients._sql import names
-from ...clients._sql.sqlite import restore_lock_wait, shorten_lock_wait
+from ...clients._sql.sqlite import LockWait
 from ...clients._sql.statements import BegunCall, count_timeout, kind_of, patience_for, tell_request
 from .. import _settings
 from .._timed_view import is_abandoned
-from . import cursors
-from .migrations import Migrations
 from .opening import open_in_time
-from .operation import DatabaseOperation, Preparation, cut_after, in_use, running
+from .operation import DatabaseOperation, Preparation, cut_after, running
 
 Send = Callable[[], Any]
 Op = TypeVar("Op", bound=DatabaseOperation)
@@ -35,32 +34,20 @@ class GuardedConnection:
     _prepared: BegunCall | None = None
     _lost: Any = None  # the driver's connection that was cut last
     _lost_to: Gate  # whose deadline that was
-    _lock_wait: float | None = None  # what SQLite's has been shortened to
+    _migrations = 0  # how many schema editors' `with` blocks it is inside
 
     def __init__(self, database: Any) -> None:
-        self._database, self._lock_wait_notes = database, dict[str, Any]()
-        self._migrations = Migrations()
-        wrappers: dict[str, Method] = {
-            "connect": self._connect,
-            "get_new_connection": self._open,
-            "close_if_health_check_failed": self._check_health,
-            "is_usable": self.clean_up,
-            "create_cursor": self._unless_lost,
-            "make_cursor": self._make_cursor,
-            "make_debug_cursor": self._make_cursor,
-            "set_autocommit": self._set_autocommit,
-            "_commit": self._commit,
-            "_rollback": self._roll_back,
-            "_close": self._close,
-            "schema_editor": self._schema_editor,
-        }
-        for name, wrapper in wrappers.items():
-            intercept(database, name, wrapper)
+        self._weak_database, self._lock_wait = weakref.ref(database), LockWait()
+
+    @property
+    def _database(self) -> Any:
+        """It is held weakly, because the table of guards would otherwise keep it for good."""
+        return self._weak_database()
 
     def _gate(self) -> Gate | None:
         """None if what comes next is no call of its own."""
         database, around = self._database, running.get()
-        if self._migrations.running or (around and around.database is database) or is_abandoned():
+        if self._migrations or (around and around.database is database) or is_abandoned():
             return None
         if database.connection is not None and database.connection is self._lost:
             return None  # it fails at once, which is nothing new
@@ -87,7 +74,7 @@ class GuardedConnection:
                 database.connection.close()
             self._drop_if_lost()
 
-    def _unless_lost(self, send: Method, *args: Any, **kwargs: Any) -> Any:
+    def unless_lost(self, send: Method, *args: Any, **kwargs: Any) -> Any:
         """The rest of a transaction that was cut is a timeout, whatever the driver calls it."""
         if self._lost is None or self._database.connection is not self._lost:
             return send(*args, **kwargs)
@@ -103,8 +90,8 @@ class GuardedConnection:
 
     # Connecting
 
-    def _connect(self, unguarded: Method) -> Any:
-        self._has_begun, self._lock_wait, self._lock_wait_notes = False, None, {}
+    def connect(self, unguarded: Method) -> Any:
+        self._has_begun, self._lock_wait = False, LockWait()
         if (gate := self._gate()) is None:
             return unguarded()
         send = partial(self._connect_whole, unguarded)
@@ -122,7 +109,7 @@ class GuardedConnection:
                 database.close()  # it may be half set up
             raise
 
-    def _open(self, unguarded: Method, parameters: Any) -> Any:
+    def open(self, unguarded: Method, parameters: Any) -> Any:
         database, connecting = self._database, running.get()
         if connecting is None or connecting.database is not database:
             return unguarded(parameters)
@@ -130,7 +117,7 @@ class GuardedConnection:
         connecting.watch(connection)
         return connection
 
-    def _check_health(self, unguarded: Method) -> Any:
+    def check_health(self, unguarded: Method) -> Any:
         database = self._database
         is_due = database.health_check_enabled and not database.health_check_done
         if not is_due or database.connection is None or (gate := self._gate()) is None:
@@ -142,7 +129,7 @@ class GuardedConnection:
     def _prepare(self, preparation: Preparation) -> None:
         self._prepared = self._perform(preparation)
 
-    def _set_autocommit(self, unguarded: Method, autocommit: bool, *args: Any, **named: Any) -> Any:
+    def set_autocommit(self, unguarded: Method, autocommit: bool, *args: Any, **named: Any) -> Any:
         """`atomic()` ends with this. If it lost its connection, it must not wait for another."""
         database = self._database
         is_gone = database.connection is None or database.connection is self._lost
@@ -152,19 +139,19 @@ class GuardedConnection:
             return self._drop_if_lost()
         return unguarded(autocommit, *args, **named)
 
-    def _close(self, unguarded: Method) -> Any:
+    def close(self, unguarded: Method) -> Any:
         self._end()
-        return unguarded()
+        if self._database.connection is not self._lost:
+            return unguarded()
+        with suppress(Error):  # MySQL's drivers object, because the cut has closed it once
+            return unguarded()
 
     # Statements
-
-    def _make_cursor(self, unguarded: Method, cursor: Any) -> Any:
-        return cursors.guarded(unguarded(cursor), self)
 
     def execute(self, sql: object, send: Send) -> Any:
         kind = kind_of(sql)
         if kind in ("commit", "rollback"):  # as a program writes them that does without `atomic()`
-            return (self._commit if kind == "commit" else self._roll_back)(send)
+            return (self.commit if kind == "commit" else self.roll_back)(send)
         if kind == "undo":
             return self.clean_up(send)
         # A `TestCase` wraps each test in a transaction, which the code under test is not to feel.
@@ -180,7 +167,7 @@ class GuardedConnection:
             return send()
 
         if (gate := self._gate()) is None:
-            return self._unless_lost(admitted)
+            return self.unless_lost(admitted)
         statement = self._operation(DatabaseOperation, gate, read.name, admitted)
         statement.refusable = not self._has_begun and kind != "release"
         statement.patience = patience_for(kind)
@@ -192,7 +179,7 @@ class GuardedConnection:
 
     def fetch(self, send: Send) -> Any:
         if (gate := self._gate()) is None:
-            return self._unless_lost(send)
+            return self.unless_lost(send)
         fetching = self._operation(DatabaseOperation, gate, "FETCH", send)
         fetching.refusable = False
         return self._perform(fetching)
@@ -222,29 +209,39 @@ class GuardedConnection:
 
     def _limit_lock_wait(self, seconds: float | None) -> None:
         database = self._database
-        if database.vendor == "sqlite" and database.connection and seconds != self._lock_wait:
-            held = SimpleNamespace(cursor=database.connection.cursor, info=self._lock_wait_notes)
-            restore_lock_wait(held)
-            shorten_lock_wait(held, seconds)
-            self._lock_wait = seconds
+        if database.vendor == "sqlite" and database.connection is not None:
+            self._lock_wait.limit(database.connection, seconds)
 
-    def _schema_editor(self, unguarded: Method, *args: Any, **kwargs: Any) -> Any:
+    # Migrations. To build an index takes as long as it takes.
+
+    def begin_migration(self, unguarded: Method) -> Any:
         self._limit_lock_wait(None)
-        return self._migrations.follow(unguarded(*args, **kwargs))
+        self._migrations += 1
+        try:
+            return unguarded()
+        except BaseException:
+            self._migrations -= 1
+            raise
+
+    def end_migration(self, unguarded: Method, *ending: object) -> Any:
+        try:
+            return unguarded(*ending)
+        finally:
+            self._migrations -= 1
 
     # The end of a transaction
 
-    def _commit(self, send: Send) -> Any:
+    def commit(self, send: Send) -> Any:
         gate = self._gate() if self._has_begun else None  # else the driver has nothing to send
         self._end()
         self._limit_lock_wait(None)
         if gate is None:
-            return self._then_drop_if_lost(partial(self._unless_lost, send))
+            return self._then_drop_if_lost(partial(self.unless_lost, send))
         commit = self._operation(DatabaseOperation, gate, "COMMIT", send)
         commit.refusable = commit.interruptible = False  # the caller must learn if it took effect
         return commit.call()
 
-    def _roll_back(self, send: Send) -> Any:
+    def roll_back(self, send: Send) -> Any:
         self._end()
         return self._then_drop_if_lost(partial(self.clean_up, send))
 

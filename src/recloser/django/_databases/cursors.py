@@ -1,28 +1,15 @@
 """Cursors whose statements go through their connection's guard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 from ..._core.transactions import bulk
+from ...clients._hooks import Method
+from .connection import GuardedConnection as Guard
 
 ROWS_AT_ONCE = 100
-
-
-class Guard(Protocol):
-    def execute(self, sql: object, send: Callable[[], Any]) -> Any: ...
-    def fetch(self, send: Callable[[], Any]) -> Any: ...
-    def wait(self, send: Callable[[], Any]) -> Any: ...
-    def clean_up(self, send: Callable[[], Any]) -> Any: ...
-
-
-def guarded(cursor: Any, guard: Guard) -> Any:
-    """`execute_wrapper` would miss `callproc`, and the fetches of `QuerySet.iterator()`."""
-    is_on_server = bool(getattr(cursor.cursor, "name", None))
-    cursor.__class__ = (_server_cursor if is_on_server else _cursor)(cursor.__class__)
-    cursor._recloser = guard
-    return cursor
 
 
 class _Turns:
@@ -46,51 +33,54 @@ class _Turns:
         return self._guard.clean_up(send)
 
 
-@cache
-def _cursor(base: Any) -> Any:
-    class GuardedCursor(base):  # type: ignore[misc]
-        def execute(self, sql: object, *args: Any, **kwargs: Any) -> Any:
-            return self._recloser.execute(sql, partial(super().execute, sql, *args, **kwargs))
-
-        def executemany(self, sql: object, *args: Any, **kwargs: Any) -> Any:
-            return self._recloser.execute(sql, partial(super().executemany, sql, *args, **kwargs))
-
-        def callproc(self, *args: Any, **kwargs: Any) -> Any:
-            return self._recloser.execute(None, partial(super().callproc, *args, **kwargs))
-
-    def find_bulk_method(name: str, cursor: Any) -> Any:
-        """As a property, so that a driver's cursor that lacks the method still does."""
-        parent: Any = super(GuardedCursor, cursor)
-        found = getattr(parent, name, None) or parent.__getattr__(name)
-        return partial(bulk.in_turns, name, _Turns(cursor._recloser), found)
-
-    for name in bulk.METHODS:
-        setattr(GuardedCursor, name, property(partial(find_bulk_method, name)))
-    return GuardedCursor
+def execute(
+    unguarded: Method, _cursor: object, guard: Guard, /, sql: object, *args: Any, **kwargs: Any
+) -> Any:
+    return guard.execute(sql, partial(unguarded, sql, *args, **kwargs))
 
 
-@cache
-def _server_cursor(base: Any) -> Any:
-    class GuardedServerCursor(_cursor(base)):  # type: ignore[misc]
-        def __getattr__(self, name: str) -> Any:
-            found = super().__getattr__(name)
-            return partial(self._fetch, found) if name.startswith("fetch") else found
+def call_procedure(
+    unguarded: Method, _cursor: object, guard: Guard, /, *args: Any, **kwargs: Any
+) -> Any:
+    return guard.execute(None, partial(unguarded, *args, **kwargs))
 
-        def __iter__(self) -> Iterator[Any]:
-            while rows := self.fetchmany(getattr(self.cursor, "itersize", ROWS_AT_ONCE)):
-                yield from rows
 
-        def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return self._recloser.fetch(partial(fetch, *args, **kwargs))
+def in_turns(
+    name: str, unguarded: Method, _cursor: object, guard: Guard, /, *args: Any, **kwargs: Any
+) -> Any:
+    return bulk.in_turns(name, _Turns(guard), unguarded, *args, **kwargs)
 
-        def close(self) -> None:
-            # Django closes it as an error leaves, which another must not replace.
-            lost = self.db.Database.OperationalError, self.db.Database.InterfaceError
-            close = super().__getattr__("close")
-            try:
-                self._recloser.clean_up(close)
-            except lost:
-                with suppress(*lost):  # one whose close was cut is open still
-                    close()
 
-    return GuardedServerCursor
+def find(unguarded: Method, cursor: Any, guard: Guard, name: str) -> Any:
+    """The methods that Django's cursor takes from the driver's."""
+    found = unguarded(name)
+    if name in bulk.METHODS:
+        return partial(in_turns, name, found, cursor, guard)
+    if name.startswith("fetch") and _is_on_server(cursor):
+        return lambda *args, **kwargs: guard.fetch(partial(found, *args, **kwargs))
+    if name == "close" and _is_on_server(cursor):
+        return partial(_close, found, cursor, guard)
+    return found
+
+
+def iterate(unguarded: Method, cursor: Any, _guard: Guard) -> Any:
+    return _in_batches(cursor) if _is_on_server(cursor) else unguarded()
+
+
+def _is_on_server(cursor: Any) -> bool:
+    return bool(getattr(cursor.cursor, "name", None))
+
+
+def _in_batches(cursor: Any) -> Iterator[Any]:
+    while rows := cursor.fetchmany(getattr(cursor.cursor, "itersize", ROWS_AT_ONCE)):
+        yield from rows
+
+
+def _close(close: Method, cursor: Any, guard: Guard) -> None:
+    """Django closes it as an error leaves, which another must not replace."""
+    lost = cursor.db.Database.OperationalError, cursor.db.Database.InterfaceError
+    try:
+        guard.clean_up(close)
+    except lost:
+        with suppress(*lost):  # one whose close was cut is open still
+            close()

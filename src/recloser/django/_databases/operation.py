@@ -1,7 +1,6 @@
 """Something that Django asks of its database, which is cut off at its deadline."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..._core.gate import Gate
 from ..._core.outcomes import IGNORED, Outcome
 from ..._core.permit import Permit
 from ..._core.transactions import drivers
-from ..._core.transactions.loan import open_loans
+from ..._core.transactions.django import in_use
 from ...clients._errors import Errors
 from ...clients._operation import Operation
 from ...clients._sql.statements import BegunCall
@@ -90,12 +89,3 @@ class Preparation(DatabaseOperation):
 
 def cut_after(seconds: float | None, connection: Any) -> Alarm | None:
     return None if seconds is None else drivers.cut_after(seconds, connection)
-
-
-def in_use(database: Any) -> AbstractContextManager[object]:
-    """Around an alarm: a timed call's caller must not get back a connection that is being cut."""
-    if not open_loans():
-        return nullcontext()
-    from ..._core.transactions import django  # to import it is to wrap Django's methods
-
-    return django.in_use(database)

@@ -1,0 +1,82 @@
+"""The methods of Django's classes that a guarded connection stands in front of."""
+
+from functools import partial
+from typing import Any
+
+from django.db.backends.utils import CursorWrapper
+
+from ..._core.transactions import bulk
+from ..._core.transactions import django as lending
+from ..._core.transactions.private_names import RELEASES, require_private_names
+from ...clients._hooks import Method, Table, hook
+from . import cursors
+from .connection import GuardedConnection
+
+_guards: Table[GuardedConnection] = Table()
+
+
+def guard(database: Any) -> None:
+    """Guard a `DatabaseWrapper`, with its cursors and schema editors. Once is enough."""
+    if _guards.get(database) is not None:
+        return
+    if driver := getattr(database, "Database", None):  # Django's dummy backend has none
+        require_private_names(getattr(driver, "__name__", ""))
+    backend: type = type(database)
+    # A loan's hooks go in first, and so lie inside ours. Otherwise a timed call's caller would
+    # have to wait for as long as that call's statement waits to be admitted.
+    lending.hook_backend(backend)
+    put_in = partial(hook, releases=RELEASES["django"])
+    for name, wrapper in _OF_CONNECTIONS.items():
+        put_in(backend, name, wrapper, _guards.get)
+    for name, wrapper in _OF_CURSORS.items():
+        put_in(CursorWrapper, name, wrapper, _guard_of_cursor)
+    for kind, name in lending.own_bulk_methods():
+        put_in(kind, name, _OF_DEBUG_CURSORS[name], _guard_of_cursor)
+    if database.SchemaEditorClass is not None:
+        for name, wrapper in _OF_SCHEMA_EDITORS.items():
+            put_in(database.SchemaEditorClass, name, wrapper, _guard_of_editor)
+    _guards[database] = GuardedConnection(database)
+
+
+def _guard_of_cursor(cursor: Any) -> GuardedConnection | None:
+    """If a subclass had no `db`, plain `cursor.db` would lead back here through `__getattr__`."""
+    return _guards.get(vars(cursor).get("db"))
+
+
+def _guard_of_editor(editor: Any) -> GuardedConnection | None:
+    return _guards.get(editor.connection)
+
+
+def _by(method: Method) -> Method:
+    """A wrapper that calls this method of the guard."""
+
+    def wrapper(unguarded: Method, _owner: object, guard: Any, /, *args: Any, **named: Any) -> Any:
+        return method(guard, unguarded, *args, **named)
+
+    return wrapper
+
+
+_OF_CONNECTIONS = {
+    "connect": _by(GuardedConnection.connect),
+    "get_new_connection": _by(GuardedConnection.open),
+    "close_if_health_check_failed": _by(GuardedConnection.check_health),
+    "is_usable": _by(GuardedConnection.clean_up),
+    "create_cursor": _by(GuardedConnection.unless_lost),
+    "set_autocommit": _by(GuardedConnection.set_autocommit),
+    "_commit": _by(GuardedConnection.commit),
+    "_rollback": _by(GuardedConnection.roll_back),
+    "_close": _by(GuardedConnection.close),
+}
+# `execute_wrapper` would miss `callproc`, and the fetches of `QuerySet.iterator()`.
+_OF_CURSORS: dict[str, Method] = {
+    "execute": cursors.execute,
+    "executemany": cursors.execute,
+    "callproc": cursors.call_procedure,
+    "__getattr__": cursors.find,
+    "__iter__": cursors.iterate,
+}
+_OF_DEBUG_CURSORS = {name: partial(cursors.in_turns, name) for name in bulk.METHODS}
+_OF_SCHEMA_EDITORS = {
+    "__enter__": _by(GuardedConnection.begin_migration),
+    "__exit__": _by(GuardedConnection.end_migration),
+}
