@@ -13,10 +13,10 @@ demo: $(VENV)/demo.stamp  ## An outage with and without a breaker, in under a mi
 serve: $(VENV)/demo.stamp  ## The demo shop on several workers, with its dashboard
 	@$(BIN)/python -m examples.serve $(ARGS)
 
-test: $(VENV)/test.stamp $(VENV)/old-anyio
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+test: $(VENV)/test.stamp $(VENV)/instrumentors.stamp $(VENV)/old-anyio
+	$(BIN)/python -m pytest -n 3 $(ARGS)
 
-test-quick: $(VENV)/test.stamp  ## All but the tests that take real time or start servers
+test-quick: $(VENV)/test.stamp $(VENV)/instrumentors.stamp  ## All but the tests that take real time or start servers
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 # The extras' floors are pinned first, so that a test dependency that would pull one up is an error.
@@ -32,7 +32,7 @@ test-lowest:  ## The tests, with the oldest direct dependencies that pyproject.t
 		--editable ".[$(EXTRAS)]" --group test
 	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest \
 		--target $(VENV)-lowest/old-anyio --group old-anyio
-	$(VENV)-lowest/bin/python -m pytest -n 2 $(ARGS)
+	$(VENV)-lowest/bin/python -m pytest -n 2 -m "not instrumentors" $(ARGS)
 
 test-threads: $(VENV)/core.stamp  ## The core's tests, for a free-threaded PYTHON
 	$(BIN)/python -m pytest tests/core tests/registry $(ARGS)

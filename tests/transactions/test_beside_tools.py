@@ -30,6 +30,7 @@ def upgrade():
 """
 
 
+@pytest.mark.instrumentors
 @pytest.mark.parametrize("order", ["tracers first", "guards first"])
 def test_opentelemetry_and_sentry_see_each_query_once(run_program, postgres, order):
     assert run_program("beside_tracers", order, postgres.port) == {

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.instrumentors]
 
 
 def test_each_guard_and_each_tool_work_beside_the_other(redis_server, pytestconfig):

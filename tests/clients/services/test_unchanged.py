@@ -10,7 +10,6 @@ import botocore.awsrequest
 import grpc._channel
 import pytest
 import redis
-from opentelemetry.instrumentation.redis import RedisInstrumentor
 
 from harness.servers import HOST
 from recloser import CircuitOpenError
@@ -82,10 +81,13 @@ def test_a_dropped_client_gives_its_connection_back_at_once(service, guarded, re
 
 
 @only("redis")
+@pytest.mark.instrumentors
 @pytest.mark.parametrize("instrumented", ["before", "after"])
 def test_an_instrumentor_for_one_client_works_and_can_be_removed(
     service, guarded, registry, instrumented
 ):
+    from opentelemetry.instrumentation.redis import RedisInstrumentor
+
     class Fresh(redis.Redis):
         """Its method has no hook in it, whichever tests have run."""
 

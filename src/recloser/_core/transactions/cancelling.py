@@ -9,12 +9,12 @@ import selectors
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from .. import real_time
 from ..alarm import Alarm
 
 # Seconds for which the statement's connection stays open, and with it the transaction's locks.
@@ -87,13 +87,13 @@ def _wake(copy: socket.socket) -> None:
 
 def _send(request: Any) -> None:
     """psycopg's `cancel_safe` would not do, since it needs the connection to be open still."""
-    status, give_up = sys.modules["psycopg"].pq.PollingStatus, time.monotonic() + GIVE_UP
+    status, give_up = sys.modules["psycopg"].pq.PollingStatus, real_time.now() + GIVE_UP
     waits = {status.READING: selectors.EVENT_READ, status.WRITING: selectors.EVENT_WRITE}
     request.start()
     wanted = status.WRITING
     while wanted in waits:
         with selectors.DefaultSelector() as selector:
             selector.register(request.socket, waits[wanted])
-            if not selector.select(give_up - time.monotonic()):
+            if not selector.select(give_up - real_time.now()):
                 return
         wanted = request.poll()

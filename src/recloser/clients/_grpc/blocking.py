@@ -3,7 +3,6 @@
 It is wrapped, since an interceptor cannot tell a blocking call from a future.
 """
 
-import time
 import weakref
 from collections.abc import Callable
 from contextvars import copy_context
@@ -12,6 +11,7 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
+from ..._core import real_time
 from ..._core.alarm import Alarm
 from ..._core.breaker import CircuitBreaker, gate_of
 from ..._core.errors import REJECTIONS
@@ -148,7 +148,7 @@ class _Stream(_Call):
         rpc, seconds = self._rpc, self._rpc.deadline.seconds
         alarm = None
         if seconds is not None:
-            due = time.monotonic() + seconds
+            due = real_time.now() + seconds
             alarm = Alarm(seconds, partial(copy_context().run, self._expire, due))
         try:
             try:
@@ -170,7 +170,7 @@ class _Stream(_Call):
     next = __next__
 
     def _expire(self, due: float) -> None:
-        self._rpc.permit.timer_rang(time.monotonic() - due)
+        self._rpc.permit.timer_rang(real_time.now() - due)
         self._error = self._rpc.timed_out()
         self._call.cancel()
 
