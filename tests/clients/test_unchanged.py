@@ -127,14 +127,15 @@ def test_a_client_behind_a_lazy_proxy_is_guarded(registry, server):
     assert counted(breaker) == {"failure": 1}
 
 
-def test_a_hook_that_went_out_with_a_mock_comes_back_at_the_next_guard(registry, server):
+def test_a_mock_is_left_alone_and_the_next_guard_puts_the_hook_in(registry, server):
     class Fresh(requests.Session):
         def send(self, request, **options):
             return self.get_adapter(request.url).send(request)
 
     breaker = registry.register("api")
-    with mock.patch.object(Fresh, "send"):
+    with mock.patch.object(Fresh, "send") as send:
         guard(Fresh(), breaker)
+        assert Fresh.send is send
     with guard(Fresh(), breaker) as session:
         session.get(f"{server.url}/500").close()
     assert counted(breaker) == {"failure": 1}

@@ -60,9 +60,10 @@ _lock = threading.RLock()
 def hook(kind: type, name: str, wrapper: Method, find: Find, releases: str) -> None:
     """Stand in front of a method of `kind`, and of the subclasses that inherit or call it.
 
-    Call this at every `guard`. It does nothing if the hook is in, and puts back one that went in
-    over a test's mock and was taken out with it. If a class and its subclass both have the same
-    hook, only the subclass's acts, so a call through `super()` is not wrapped twice.
+    Call this at every `guard`. It does nothing if the hook is in, and puts back one that was taken
+    out with a test's patch. A mock is left alone, since its test still has to reach it. If a class
+    and its subclass both have the same hook, only the subclass's acts, so a call through `super()`
+    is not wrapped twice.
 
     Args:
         kind: The library's class.
@@ -78,7 +79,7 @@ def hook(kind: type, name: str, wrapper: Method, find: Find, releases: str) -> N
         RuntimeError: `kind` has no such method.
     """
     key = name, wrapper
-    if _has_hook(kind, key):
+    if _has_hook(kind, key) or _is_mock(kind) or _is_mock(type(vars(kind).get(name))):
         return
     require(kind, name, releases)
     with _lock:
@@ -152,6 +153,10 @@ class _Reduced:
         return self._original.__reduce_ex__(protocol)
 
 
+def _is_mock(kind: type) -> bool:
+    return hasattr(kind, "assert_called")
+
+
 def _hooks_in(method: object) -> tuple[tuple[str, Method], ...]:
     """The hooks of ours in a method. Most other tools' wrappers pass this attribute on."""
     found = getattr(method, "_recloser_hooks", ())
@@ -188,7 +193,7 @@ def _with_hook(method: Any, wrap: Method) -> Any:
 def _in_front_of(kind: Any, key: tuple[str, Method], find: Find, method: Any) -> Any:
     """The hook itself. `method` is None if it is inherited, and then it is looked up each time."""
     (name, wrapper), kinds = key, _hooked[key]
-    bind = getattr(type(method), "__get__", None)  # a mock has none, and so gets no `self`
+    bind = getattr(type(method), "__get__", None)  # a callable object has none, and gets no `self`
 
     def hooked(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if method is None:

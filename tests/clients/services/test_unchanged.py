@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import botocore.awsrequest
 import grpc._channel
@@ -147,3 +148,10 @@ guard(requests.Session(), Registry().register("api"))
 assert changed() == ["Session"]
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+@pytest.mark.parametrize(("method", "kind"), [("pipeline", "Pipeline"), ("pubsub", "PubSub")])
+def test_a_redis_client_can_make_mocks(registry, method, kind):
+    client = guard(redis.Redis(HOST), registry.register("cache"))
+    with client, mock.patch.object(redis.client, kind) as made:
+        assert getattr(client, method)() is made.return_value
