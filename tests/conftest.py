@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -18,6 +19,11 @@ settings.register_profile(
     "seeded", derandomize=True, report_multiple_bugs=False, deadline=None, database=None
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A full collection of all that the tests import takes long enough to pass for a stall."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import httpx
@@ -37,7 +38,11 @@ def test_a_shop_takes_duplicates_and_outlives_a_frozen_database(database, env, k
         database.relay.thaw()
         wait_for(lambda: shop.get("/").text == "1 members" and breaker()["state"] == "closed")
         wait_for(lambda: not database.busy)
-        assert (database.rows, "Traceback" in server.log) == (["ada"], False)
+        assert database.rows == ["ada"]
+        # The only tracebacks are those of the timeouts that the fallback replaced.
+        headings = re.findall(r"(.*)\nTraceback", server.log)
+        assert headings
+        assert all("'db' fell back: CallTimeoutError" in each for each in headings)
 
 
 @pytest.mark.parametrize("kind", ["uwsgi", "gunicorn-threads"])
