@@ -41,7 +41,7 @@ def _on_threads(threads: int) -> Batch:
 
 
 def _ratios(title: str, what: str, batches: dict[int, Batch]) -> None:
-    times = nanoseconds({str(n): batch for n, batch in batches.items()}, rounds=11, calls=640_000)
+    times = nanoseconds({str(n): batch for n, batch in batches.items()}, rounds=11, calls=64_000)
     first = next(iter(times.values()))
     table(title, [what, *times], [["Ratio", *(f"{each / first:.2f}" for each in times.values())]])
 

@@ -49,7 +49,7 @@ def cost_of_a_call(urls: dict[str, str]) -> None:
             batch = in_turn(guarded(breakers, registry))
             registry.close()
             batches[name] = lambda calls, b=batch, r=registry: (b(calls), r.close())
-        times = nanoseconds(batches, rounds=5, calls=10_000_000)
+        times = nanoseconds(batches, rounds=5, calls=700_000)
         rows.append([breakers, *(f"{times[name] / times['memory']:.2f}" for name in urls)])
     table("A healthy call, as a ratio to one with no store", ["Busy breakers", *urls], rows)
 
