@@ -78,3 +78,6 @@ def buy():
             second.execute(text("INSERT INTO audit VALUES ('charged')"))
         locking.execute(text("UPDATE stock SET units = units - 1 WHERE id = 1"))
     return "bought"
+
+
+app.logger.warning("The site is loaded")

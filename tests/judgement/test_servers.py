@@ -153,6 +153,8 @@ def test_workers_that_were_added_by_signals_count(begin, arguments):
             site.process.send_signal(signal.SIGTTIN)
             wait_for(lambda workers=workers: site.log.count("Booting worker") == workers)
         wait_for(lambda: status(site)["workers"] == 8, 60, every=0.1)
+        # A worker shows in the status while it is still importing, and can serve nobody yet.
+        wait_for(lambda: site.log.count("The site is loaded") == (1 if arguments else 8), 60)
         for _ in range(2):
             begin(f"{site.url}/report?seconds=12")
         time.sleep(0.5)
