@@ -192,7 +192,8 @@ def test_a_refused_login_is_a_failure_though_its_sqlstate_is_an_answers(postgres
 
 def test_a_transaction_that_the_app_left_idle_is_ignored(postgres):
     with closing(psycopg.connect(postgres.url)) as connection:
-        connection.execute("set idle_in_transaction_session_timeout = 1")
+        # With less time, the server's last words could arrive with this statement's answer.
+        connection.execute("set idle_in_transaction_session_timeout = '1s'")
         assert select.select([connection], [], [], PATIENCE)[0]
         error = raised_by(connection.execute, "select 1")
     assert (error.sqlstate, outcome(error)) == ("25P03", "ignored")
