@@ -112,7 +112,8 @@ def test_a_file_that_is_no_database_is_left_alone(workers, store, caplog):
     [a] = workers(1)
     a.succeed()
     assert a.status()["store"]["healthy"] is False
-    assert "file is not a database" in caplog.text
+    quoting = {each.name for each in caplog.records if "file is not a database" in each.message}
+    assert quoting == {"recloser.errors"}
     assert store.path.read_text() == text
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .._core.log import log
+from .._core.log import log, tracebacks
 from .._core.pool import Pool
 from . import servers
 from .listen_queue import UNCOUNTED, unaccepted
@@ -57,8 +57,9 @@ def _find_pool() -> Pool | None:
 def _pool_of(threads: int, queued: Callable[[], int]) -> Pool | None:
     try:
         return Pool(threads, queued) if threads > 1 else WorkerPool(queued)
-    except OSError as error:
-        log.warning("Slow calls may fill every worker, which cannot see each other's: %s", error)
+    except OSError:
+        log.warning("Slow calls may fill every worker, because the workers cannot share a table")
+        tracebacks.warning("Could not open the workers' table of threads", exc_info=True)
         return None
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from .._core.events import delegate
-from .._core.log import log
+from .._core.log import log, tracebacks
 from .._core.permit import Clock
 from .._core.replication import Wait
 from .._core.wakeup import Wakeup
@@ -307,4 +307,8 @@ class SyncLoop:
                 "The %s store cannot be used, so this worker's breakers go by its own calls: %s",
                 self._location.kind,
                 self._location.explain(error),
+            )
+            # It has no traceback, which would show the text with the password still in it.
+            tracebacks.warning(
+                "The %s store raised %s", self._location.kind, self._location.quote(error)
             )

@@ -31,12 +31,17 @@ class Location:
     hints: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def explain(self, error: Exception) -> str:
-        """An error of the store, fit for the log."""
+        """The class of an error of the store, and what it means if that is known."""
+        text = self.quote(error)
+        meant = [hint for pattern, hint in self.hints.items() if re.search(pattern, text, re.I)]
+        return "; ".join([type(error).__name__, *meant])
+
+    def quote(self, error: Exception) -> str:
+        """Its class and its text, without the store's password."""
         text = f"{type(error).__name__}: {error}"
         for secret in self.secrets:
             text = text.replace(secret, "***")
-        meant = [hint for pattern, hint in self.hints.items() if re.search(pattern, text, re.I)]
-        return "; ".join([text, *meant])
+        return text
 
 
 def _open_nothing(_namespace: str, _host: str) -> Store:
