@@ -46,6 +46,7 @@ lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 
 bench: $(VENV)/bench.stamp  ## The cost of a call, beside the peers'
 	@$(BIN)/python -m benchmarks.overhead $(ARGS)

@@ -13,8 +13,8 @@ from starlette.routing import Route
 from werkzeug.test import create_environ
 
 from recloser import Registry
-from recloser._core.pool import Pool
-from recloser._sharing import serving
+from recloser._threads import serving
+from recloser._threads.pool import Pool
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 

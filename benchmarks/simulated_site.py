@@ -17,11 +17,11 @@ from typing import NamedTuple, Protocol
 from greenlet import getcurrent, greenlet
 
 from recloser import CircuitBreaker
-from recloser._core.breaker import gate_of
-from recloser._core.pool import Pool
-from recloser._core.pool_table import PoolTable
-from recloser._core.request import Request
+from recloser._breaker.controls import gate_of
+from recloser._breaker.request import Request
 from recloser._http.wsgi.request import BlockingRequest
+from recloser._threads.pool import Pool
+from recloser._threads.pool_table import PoolTable
 
 PATIENCE = 3.0  # a visitor's
 HOME_RATE = 5.0

@@ -11,7 +11,7 @@ from harness.mariadb import serve_mariadb
 from harness.postgres import find_programs, serve_postgres
 from harness.servers import serve_redis
 from recloser import Registry
-from recloser._core.error_log import sum_up_all
+from recloser._errors.error_log import sum_up_all
 from recloser._http.exception_handlers import unregistered_errors
 from recloser.testing import ManualClock
 

@@ -1,48 +1,24 @@
-"""Imports point one way, down this list."""
+"""What import-linter's contracts in pyproject.toml cannot say about the source's layout."""
 
-import ast
 import graphlib
-import re
 import subprocess
 import sys
-from importlib.util import resolve_name
 from pathlib import Path
 
+import grimp
 import pytest
 
 import recloser
 
-LAYERS = [
-    {"__init__", "starlette", "flask", "django", "cli", "testing", "clients", "metrics"},
-    {"asgi", "wsgi"},
-    {"_status"},
-    {"_http"},
-    {"_registry"},
-    {"_sharing"},
-    {"_core"},
-    {"_extras"},
-]
-DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 PACKAGE = Path(recloser.__file__).parent
-MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 PURE = {"bisect", "collections", "dataclasses", "enum", "math", "operator", "random", "typing"}
 
 
-def imported_by(module):
-    package = ".".join(("recloser", *module.parent.parts))
-    for node in ast.walk(ast.parse((PACKAGE / module).read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("module", MODULES, ids=str)
-def test_a_module_imports_nothing_from_above(module):
-    own = DEPTH[module.parts[0].removesuffix(".py")]
-    ours = [name.split(".")[1] for name in imported_by(module) if name.startswith("recloser.")]
-    assert [part for part in ours if DEPTH.get(part, 0) < own] == []
+@pytest.fixture(scope="module")
+def imports():
+    """For each module, what it imports itself."""
+    graph = grimp.build_graph("recloser", include_external_packages=True, cache_dir=None)
+    return {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
 
 
 def test_importing_recloser_loads_only_the_standard_library_and_not_ssl():
@@ -59,25 +35,17 @@ print(sorted(new - (sys.stdlib_module_names - {"ssl"})))
     assert done.stdout.strip() == "['recloser']", done.stderr
 
 
-def test_no_modules_import_each_other_in_a_circle():
-    modules = {".".join(("recloser", *each.with_suffix("").parts)): each for each in MODULES}
-    graph = {
-        name: {
-            target if target in modules else target.rpartition(".")[0]
-            for target in imported_by(module)
-        }
-        for name, module in modules.items()
-    }
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(modules)
+def test_no_module_imports_itself_by_way_of_others_or_of_its_package(imports):
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
 
 
-def test_only_the_inside_reaches_into_a_breaker_or_a_registrys_sharing():
-    outside = [each for each in MODULES if each.parts[0] not in ("_core", "_registry")]
-    reach = re.compile(r"(?<!self)\._(gate|membership)\b")
-    assert [each for each in outside if reach.search((PACKAGE / each).read_text())] == []
+def test_a_rule_has_no_lock_clock_or_io(imports):
+    used = {each for name in imports if "._rules." in name for each in imports[name]}
+    ours = {each for each in used if each.startswith("recloser.")}
+    assert used - ours <= PURE
+    assert {each.split(".")[1] for each in ours} == {"_rules", "_errors", "_settings"}
 
 
-@pytest.mark.parametrize("module", [each for each in MODULES if "rules" in each.parts], ids=str)
-def test_a_rule_has_no_lock_clock_or_io(module):
-    outside = {name.partition(".")[0] for name in imported_by(module)} - {"recloser"}
-    assert outside <= PURE
+def test_no_folder_holds_more_than_15_files():
+    folders = {each.parent for each in PACKAGE.rglob("*.py")}
+    assert [each.name for each in folders if len(list(each.glob("*.*"))) > 15] == []

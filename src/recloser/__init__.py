@@ -1,13 +1,13 @@
 """A circuit breaker for Python web apps."""
 
-from ._core.breaker import CircuitBreaker
-from ._core.errors import BreakerError, BulkheadFullError, CallTimeoutError, CircuitOpenError
-from ._core.events import Event
-from ._core.rules.circuit import State
-from ._core.settings import Retry
+from ._breaker.events import Event
+from ._calling.circuit_breaker import CircuitBreaker
+from ._errors.errors import BreakerError, BulkheadFullError, CallTimeoutError, CircuitOpenError
 from ._http.exception_handlers import refusal
 from ._registry.family import Family
 from ._registry.registry import Registry
+from ._rules.circuit import State
+from ._settings.settings import Retry
 
 __all__ = [
     "BreakerError",

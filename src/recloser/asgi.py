@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any, Unpack
 
-from ._core import event_loops
-from ._core.errors import breaker_error
+from ._errors.errors import breaker_error
 from ._http.asgi.guarded_route import GuardedRoute
 from ._http.asgi.refusals import Fallback, refuse
 from ._http.asgi.response_tracker import App, Receive, ResponseTracker, Send, mark_send_as_async
 from ._http.options import AdapterKeywords, AdapterOptions
 from ._registry.registry import Registry
+from ._runtime import event_loops
 from ._status.asgi import serve_status
 from ._status.route import status_route
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar, Unpack
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from ._core.calling.helper_thread import run_blocking
-from ._core.errors import BreakerError, breaker_error
-from ._core.outcomes import IGNORED, SUCCESS
-from ._core.permit import Permit
+from ._breaker.permit import Permit
+from ._calling.helper_thread import run_blocking
+from ._errors.errors import BreakerError, breaker_error
+from ._errors.outcomes import IGNORED, SUCCESS
 from ._extras import needs
 from ._http import app_settings, route_outcomes
 from ._http.options import AdapterKeywords, AdapterOptions, as_dict
@@ -19,9 +19,9 @@ from ._http.wsgi.environ import lend
 from ._http.wsgi.guarded_route import GuardedBody
 from ._http.wsgi.request import BlockingRequest
 from ._registry.registry import Registry
-from ._sharing.serving import join_pool_early
 from ._status.route import StatusRoute, status_route
 from ._status.wsgi import path_of, serve_status
+from ._threads.serving import join_pool_early
 
 with needs("flask"):
     from flask import Flask, Response, has_request_context, request

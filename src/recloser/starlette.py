@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Unpack
 
 from . import asgi
-from ._core.errors import BreakerError
+from ._errors.errors import BreakerError
 from ._extras import needs
 from ._http.options import AdapterKeywords
 from ._registry.registry import Registry

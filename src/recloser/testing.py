@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
-from ._core import checks
-from ._core.breaker import Controls, gate_of
-from ._core.checks import Duration
-from ._core.events import KINDS, Event, Kind
-from ._core.gate import Gate
+from ._breaker.controls import Controls, gate_of
+from ._breaker.events import KINDS, Event, Kind
+from ._breaker.gate import Gate
 from ._registry.registry import Registry
+from ._settings import checks
+from ._settings.checks import Duration
 
 __all__ = ["ManualClock", "collect_events", "held_open", "renew", "skip_retry_waits"]
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ._core.errors import breaker_error
+from ._errors.errors import breaker_error
 from ._http.options import AdapterKeywords, AdapterOptions
 from ._http.wsgi.guarded_route import GuardedRoute
 from ._http.wsgi.refusals import Fallback, refuse
 from ._http.wsgi.request import BlockingRequest
 from ._http.wsgi.response_tracker import ResponseTracker
 from ._registry.registry import Registry
-from ._sharing.serving import join_pool_early
 from ._status.route import status_route
 from ._status.wsgi import path_of, serve_status
+from ._threads.serving import join_pool_early
 
 __all__ = ["CircuitBreakerMiddleware"]
 

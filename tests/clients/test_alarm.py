@@ -2,7 +2,7 @@ import subprocess
 import sys
 import threading
 
-from recloser._core.alarm import Alarm
+from recloser._runtime.alarm import Alarm
 
 
 def test_a_sooner_alarm_rings_first_and_a_cancelled_one_never():
@@ -25,7 +25,7 @@ def test_one_that_is_slow_to_ring_does_not_hold_up_the_next():
 def test_it_rings_in_a_forked_process():
     program = """
 import os, threading
-from recloser._core.alarm import Alarm
+from recloser._runtime.alarm import Alarm
 Alarm(30, int).cancel()
 if os.fork() == 0:
     Alarm(0, (rang := threading.Event()).set)

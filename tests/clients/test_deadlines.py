@@ -107,7 +107,7 @@ def test_the_deadline_covers_a_name_lookup_that_hangs(http, guarded, server, mon
 @only(*BLOCKING)
 def test_a_request_that_can_get_no_thread_is_rejected(http, guarded, server, monkeypatch):
     breaker = guarded(call_timeout=30)
-    monkeypatch.setattr("recloser._core.calling.helper_thread.MOST_ABANDONED", 0)
+    monkeypatch.setattr("recloser._calling.helper_thread.MOST_ABANDONED", 0)
     with pytest.raises(BulkheadFullError) as caught:
         http.get(f"{server.url}/200")
     assert isinstance(caught.value, http.transport_error)

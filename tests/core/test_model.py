@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 )
 
 from recloser import BreakerError, BulkheadFullError, CircuitOpenError, Registry, Retry
-from recloser._core.breaker import gate_of
+from recloser._breaker.controls import gate_of
 from recloser.testing import ManualClock, collect_events, skip_retry_waits
 from tests.core.scenes import (
     ASYNC_FUNCTIONS,

@@ -3,7 +3,7 @@
 import re
 
 from harness.servers import ROOT
-from recloser._core.known_errors.table import TABLE
+from recloser._errors.known_errors.table import TABLE
 
 
 def line_for(row):

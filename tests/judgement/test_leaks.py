@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from recloser._core.request import Request
+from recloser._breaker.request import Request
 from recloser._http.asgi.request import AsyncRequest
 from recloser.clients import guard
 from recloser.starlette import CircuitBreakerMiddleware

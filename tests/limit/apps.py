@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from recloser import Registry
 from recloser._http.asgi.request import AsyncRequest
-from recloser._sharing.serving import servers_pool
+from recloser._threads.serving import servers_pool
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 

@@ -10,9 +10,9 @@ import pytest
 
 from benchmarks.simulated_site import Schedule
 from recloser import BreakerError, CircuitBreaker
-from recloser._core.pool import Pool
-from recloser._core.pool_table import PoolTable
 from recloser._http.wsgi.request import BlockingRequest
+from recloser._threads.pool import Pool
+from recloser._threads.pool_table import PoolTable
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ import pytest
 
 from harness.servers import HOST, serve
 from recloser._http.asgi.request import AnyioPool
-from recloser._sharing.listen_queue import UNCOUNTED, unaccepted
+from recloser._threads.listen_queue import UNCOUNTED, unaccepted
 
 VISITORS = 60
 

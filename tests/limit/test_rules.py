@@ -8,11 +8,11 @@ from contextvars import Context
 import pytest
 
 from recloser import BulkheadFullError, CircuitBreaker, Registry
-from recloser._core.breaker import gate_of
-from recloser._core.pool import Pool
-from recloser._core.pool_table import PoolTable
-from recloser._core.request import Request
+from recloser._breaker.controls import gate_of
+from recloser._breaker.request import Request
 from recloser._http.wsgi.request import BlockingRequest
+from recloser._threads.pool import Pool
+from recloser._threads.pool_table import PoolTable
 from tests.core.scenes import Call, calls, settings, status
 
 

@@ -31,7 +31,7 @@ from benchmarks.slow_scenes import (
     slowdown_of_callers_too,
     trouble,
 )
-from recloser._sharing.listen_queue import UNCOUNTED
+from recloser._threads.listen_queue import UNCOUNTED
 
 pytestmark = pytest.mark.slow
 

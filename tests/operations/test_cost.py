@@ -14,7 +14,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from harness.servers import wait_for
 from recloser import Registry, asgi, wsgi
-from recloser._core import snapshot
+from recloser._breaker.reporting import snapshot
 from recloser._sharing.sync_loop import SyncLoop
 from recloser._status import allowance, route
 from recloser.metrics.otel import instrument

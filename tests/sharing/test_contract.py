@@ -13,8 +13,8 @@ import pytest
 
 from harness.servers import wait_for
 from recloser import CircuitOpenError
-from recloser._core.breaker import gate_of
-from recloser._core.gate import Gate
+from recloser._breaker.controls import gate_of
+from recloser._breaker.gate import Gate
 from recloser._sharing import replica
 from recloser._sharing.channel import HostChannel
 from recloser._sharing.stores.location import locate

@@ -2,12 +2,12 @@
 
 import pytest
 
-from recloser._core.outcomes import FAILURE, SUCCESS
-from recloser._core.rules.circuit import CLOSED, OPEN, Circuit, Override, Sample
-from recloser._core.rules.fleet import Fleet
-from recloser._core.settings import Settings
-from recloser._core.snapshot import Activity
-from recloser._core.stats import Counts
+from recloser._breaker.reporting.snapshot import Activity
+from recloser._breaker.reporting.stats import Counts
+from recloser._errors.outcomes import FAILURE, SUCCESS
+from recloser._rules.circuit import CLOSED, OPEN, Circuit, Override, Sample
+from recloser._rules.fleet import Fleet
+from recloser._settings.settings import Settings
 from recloser._sharing import journal, presence
 from recloser._sharing.journal import Claim
 from recloser._sharing.merge import Batch, Sender, merge_fleet, merge_host

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recloser import CircuitBreaker
-from recloser._core.snapshot import read
+from recloser._breaker.reporting.snapshot import read
 from recloser._sharing.encoding import (
     DamagedRecordError,
     NewerRecordError,

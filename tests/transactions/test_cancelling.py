@@ -100,7 +100,7 @@ def test_a_request_that_is_slow_to_connect_arrives_after_the_caller_has_left(
 
 @drivers
 def test_pgbouncer_outlives_a_request_that_its_server_is_slow_to_take(scene, driver, monkeypatch):
-    monkeypatch.setattr("recloser._core.transactions.cancelling.KEEP_OPEN", 0.1)
+    monkeypatch.setattr("recloser._databases.cancelling.KEEP_OPEN", 0.1)
     relay, pooler = scene.add_relay(), scene.add_pgbouncer()
     scene.time_out(driver, relay.hold_new_connections)
     wait_for(lambda: "client unexpected eof" in pooler.log)
@@ -110,15 +110,15 @@ def test_pgbouncer_outlives_a_request_that_its_server_is_slow_to_take(scene, dri
 
 
 def test_over_tls_the_request_goes_before_psycopg_lets_go(scene, monkeypatch):
-    monkeypatch.setattr("recloser._core.transactions.cancelling.TLS_HEAD_START", 1.5)
+    monkeypatch.setattr("recloser._databases.cancelling.TLS_HEAD_START", 1.5)
     scene.add_pgbouncer(tls=True)
     scene.time_out("psycopg")
     wait_for(lambda: not scene.is_running())
 
 
 def test_requests_that_get_no_answer_are_few_and_are_given_up(scene, postgres, monkeypatch):
-    monkeypatch.setattr("recloser._core.transactions.cancelling.MOST_AT_ONCE", 1)
-    monkeypatch.setattr("recloser._core.transactions.cancelling.GIVE_UP", 1.5)
+    monkeypatch.setattr("recloser._databases.cancelling.MOST_AT_ONCE", 1)
+    monkeypatch.setattr("recloser._databases.cancelling.GIVE_UP", 1.5)
     wait_for(lambda: not requests_under_way())
     for driver in ("psycopg", "asyncpg"):
         relay = scene.add_relay()

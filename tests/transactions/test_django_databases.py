@@ -491,9 +491,7 @@ class TestFrozen:
         self, pg, db, registry, monkeypatch
     ):
         run("SELECT 1")
-        monkeypatch.setattr(
-            "recloser._core.transactions.cancelling._can_cancel", lambda _: time.sleep(0.5)
-        )
+        monkeypatch.setattr("recloser._databases.cancelling._can_cancel", lambda _: time.sleep(0.5))
         db.configure(call_timeout=0.1)
         with pytest.raises(CallTimeoutError):
             registry.register("page", call_timeout=0.35).call(run, "SELECT pg_sleep(0.2)")

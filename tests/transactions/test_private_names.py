@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from recloser import CallTimeoutError
-from recloser._core import transactions
+from recloser._databases import lending
 from recloser.clients import guard
 
 
@@ -40,7 +40,7 @@ def test_guard_checks_what_only_instances_have_too(registry, monkeypatch):
 
 def test_a_timed_call_logs_what_is_missing_and_keeps_its_deadline(timed, monkeypatch, caplog):
     monkeypatch.delattr(Session, "_trans_context_manager")
-    monkeypatch.setattr(transactions, "_follow", transactions._follow.__wrapped__)
+    monkeypatch.setattr(lending, "_follow", lending._follow.__wrapped__)
     never = threading.Event()
     with pytest.raises(CallTimeoutError):
         timed.call(never.wait, 30)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .._core.error_log import ErrorLog
-from .._core.errors import BreakerError, breaker_error
+from .._errors.error_log import ErrorLog
+from .._errors.errors import BreakerError, breaker_error
 from . import replies
 
 unregistered_errors = ErrorLog()  # for the breakers that only their errors tell of

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from types import EllipsisType
 from typing import Any, TypedDict
 
-from .._core import checks
-from .._core.breaker import gate_of
-from .._core.error_log import ErrorLog
-from .._core.errors import BreakerError
+from .._breaker.controls import gate_of
+from .._errors.error_log import ErrorLog
+from .._errors.errors import BreakerError
 from .._registry import config
 from .._registry.family import Family
 from .._registry.registry import Registry, UnknownBreakerError
+from .._settings import checks
 from .exception_handlers import log_timeout, unregistered_errors
 from .replies import Reply, refusal
 from .routes import Routes

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from .._core.errors import BreakerError, CallTimeoutError, CircuitOpenError
+from .._errors.errors import BreakerError, CallTimeoutError, CircuitOpenError
 from .accept import preferred_format
 
 # It has no style or script, which a site's Content-Security-Policy might forbid.

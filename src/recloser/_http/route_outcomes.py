@@ -1,8 +1,8 @@
 """What the response of a guarded route says about the dependency."""
 
-from .._core.errors import breaker_error
-from .._core.outcomes import FAILURE, IGNORED, SUCCESS
-from .._core.permit import Permit
+from .._breaker.permit import Permit
+from .._errors.errors import breaker_error
+from .._errors.outcomes import FAILURE, IGNORED, SUCCESS
 
 OPERATION = "the view"  # which with its route is the name of a guarded route's operation
 

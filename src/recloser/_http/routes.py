@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from .._core import checks
-from .._core.gate import Gate
+from .._breaker.gate import Gate
+from .._settings import checks
 
 # Starlette's {name:type} and Flask's <type:name>.
 _PARAMETER = re.compile(r"\{\w+(?::(\w+))?\}|<(?:(\w+):)?\w+>")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
-from .._core import checks
-from .._core.checks import Check
-from .._core.log import log
-from .._core.settings import CHECKS, Retry, check_retry, no_such_setting
+from .._runtime.log import log
+from .._settings import checks
+from .._settings.checks import Check
+from .._settings.settings import CHECKS, Retry, check_retry, no_such_setting
 
 PREFIX = "RECLOSER_BREAKERS__"
 _VARIABLES = [

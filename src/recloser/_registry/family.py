@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import partial
 from uuid import UUID
 
-from .._core.breaker import CircuitBreaker, Controls
-from .._core.gate import Gate
-from .._core.rules.circuit import CLOSED, HALF_OPEN
-from .._core.snapshot import Snapshot, read, tripped_circuits
-from .._core.stats import Stats
+from .._breaker.controls import Controls
+from .._breaker.gate import Gate
+from .._breaker.reporting.snapshot import Snapshot, read, tripped_circuits
+from .._breaker.reporting.stats import Stats
+from .._calling.circuit_breaker import CircuitBreaker
+from .._rules.circuit import CLOSED, HALF_OPEN
 from .._sharing.membership import Membership
 
 LONGEST_KEY = 512

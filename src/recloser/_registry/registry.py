@@ -5,17 +5,18 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
-from .._core import checks
-from .._core.breaker import CircuitBreaker, settings_of
-from .._core.error_log import sum_up_all
-from .._core.events import Audience, Kind, Listener, Observable
-from .._core.gate import Gate
-from .._core.lock import Lock
-from .._core.log import log
-from .._core.permit import Clock
-from .._core.replication import Wait
-from .._core.settings import Options, Settings
-from .._core.snapshot import Snapshot
+from .._breaker.controls import settings_of
+from .._breaker.events import Audience, Kind, Listener, Observable
+from .._breaker.gate import Gate
+from .._breaker.permit import Clock
+from .._breaker.replication import Wait
+from .._breaker.reporting.snapshot import Snapshot
+from .._calling.circuit_breaker import CircuitBreaker
+from .._errors.error_log import sum_up_all
+from .._runtime.lock import Lock
+from .._runtime.log import log
+from .._settings import checks
+from .._settings.settings import Options, Settings
 from .._sharing.membership import Coverage, Membership
 from .._sharing.stores.location import MEMORY, Location, locate
 from . import config

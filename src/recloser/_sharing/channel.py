@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
-from .._core.gate import Gate
-from .._core.log import label, log
-from .._core.outcomes import SUCCESS
-from .._core.replication import Wait
-from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
-from .._core.rules.fleet import Fleet, settings_for
+from .._breaker.gate import Gate
+from .._breaker.replication import Wait
+from .._errors.outcomes import SUCCESS
+from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
+from .._rules.fleet import Fleet, settings_for
+from .._runtime.log import label, log
 from . import encoding
 from .encoding import DamagedRecordError, NewerRecordError
 from .journal import SKEW, Entry, is_routine, replay

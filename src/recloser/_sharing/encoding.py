@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._core.rules.causes import Cause, Reason
-from .._core.rules.circuit import Change, Circuit, Override, State
-from .._core.rules.fleet import Fleet
-from .._core.rules.ramp import MOST_RELAPSES, Ramp
-from .._core.rules.trip import MEMORIES, Evidence
-from .._core.stats import BOUNDS, PLOTTED, Counts, Stats
+from .._breaker.reporting.stats import BOUNDS, PLOTTED, Counts, Stats
+from .._rules.causes import Cause, Reason
+from .._rules.circuit import Change, Circuit, Override, State
+from .._rules.fleet import Fleet
+from .._rules.ramp import MOST_RELAPSES, Ramp
+from .._rules.trip import MEMORIES, Evidence
 from .orders import Orders
 from .record import FleetRecord, HostRecord
 

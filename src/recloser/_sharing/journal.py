@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeGuard
 
-from .._core.outcomes import FAILURE, SUCCESS
-from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
-from .._core.rules.fleet import is_followed_by
-from .._core.rules.trip import WINDOW_SLICES
-from .._core.settings import Settings
+from .._errors.outcomes import FAILURE, SUCCESS
+from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
+from .._rules.fleet import is_followed_by
+from .._rules.trip import WINDOW_SLICES
+from .._settings.settings import Settings
 
 LONGEST = 2048
 # How far two workers' ideas of one moment may differ.

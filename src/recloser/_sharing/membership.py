@@ -13,13 +13,14 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._core.gate import Gate
-from .._core.permit import Clock
-from .._core.replication import Wait
-from .._core.rules.circuit import CLOSED
-from .._core.snapshot import Snapshot, activity_of
-from .._core.stats import Stats
-from . import encoding, servers
+from .._breaker.gate import Gate
+from .._breaker.permit import Clock
+from .._breaker.replication import Wait
+from .._breaker.reporting.snapshot import Snapshot, activity_of
+from .._breaker.reporting.stats import Stats
+from .._rules.circuit import CLOSED
+from .._threads import servers
+from . import encoding
 from .channel import Channel
 from .encoding import DamagedRecordError, NewerRecordError
 from .keys import Keys

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from .._core.rules import fleet
-from .._core.rules.circuit import Circuit, Sample
-from .._core.settings import Settings
-from .._core.stats import Counts, Stats
+from .._breaker.reporting.stats import Counts, Stats
+from .._rules import fleet
+from .._rules.circuit import Circuit, Sample
+from .._settings.settings import Settings
 from .journal import Entry, replay
 from .orders import Orders, obey
 from .record import FleetRecord, HostRecord, Record, shifted

@@ -7,7 +7,7 @@ So the later of two orders can be told with no store to ask.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._core.rules.circuit import Circuit, Override
+from .._rules.circuit import Circuit, Override
 from .journal import SKEW
 
 # A reset this long before a circuit's history began is not about it, however its clock errs.

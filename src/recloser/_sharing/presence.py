@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from .._core.rules.circuit import CLOSED, HALF_OPEN, OPEN, State
-from .._core.snapshot import IDLE, Activity
+from .._breaker.reporting.snapshot import IDLE, Activity
+from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, State
 from .stores.protocol import HEARTBEAT
 
 MOST_NOTED = 200

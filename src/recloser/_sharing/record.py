@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from .._core.rules.circuit import CLOSED, Circuit
-from .._core.rules.fleet import Fleet
-from .._core.stats import Counts, Stats
+from .._breaker.reporting.stats import Counts, Stats
+from .._rules.circuit import CLOSED, Circuit
+from .._rules.fleet import Fleet
 from .orders import Orders
 from .stores.protocol import HOST_LIFE, IDLE_LIFE
 

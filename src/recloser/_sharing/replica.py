@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from .._core.gate import Gate
-from .._core.outcomes import FAILURE, SUCCESS
-from .._core.replication import Wait
-from .._core.rules import fleet
-from .._core.rules.circuit import CLOSED, Override, Sample
+from .._breaker.gate import Gate
+from .._breaker.replication import Wait
+from .._errors.outcomes import FAILURE, SUCCESS
+from .._rules import fleet
+from .._rules.circuit import CLOSED, Override, Sample
 from . import journal
 from .channel import Channel, FleetChannel, HostChannel
 from .journal import Claim, Entry, is_routine

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from .._core.events import delegate
-from .._core.log import log, tracebacks
-from .._core.permit import Clock
-from .._core.replication import Wait
-from .._core.wakeup import Wakeup
+from .._breaker.events import delegate
+from .._breaker.permit import Clock
+from .._breaker.replication import Wait
+from .._runtime.log import log, tracebacks
+from .._runtime.wakeup import Wakeup
 from . import presence
 from .channel import Channel
 from .listener_thread import ListenerThread

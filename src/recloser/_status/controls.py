@@ -3,11 +3,11 @@
 import json
 from typing import NamedTuple
 
-from .._core import checks
-from .._core.breaker import Controls
-from .._core.log import log
-from .._core.snapshot import Snapshot
+from .._breaker.controls import Controls
+from .._breaker.reporting.snapshot import Snapshot
 from .._registry import config
+from .._runtime.log import log
+from .._settings import checks
 from .._sharing.membership import Coverage
 from .document import is_down
 

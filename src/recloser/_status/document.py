@@ -1,9 +1,9 @@
 """What the status route says."""
 
-from .._core.rules.circuit import CLOSED, OPEN
-from .._core.snapshot import Snapshot
-from .._core.status import Document, describe
+from .._breaker.reporting.snapshot import Snapshot
+from .._breaker.reporting.status import Document, describe
 from .._registry.registry import RegistrySnapshot
+from .._rules.circuit import CLOSED, OPEN
 from .._sharing.membership import Coverage
 
 

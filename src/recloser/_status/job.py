@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from .._core import event_loops
+from .._runtime import event_loops
 
 T = TypeVar("T")
 

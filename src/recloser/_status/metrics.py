@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from .._core.rules.circuit import State
-from .._core.snapshot import Snapshot
-from .._core.stats import OUTCOMES
+from .._breaker.reporting.snapshot import Snapshot
+from .._breaker.reporting.stats import OUTCOMES
 from .._registry.registry import RegistrySnapshot
+from .._rules.circuit import State
 
 Labels = dict[str, str]
 # A value of None is left out.

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
-from .._core import checks
-from .._core.replication import Wait
-from .._core.status import describe
+from .._breaker.replication import Wait
+from .._breaker.reporting.status import describe
 from .._http.accept import OPENMETRICS, preferred_format
 from .._http.options import AdapterOptions
 from .._http.replies import Reply, json_reply, problem, reply, retry_after
 from .._registry.registry import Registry, RegistrySnapshot
+from .._settings import checks
 from . import controls, dashboard, document
 from .allowance import Allowance, Kept
 from .job import Job

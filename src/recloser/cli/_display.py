@@ -14,8 +14,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from .._core.status import Document
-from .._core.trouble import Trouble
+from .._breaker.reporting.status import Document
+from .._breaker.reporting.trouble import Trouble
 from ._errors import CommandError, Exit, printable
 
 _STYLES = {"closed": "green", "half_open": "yellow", "open": "bold red"}

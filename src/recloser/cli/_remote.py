@@ -9,10 +9,10 @@ from http.client import HTTPException
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from .._core import checks
-from .._core.status import Document
+from .._breaker.reporting.status import Document
 from .._http.options import STATUS_PATH
 from .._registry import config
+from .._settings import checks
 from .._status.route import TOKEN_HEADER
 from ._errors import CommandError, Exit
 

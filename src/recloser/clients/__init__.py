@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from typing import Any, TypeVar
 
-from .._core.breaker import CircuitBreaker
+from .._calling.circuit_breaker import CircuitBreaker
 from .._registry.family import Family
 from ._hooks import guarded
 

@@ -14,9 +14,10 @@ from botocore.response import StreamingBody  # type: ignore[import-untyped]
 from urllib3 import HTTPResponse
 from urllib3.exceptions import HTTPError, ProtocolError, ReadTimeoutError
 
-from .._core.alarm import Alarm
-from .._core.breaker import CircuitBreaker, gate_of
-from .._core.transactions.drivers import shut_down
+from .._breaker.controls import gate_of
+from .._calling.circuit_breaker import CircuitBreaker
+from .._databases.drivers import shut_down
+from .._runtime.alarm import Alarm
 from ._deadline import shorten
 from ._errors import Errors
 from ._hooks import Method, Table, guard_copies, guarded, hook, require

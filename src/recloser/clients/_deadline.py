@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
-from .._core import real_time
-from .._core.caller_thread import Task
-from .._core.calling.helper_thread import may_risk_a_thread, run_blocking
-from .._core.errors import BreakerError, CallTimeoutError
-from .._core.gate import Gate
-from .._core.outcomes import IGNORED
-from .._core.permit import Permit
+from .._breaker.gate import Gate
+from .._breaker.permit import Permit
+from .._calling.helper_thread import may_risk_a_thread, run_blocking
+from .._errors.errors import BreakerError, CallTimeoutError
+from .._errors.outcomes import IGNORED
+from .._runtime import real_time
+from .._runtime.caller_thread import Task
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
-from .._core.errors import BreakerError
+from .._errors.errors import BreakerError
 
 Ours = TypeVar("Ours", bound=BreakerError)
 

@@ -20,7 +20,7 @@ from operator import attrgetter
 from types import MethodType
 from typing import Any, Generic, TypeVar
 
-from .._core.error_readers import class_of
+from .._errors.error_readers import class_of
 
 Method = Callable[..., Any]
 Find = Callable[[Any], Any]

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from .._core.error_readers import class_of, lineage
+from .._errors.error_readers import class_of, lineage
 
 
 def library_of(thing: object, usual: str, twin: str) -> Any:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
-from .._core.breaker import CircuitBreaker, gate_of
+from .._breaker.controls import gate_of
+from .._calling.circuit_breaker import CircuitBreaker
 from ._deadline import current, shorten
 from ._errors import Errors
 from ._hooks import Method, guard_copies, guard_result, guarded, hook, hook_client, require

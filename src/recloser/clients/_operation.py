@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-from .._core.calling.retry import repeat, repeat_async
-from .._core.calling.timeouts import Deadline
-from .._core.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
-from .._core.gate import Gate
-from .._core.known_errors import NOT_ASKED, meaning_of
-from .._core.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result
-from .._core.permit import Permit
+from .._breaker.gate import Gate
+from .._breaker.permit import Permit
+from .._calling.retry import repeat, repeat_async
+from .._calling.timeouts import Deadline
+from .._errors.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
+from .._errors.known_errors import NOT_ASKED, meaning_of
+from .._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result
 from ._deadline import CallDeadline
 from ._errors import Errors, blend
 

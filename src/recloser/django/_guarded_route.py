@@ -7,10 +7,10 @@ from typing import Self
 
 from django.http import HttpRequest, HttpResponseBase
 
-from .._core.errors import breaker_error
-from .._core.gate import Gate
-from .._core.outcomes import SUCCESS
-from .._core.permit import Permit
+from .._breaker.gate import Gate
+from .._breaker.permit import Permit
+from .._errors.errors import breaker_error
+from .._errors.outcomes import SUCCESS
 from .._http import route_outcomes
 from .._http.wsgi.guarded_route import BodyCall, GuardedBody
 from . import _timed_view

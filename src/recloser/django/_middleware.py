@@ -6,12 +6,12 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from .._core.errors import BreakerError, breaker_error
-from .._core.gate import Gate
-from .._core.request import Request
+from .._breaker.gate import Gate
+from .._breaker.request import Request
+from .._errors.errors import BreakerError, breaker_error
 from .._http.wsgi.request import BlockingRequest
-from .._sharing.serving import join_pool_early
 from .._status.route import StatusRoute, status_route
+from .._threads.serving import join_pool_early
 from . import _guarded_route, _settings, _uncaught
 from ._databases import guard_databases
 from ._responses import answer_status, refuse, unlogged

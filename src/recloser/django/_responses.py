@@ -7,7 +7,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from .._core.errors import BreakerError
+from .._errors.errors import BreakerError
 from .._http.options import AdapterOptions
 from .._http.replies import fallback_headers
 from .._status.route import StatusRoute

@@ -12,13 +12,13 @@ from django.core.exceptions import ImproperlyConfigured
 from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
-from .._core import checks
-from .._core.breaker import gate_of
-from .._core.gate import Gate
+from .._breaker.controls import gate_of
+from .._breaker.gate import Gate
 from .._http import app_settings
 from .._http.options import ANY, AdapterOptions, as_dict
 from .._registry.family import Family
 from .._registry.registry import Registry
+from .._settings import checks
 
 _DATABASES = "RECLOSER_DATABASES"
 

@@ -18,13 +18,13 @@ from asgiref.sync import (
 )
 from django.http import HttpRequest, HttpResponseBase
 
-from .._core import stacks
-from .._core.calling.helper_thread import run_blocking
-from .._core.errors import CallTimeoutError
-from .._core.gate import Gate
-from .._core.permit import Permit
-from .._core.transactions.loan import open_loans
+from .._breaker.gate import Gate
+from .._breaker.permit import Permit
+from .._calling.helper_thread import run_blocking
+from .._databases.lending.loan import open_loans
+from .._errors.errors import CallTimeoutError
 from .._http.wsgi.environ import lend
+from .._runtime import stacks
 
 
 def run(

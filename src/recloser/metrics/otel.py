@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from functools import partial
 
-from .._core.events import Event
+from .._breaker.events import Event
 from .._extras import needs
 from .._registry.registry import Registry, RegistrySnapshot
 from .._status.metrics import METRICS, Metric

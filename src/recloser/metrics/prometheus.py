@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from .._core.event_loops import on_event_loop
 from .._registry.registry import Registry, RegistrySnapshot
+from .._runtime.event_loops import on_event_loop
 from .._sharing.membership import Coverage
 from .._status.prometheus import Exposition
 

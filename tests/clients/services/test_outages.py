@@ -225,7 +225,7 @@ def test_a_call_inside_a_function_of_the_same_breaker_counts_once(service, guard
 @only("psycopg", "redis", "boto3", "anthropic")
 def test_a_call_that_can_get_no_thread_to_connect_on_is_rejected(service, guarded, monkeypatch):
     breaker = guarded(call_timeout=30)
-    monkeypatch.setattr("recloser._core.calling.helper_thread.MOST_ABANDONED", 0)
+    monkeypatch.setattr("recloser._calling.helper_thread.MOST_ABANDONED", 0)
     with pytest.raises(BulkheadFullError) as caught:
         service.ask()
     assert isinstance(caught.value, service.connection_error)

@@ -10,16 +10,16 @@ from contextlib import nullcontext
 from types import TracebackType
 from typing import Any
 
-from ..._core import real_time, stacks
-from ..._core.calling.decorators import kind_of
-from ..._core.calling.timeouts import Deadline
-from ..._core.calling.watchdog import Watchdog
-from ..._core.errors import CallTimeoutError
-from ..._core.gate import Gate
-from ..._core.outcomes import FAILURE, IGNORED, SUCCESS
-from ..._core.permit import Permit
-from ..._core.transactions import follow_libraries
-from ..._core.transactions.loan import Loan
+from ..._breaker.gate import Gate
+from ..._breaker.permit import Permit
+from ..._calling.decorators import kind_of
+from ..._calling.timeouts import Deadline
+from ..._calling.watchdog import Watchdog
+from ..._databases.lending import follow_libraries
+from ..._databases.lending.loan import Loan
+from ..._errors.errors import CallTimeoutError
+from ..._errors.outcomes import FAILURE, IGNORED, SUCCESS
+from ..._runtime import real_time, stacks
 from .. import route_outcomes
 from ..options import AdapterOptions
 from .refusals import refuse

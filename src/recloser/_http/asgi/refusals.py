@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..._core.errors import BreakerError
+from ..._errors.errors import BreakerError
 from ..options import AdapterOptions
 from ..replies import Reply, fallback_headers, refusal
 from .response_tracker import PRELUDES, App, ResponseTracker, Send

@@ -6,11 +6,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from ..._core import event_loops
-from ..._core.calling.decorators import kind_of
-from ..._core.pool import Pool, PoolThread
-from ..._core.pool_table import MOST_SEATS
-from ..._core.request import Request
+from ..._breaker.request import Request
+from ..._calling.decorators import kind_of
+from ..._runtime import event_loops
+from ..._threads.pool import Pool, PoolThread
+from ..._threads.pool_table import MOST_SEATS
 
 
 class AnyioPool(Pool):

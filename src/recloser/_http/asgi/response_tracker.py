@@ -5,8 +5,8 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..._core.calling.watchdog import Watchdog
-from ..._core.errors import breaker_error
+from ..._calling.watchdog import Watchdog
+from ..._errors.errors import breaker_error
 from .request import AsyncRequest
 
 # Frameworks type scopes and messages each in their own way, and none accepts another's.

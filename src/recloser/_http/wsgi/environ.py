@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, TypeVar
 from wsgiref.types import WSGIEnvironment
 
-from ..._core.caller_thread import TIMED_OUT
-from ..._core.transactions.loan import helpers_loan, open_loans
+from ..._databases.lending.loan import helpers_loan, open_loans
+from ..._runtime.caller_thread import TIMED_OUT
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..._core.calling.helper_thread import run_blocking
-from ..._core.gate import Gate
-from ..._core.nesting import innermost
-from ..._core.outcomes import IGNORED, SUCCESS
-from ..._core.permit import Permit
+from ..._breaker.gate import Gate
+from ..._breaker.nesting import innermost
+from ..._breaker.permit import Permit
+from ..._calling.helper_thread import run_blocking
+from ..._errors.outcomes import IGNORED, SUCCESS
 from .. import route_outcomes
 from .environ import lend, on_servers_thread
 from .response_tracker import Headers, ResponseTracker, close

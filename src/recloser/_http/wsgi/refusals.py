@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..._core.errors import BreakerError
+from ..._errors.errors import BreakerError
 from ..options import AdapterOptions
 from ..replies import Reply, fallback_headers
 from .response_tracker import Headers, ResponseTracker

@@ -3,9 +3,9 @@
 import threading
 from typing import Any
 
-from ..._core.pool import Pool, PoolThread
-from ..._core.request import Request
-from ..._sharing.serving import servers_pool
+from ..._breaker.request import Request
+from ..._threads.pool import Pool, PoolThread
+from ..._threads.serving import servers_pool
 
 
 class BlockingRequest(Request):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from .. import servers
+from ..._threads import servers
 from .protocol import Store
 
 _FORMS = "memory://, sqlite:///path, redis://, rediss://, unix:// or a redis-py client"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from ..._core.checks import LONGEST_DURATION
 from ..._extras import needs
+from ..._settings.checks import LONGEST_DURATION
 from .protocol import HEARTBEAT, HOST_LIFE, IDLE_LIFE, OF_HOST, PRESENCE, Poll, Swap
 
 with needs("redis"):

@@ -10,9 +10,10 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 from grpc import aio
 
-from ..._core.breaker import CircuitBreaker, gate_of
-from ..._core.calling.timeouts import Deadline
-from ..._core.errors import CallTimeoutError
+from ..._breaker.controls import gate_of
+from ..._calling.circuit_breaker import CircuitBreaker
+from ..._calling.timeouts import Deadline
+from ..._errors.errors import CallTimeoutError
 from .._errors import Errors
 from .channel import GuardedChannel, Status
 from .rpc import Rpc, RpcMethod

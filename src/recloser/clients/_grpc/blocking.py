@@ -11,10 +11,11 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
-from ..._core import real_time
-from ..._core.alarm import Alarm
-from ..._core.breaker import CircuitBreaker, gate_of
-from ..._core.errors import REJECTIONS
+from ..._breaker.controls import gate_of
+from ..._calling.circuit_breaker import CircuitBreaker
+from ..._errors.errors import REJECTIONS
+from ..._runtime import real_time
+from ..._runtime.alarm import Alarm
 from .._errors import Errors
 from .channel import GuardedChannel, Status
 from .generated import GeneratedCall, hook_calls

@@ -4,8 +4,8 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
-from ..._core.errors import CallTimeoutError
-from ..._core.gate import Gate
+from ..._breaker.gate import Gate
+from ..._errors.errors import CallTimeoutError
 from .rpc import RpcMethod
 
 

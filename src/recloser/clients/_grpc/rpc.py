@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
-from ..._core.gate import Gate
-from ..._core.outcomes import IGNORED, SUCCESS, judge_result
+from ..._breaker.gate import Gate
+from ..._errors.outcomes import IGNORED, SUCCESS, judge_result
 from .._operation import Operation
 
 # gRPC's clock is not ours, and its deadline must not pass first.

@@ -11,8 +11,8 @@ import aiohttp
 from aiohttp.helpers import TimerContext
 from aiohttp.http import HttpProcessingError
 
-from ..._core.calling.timeouts import Deadline
-from ..._core.outcomes import IGNORED, Outcome
+from ..._calling.timeouts import Deadline
+from ..._errors.outcomes import IGNORED, Outcome
 from .._deadline import note_queued
 from .._errors import Errors
 from .._hooks import Method, guard_copies, hook, hook_client, require

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..._core import names
-from ..._core.breaker import CircuitBreaker, gate_of
-from ..._core.outcomes import IGNORED, SUCCESS, Outcome, judge_result, judge_status
+from ..._breaker import names
+from ..._breaker.controls import gate_of
+from ..._calling.circuit_breaker import CircuitBreaker
+from ..._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_result, judge_status
 from ..._registry.family import LONGEST_KEY, Family
 from .._operation import Operation
 

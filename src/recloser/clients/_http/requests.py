@@ -8,7 +8,7 @@ from requests import PreparedRequest, Session, exceptions
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPDigestAuth
 
-from ..._core.error_readers import lineage
+from ..._errors.error_readers import lineage
 from .._errors import Errors
 from .._hooks import Method, guard_copies, guarded, hook, hook_client
 from .._timed import time_part

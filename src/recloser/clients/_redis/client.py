@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ..._core.breaker import CircuitBreaker
+from ..._calling.circuit_breaker import CircuitBreaker
 from .._hooks import Method, guard_copies, guarded, hook, hook_client, require
 from . import derived
 from .operation import Command, Housekeeping

@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from ..._core.breaker import CircuitBreaker
-from ..._core.errors import BreakerError, CallTimeoutError
+from ..._calling.circuit_breaker import CircuitBreaker
+from ..._errors.errors import BreakerError, CallTimeoutError
 from .._hooks import Method, Table
 from .commands import blocks_for, name_of, word
 from .operation import Batch, Command, Housekeeping, redis_of, releasing

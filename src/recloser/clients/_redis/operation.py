@@ -5,8 +5,9 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from ..._core.breaker import CircuitBreaker, gate_of
-from ..._core.outcomes import FAILURE
+from ..._breaker.controls import gate_of
+from ..._calling.circuit_breaker import CircuitBreaker
+from ..._errors.outcomes import FAILURE
 from .._errors import Errors
 from .._libraries import library_of
 from .._operation import Operation

@@ -6,11 +6,12 @@ from typing import Any
 
 from sqlalchemy.pool import Pool, QueuePool
 
-from ..._core.breaker import CircuitBreaker, gate_of
-from ..._core.calling.timeouts import Deadline
-from ..._core.gate import Gate
-from ..._core.rules.operations import CONNECTING
-from ..._core.transactions.private_names import RELEASES
+from ..._breaker.controls import gate_of
+from ..._breaker.gate import Gate
+from ..._calling.circuit_breaker import CircuitBreaker
+from ..._calling.timeouts import Deadline
+from ..._databases.private_names import RELEASES
+from ..._rules.operations import CONNECTING
 from .._deadline import wait_in_pool
 from .._hooks import Method, guarded, hook, require
 from .migrations import follow_alembic, is_migrating

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from ..._core.transactions import cancelling, drivers
+from ..._databases import cancelling, drivers
 
 _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 

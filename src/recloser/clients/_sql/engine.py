@@ -5,9 +5,10 @@ from typing import Any
 
 from sqlalchemy import event
 
-from ..._core.breaker import CircuitBreaker, gate_of
-from ..._core.errors import BreakerError, CallTimeoutError
-from ..._core.transactions.private_names import RELEASES, require_private_names
+from ..._breaker.controls import gate_of
+from ..._calling.circuit_breaker import CircuitBreaker
+from ..._databases.private_names import RELEASES, require_private_names
+from ..._errors.errors import BreakerError, CallTimeoutError
 from .._hooks import Method, guarded, hook
 from .checkout import guard_pool
 from .migrations import is_migrating

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import exc
 from sqlalchemy.util import await_only, greenlet_spawn
 
-from ..._core.gate import Gate
-from ..._core.known_errors import meaning_of
-from ..._core.outcomes import Outcome
+from ..._breaker.gate import Gate
+from ..._errors.known_errors import meaning_of
+from ..._errors.outcomes import Outcome
 from .._errors import Errors
 from .._operation import Operation
 from .cutting import Cutoff, can_cut, cut_after

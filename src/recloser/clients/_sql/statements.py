@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..._core.alarm import Alarm
-from ..._core.errors import CallTimeoutError
-from ..._core.gate import Gate
-from ..._core.nesting import enclosures, innermost
-from ..._core.outcomes import IGNORED
-from ..._core.permit import Permit
-from ..._core.request import serving_request
+from ..._breaker.gate import Gate
+from ..._breaker.nesting import enclosures, innermost
+from ..._breaker.permit import Permit
+from ..._breaker.request import serving_request
+from ..._errors.errors import CallTimeoutError
+from ..._errors.outcomes import IGNORED
+from ..._runtime.alarm import Alarm
 from .._deadline import CallDeadline
 from .names import Statement
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from sqlalchemy import exc
 
-from ..._core.errors import CallTimeoutError
-from ..._core.gate import Gate
-from ..._core.permit import Permit
+from ..._breaker.gate import Gate
+from ..._breaker.permit import Permit
+from ..._errors.errors import CallTimeoutError
 from .._hooks import Method
 from . import names
 from .cutting import cut_after

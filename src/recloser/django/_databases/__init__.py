@@ -6,7 +6,7 @@ from typing import Any
 from django.conf import settings
 from django.db import connections
 
-from ..._core.transactions.private_names import RELEASES, require_private_names
+from ..._databases.private_names import RELEASES, require_private_names
 from ...clients._hooks import Method, hook
 
 

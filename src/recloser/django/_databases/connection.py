@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from django.db import Error
 
-from ..._core.alarm import Alarm
-from ..._core.errors import CallTimeoutError
-from ..._core.gate import Gate
-from ..._core.rules.operations import CONNECTING
-from ..._core.transactions.django import in_use
+from ..._breaker.gate import Gate
+from ..._databases.lending.django import in_use
+from ..._errors.errors import CallTimeoutError
+from ..._rules.operations import CONNECTING
+from ..._runtime.alarm import Alarm
 from ...clients._errors import blend
 from ...clients._hooks import Method
 from ...clients._sql import names

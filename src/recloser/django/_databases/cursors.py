@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..._core.transactions import bulk
+from ..._databases import bulk
 from ...clients._hooks import Method
 from .connection import GuardedConnection as Guard
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from django.db.backends.utils import CursorWrapper
 
-from ..._core.transactions import bulk
-from ..._core.transactions import django as lending
-from ..._core.transactions.private_names import RELEASES, require_private_names
+from ..._databases import bulk
+from ..._databases.lending import django as lending
+from ..._databases.private_names import RELEASES, require_private_names
 from ...clients._hooks import Method, Table, hook
 from . import cursors
 from .connection import GuardedConnection

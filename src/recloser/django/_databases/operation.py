@@ -6,12 +6,12 @@ from typing import Any
 
 from django.db import Error, OperationalError
 
-from ..._core.alarm import Alarm
-from ..._core.gate import Gate
-from ..._core.outcomes import IGNORED, Outcome
-from ..._core.permit import Permit
-from ..._core.transactions import drivers
-from ..._core.transactions.django import in_use
+from ..._breaker.gate import Gate
+from ..._breaker.permit import Permit
+from ..._databases import drivers
+from ..._databases.lending.django import in_use
+from ..._errors.outcomes import IGNORED, Outcome
+from ..._runtime.alarm import Alarm
 from ...clients._errors import Errors
 from ...clients._operation import Operation
 from ...clients._sql.statements import BegunCall

@@ -1,0 +1,119 @@
+"""What users can read of a breaker or a family, and tell it to do."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, Unpack
+
+from .._rules.circuit import State
+from .._settings import checks
+from .._settings.checks import Duration
+from .._settings.settings import Options, Settings
+from .events import Kind, Listener, Observable
+from .gate import Gate
+from .replication import Wait
+from .reporting.snapshot import Snapshot, read
+from .reporting.stats import Stats
+from .reporting.status import describe
+
+
+def settings_of(name: str, base: Settings, *layers: Mapping[str, Any]) -> Settings:
+    try:
+        return base.changed(*layers)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"breaker {name!r}: {error}") from None
+
+
+class Others(Protocol):
+    """The other workers, as a breaker in a registry knows them."""
+
+    def sync(self, only: Gate | None = None) -> Wait | None: ...
+
+    def shared_stats(self, gate: Gate) -> Stats | None: ...
+
+    def with_others(self, snapshot: Snapshot) -> Snapshot: ...
+
+    def note_order(self) -> None: ...
+
+
+class Controls(Observable):
+    """What a breaker and a family have in common: a name, a state, overrides and settings."""
+
+    __slots__ = ("_gate", "_others")
+
+    _gate: Gate
+    _others: Others | None
+
+    @property
+    def name(self) -> str:
+        return self._gate.name
+
+    @property
+    def state(self) -> State:
+        """The state now, overrides included. Once the wait is over it is `half_open`."""
+        self._gate.join()
+        return self._gate.update(lambda _now: self._gate.ruling().shown)
+
+    def status(self) -> dict[str, Any]:
+        """Its entry in `/_breakers`, with the fields that take the token there.
+
+        It waits for one exchange with the store, 0.3 s at most, but never on an event loop.
+        A key of a family has its own state and calls in flight, and the family's totals.
+        """
+        if self._others and (wait := self._others.sync(self._gate.head or self._gate)):
+            wait.block()
+        return describe(self._snapshot(with_keys=True), trusted=True)
+
+    def force_open(self, reason: str | None = None, duration: Duration | None = None) -> None:
+        """Reject every call, for `duration` seconds or until `reset`."""
+        self._force(State.OPEN, reason, duration)
+
+    def force_closed(self, reason: str | None = None, duration: Duration | None = None) -> None:
+        """Let calls through however they end, for `duration` seconds or until `reset`."""
+        self._force(State.CLOSED, reason, duration)
+
+    def reset(self) -> None:
+        """Lift any override, close, and forget past failures. The running totals stay."""
+        self._force(None, None, None)
+
+    def configure(self, **settings: Unpack[Options]) -> None:
+        """Change these settings, in this process, and keep the state. None restores a default."""
+        gate = self._gate
+        gate.lock.run(lambda: self._use(settings_of(self.name, gate.settings, settings)))
+
+    def _force(self, state: State | None, reason: str | None, duration: Duration | None) -> None:
+        seconds = None if duration is None else checks.duration("duration", duration)
+        self._gate.force(state, checks.reason(reason), seconds)
+        if self._others:
+            self._others.note_order()
+
+    def _gates(self) -> list[Gate]:
+        """Its own gate, and those that take their settings from it."""
+        return [self._gate, *self._gate.members()]
+
+    def _use(self, settings: Settings) -> None:
+        for gate in self._gates():
+            gate.use(settings)
+
+    def _renew(self) -> None:
+        for gate in self._gates():
+            gate.renew()
+
+    def _snapshot(self, *, with_keys: bool) -> Snapshot:
+        """Across the workers, as this process last heard."""
+        gate, others = self._gate, self._others
+        shared = others.shared_stats(gate.head or gate) if others else None
+        snapshot = self._read(shared, with_keys=with_keys)
+        return others.with_others(snapshot) if others and gate.head is None else snapshot
+
+    def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
+        return read(self._gate, shared)
+
+    def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
+        self._gate.audience.amend(kind, listener, wanted=wanted)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} {self.state}>"
+
+
+def gate_of(breaker: Controls) -> Gate:
+    """What an adapter or a client admits its calls through."""
+    return breaker._gate

@@ -1,0 +1,107 @@
+"""One breaker's status, as `status()` and the status route give it."""
+
+import math
+from datetime import UTC, datetime
+from typing import Any
+
+from ..._rules.operations import Operation
+from ..._settings.settings import CHECKS, Retry
+from .snapshot import Snapshot
+from .stats import OUTCOMES, STEP
+from .trouble import worst
+
+Document = dict[str, Any]
+
+
+def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Document:
+    """One breaker. Only a reader with the token is `trusted` with text that users wrote."""
+    stats, now = snapshot.stats, snapshot.now
+    error, activity = stats.total.last_error, snapshot.activity
+    document: Document = _state(snapshot, trusted=trusted) | {
+        "calls": {outcome: snapshot.calls(outcome) for outcome in OUTCOMES},
+        "failure_rate": _rounded(stats.failure_rate(now), 4),
+        "latency": {name: _rounded(seconds, 6) for name, seconds in snapshot.latency.items()},
+        "last_error": error and error[0],
+        "in_flight": activity.in_flight,
+        "oldest_call": None if activity.oldest is None else activity.oldest / 1000,
+        "limit": activity.limit,
+    }
+    if activity.limit is not None:
+        document["limit_cause"] = activity.why
+    if snapshot.share < 1:
+        document["ramp"] = {
+            "share": round(snapshot.share, 3),
+            "ends_in": round(snapshot.ramp_ends_in, 3),
+        }
+    if snapshot.hosts is not None:
+        document["hosts"] = {state.value: hosts for state, hosts in snapshot.hosts.items()}
+    if trusted:
+        document["last_error_text"] = error and error[1]
+    if snapshot.settings.shadow:
+        document |= {"shadow": True, "would_reject": snapshot.calls("would_reject")}
+    if snapshot.keys is not None:
+        document["family"] = {"keys": snapshot.keys, "tripped": snapshot.tripped}
+        if trusted:
+            members = {each.key: _state(each, trusted=True) for each in snapshot.members}
+            document["family"]["members"] = members
+    if detail:
+        document |= {
+            "threshold": snapshot.threshold,
+            "settings": {name: _shown(getattr(snapshot.settings, name)) for name in CHECKS},
+            "changes": [
+                {"at": _moment(at), "state": state, "cause": str(cause), "probes": probes}
+                for at, state, cause, probes in snapshot.changes
+            ],
+            "timeline": {"step": STEP, **stats.timeline(now)},
+        }
+    if detail and trusted:
+        document["operations"] = [_operation(each) for each in snapshot.operations]
+    return document
+
+
+def _state(snapshot: Snapshot, *, trusted: bool) -> Document:
+    override, (trouble, began) = snapshot.override, worst(snapshot)
+    document: Document = {
+        "state": snapshot.state.value,
+        "override": override and override.state.value,
+        "retry_after": _rounded(snapshot.retry_after, 3),
+        "since": _moment(snapshot.since),
+        "cause": snapshot.cause,
+        "trouble": trouble and trouble.value,
+        "trouble_since": None if began is None else _moment(began),
+    }
+    if override:
+        document["override_ends_in"] = _rounded(override.until, 3)
+        if trusted:
+            document["reason"] = override.reason
+    return document
+
+
+def _operation(operation: Operation) -> Document:
+    timing = operation.timing
+    return {
+        "name": operation.name,
+        "success": operation.successes,
+        "failure": operation.failures,
+        "failing": operation.failures > 0 and operation.streak == 0,
+        "usual": round(timing.usual, 6) if timing.answers else None,
+        "longest": round(timing.longest, 6) if timing.answers else None,
+    }
+
+
+def _shown(setting: object) -> object:
+    if isinstance(setting, tuple):
+        return [kind.__name__ for kind in setting]
+    if isinstance(setting, Retry):
+        return {name: getattr(setting, name) for name in Retry.__slots__}
+    if setting == math.inf:
+        return "off"
+    return "custom" if callable(setting) else setting
+
+
+def _moment(unix: float) -> str:
+    return datetime.fromtimestamp(unix, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _rounded(figure: float | None, places: int) -> float | None:
+    return None if figure is None else round(figure, places)

@@ -1,0 +1,102 @@
+"""A request that is being served, as the calls made for it see it."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakMethod
+
+from .._threads.pool import PoolThread
+from . import names
+from .nesting import Enclosure, enclosures, innermost
+
+SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+
+
+class Request(Enclosure):
+    """What follows in this context is inside it, until `end`.
+
+    Args:
+        source: What the framework knows the request by.
+
+    Attributes:
+        has_written: Whether it has written to a guarded database.
+        answered_by: The breakers that have answered one of its calls, and failed none since.
+        let_through_by: Those whose gradual return has let it through.
+    """
+
+    __slots__ = ("_method", "_path", "_source", "_token", "done", "in_call", "outer")
+
+    has_written = False
+    answered_by: frozenset[object] = frozenset()
+    let_through_by: frozenset[object] = frozenset()
+    _transactions: tuple["WeakMethod[Callable[[], bool]]", ...] = ()
+    _page: str | None = None
+    _route: str | None = None
+
+    def __init__(self, method: str = "GET", path: str = "/", source: Any = None) -> None:
+        self._method, self._path, self._source = method, path, source
+        self.outer, self.done, self.in_call = None, False, False
+        outer = innermost.get()
+        if outer is not None and (outer.outer or not outer.done) and (around := enclosures()):
+            self.outer, self.in_call = around[0], around[0].in_call
+        self._token = innermost.set(self)
+
+    def end(self) -> None:
+        # A call can outlive it, and must not keep the framework's request alive.
+        self.done, self._source = True, None
+        try:  # noqa: SIM105 (`suppress` would cost a request 3%)
+            innermost.reset(self._token)
+        except ValueError:  # its coroutine is being collected unfinished, in some other context
+            pass
+
+    @property
+    def answered(self) -> bool:
+        """Whether its response has begun, so that the work that is left keeps no visitor."""
+        return False
+
+    def pool_thread(self, blocks: bool) -> PoolThread | None:
+        """The thread of a pool that a call made now will hold. An async call does not block."""
+        return None
+
+    @staticmethod
+    def pattern_of(source: Any) -> str | None:
+        """The pattern that the framework has matched the path to, if it has yet."""
+        return None
+
+    @property
+    def page(self) -> str:
+        """Its method and folded path, which are known even to calls that come before routing."""
+        if self._page is None:
+            self._page = names.of_request(self._method, self._path)
+        return self._page
+
+    @property
+    def route(self) -> str:
+        """Its method and the framework's pattern, in which all slugs are one; or else `page`."""
+        if self._route is None and (pattern := self.pattern_of(self._source)):
+            self._route = f"{names.of_method(self._method)} {pattern}"
+        return self._route or self.page
+
+    @property
+    def changes_things(self) -> bool:
+        if self._method not in SAFE_METHODS or self.has_written:
+            return True
+        return bool(self._transactions) and any(map(_is_open, self._transactions))
+
+    def hold_transaction(self, is_open: Callable[[], bool]) -> None:
+        """Count as changing things while this method says so. Its connection may be collected."""
+        if (transaction := WeakMethod(is_open)) not in self._transactions:
+            self._transactions = (*filter(_is_open, self._transactions), transaction)
+
+    def must_be_finished_by(self, breaker: object) -> bool:
+        return breaker in self.answered_by and self.changes_things
+
+
+def _is_open(transaction: "WeakMethod[Callable[[], bool]]") -> bool:
+    return (is_open := transaction()) is not None and is_open()
+
+
+def serving_request(enclosure: Enclosure | None) -> Request | None:
+    """The request that is waiting for what runs inside this, if there is one."""
+    while enclosure is not None and not isinstance(enclosure, Request):
+        enclosure = enclosure.outer
+    return None if enclosure is None or enclosure.done or enclosure.answered else enclosure

@@ -1,0 +1,102 @@
+"""The breaker as users hold it."""
+
+import functools
+import operator
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
+
+from .._breaker.controls import Controls, Others, settings_of
+from .._breaker.gate import Gate
+from .._breaker.permit import Clock
+from .._settings import checks
+from .._settings.settings import Options, Settings
+from . import blocks
+from .decorators import guard, kind_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class CircuitBreaker(Controls):
+    """Stops calling a dependency while it fails, and tries it again by itself.
+
+    Use it as a decorator, with `call`, or as a `with` or `async with` block, from any thread or
+    event loop. `Registry.register` makes one that the middleware and the other workers know.
+
+    Args:
+        name: What errors, events and the log call it.
+        clock: Gives seconds that never go back. `call_timeout` always takes real time.
+        settings: What is set is obeyed exactly; what is left out tunes itself or is off.
+    """
+
+    __slots__ = ("__weakref__", "_apply")
+
+    _apply: Callable[..., Any] | None  # a guarded `operator.call`, once `call` has needed one
+
+    def __init__(
+        self, name: str, *, clock: Clock = time.monotonic, **settings: Unpack[Options]
+    ) -> None:
+        name = checks.name(name)
+        self._gate = Gate(name, settings_of(name, Settings(), settings), checks.clock(clock))
+        self._apply = self._others = None
+
+    @classmethod
+    def _around(cls, gate: Gate, others: Others) -> Self:
+        breaker = cls.__new__(cls)
+        breaker._gate, breaker._others, breaker._apply = gate, others, None
+        return breaker
+
+    @property
+    def key(self) -> str | None:
+        """Its key, if it is one of a family."""
+        return self._gate.key
+
+    @overload
+    def __call__(self, fn: F, /, *, fallback: Callable[..., Any] | None = None) -> F: ...
+    @overload
+    def __call__(self, /, *, fallback: Callable[..., Any] | None = None) -> Callable[[F], F]: ...
+    def __call__(self, fn: Any = None, /, *, fallback: Callable[..., Any] | None = None) -> Any:
+        """Guard a function, coroutine function, generator or async generator.
+
+        Args:
+            fallback: Gets the call's arguments and gives its result, when the call is rejected,
+                times out or raises a failure.
+        """
+        if fallback is not None and not callable(fallback):
+            raise TypeError(f"fallback takes a function of the call's arguments, not {fallback!r}")
+        if fn is None:
+            return functools.partial(self, fallback=fallback)
+        if isinstance(fn, classmethod | staticmethod):
+            return type(fn)(self(fn.__func__, fallback=fallback))
+        if isinstance(fn, type) and fn.__module__ != "builtins":  # `str` serves as a function
+            raise TypeError(
+                f"a breaker cannot decorate the class {fn.__name__}: decorate its methods, "
+                f"or guard making one with breaker.call({fn.__name__}, ...)"
+            )
+        guarded = functools.wraps(fn)(guard(self._gate, fn, fallback))
+        if self.key is not None:
+            vars(guarded)["_breaker"] = self  # so that it stays its key's breaker after eviction
+        return guarded
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `fn` through the breaker. If that gives an awaitable, its outcome is what counts."""
+        result: T
+        if kind_of(fn):
+            result = guard(self._gate, fn)(*args, **kwargs)
+        else:
+            if (apply := self._apply) is None:
+                apply = self._apply = guard(self._gate, operator.call)
+            result = apply(fn, *args, **kwargs) if args or kwargs else apply(fn)
+        return result
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> Self: ...
+        def __exit__(self, *details: object) -> None: ...
+        async def __aenter__(self) -> Self: ...
+        async def __aexit__(self, *details: object) -> None: ...
+    else:
+        __enter__, __exit__ = blocks.enter, blocks.Exit(blocks.Block.leave)
+        __aenter__, __aexit__ = blocks.enter_async, blocks.Exit(blocks.Block.leave_async)

@@ -1,0 +1,144 @@
+"""Guarding generators. The call begins at the first item and ends with the last.
+
+Its time limits are on each wait for an item, so that its consumer's pace is no part of them.
+"""
+
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from typing import Any
+
+from .._breaker import names
+from .._breaker.gate import Gate
+from .._breaker.nesting import Enclosure, innermost
+from .._breaker.permit import Permit
+from .._errors.outcomes import SUCCESS
+from .functions import Function
+from .timeouts import Deadline
+
+# Gives the items to yield in place of an error, or None if the error should be raised.
+Rescue = Callable[[Exception, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Steps:
+    """Puts a generator's own steps inside its permit, and leaves its consumer's code outside."""
+
+    __slots__ = ("_inside", "_outside")
+
+    def __init__(self, permit: Permit) -> None:
+        self._inside: Enclosure | None = permit
+
+    def __enter__(self) -> None:
+        self._outside = innermost.set(self._inside)
+
+    def __exit__(self, *_: object) -> None:
+        self._inside = innermost.get()  # a block of its own may span the yield
+        try:  # noqa: SIM105 (`suppress` is too slow to run for every item)
+            innermost.reset(self._outside)
+        except ValueError:
+            pass  # it is being collected unfinished, in some other context
+
+
+def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) -> Function:
+    name = names.of_function(fn)
+
+    def guarded(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        permit, began = None, False
+        try:
+            permit = gate.admit(name, by_route=True, interruptible=False)
+            steps, inner = _Steps(permit), fn(*args, **kwargs)
+            step, given = inner.send, None
+            while True:
+                try:
+                    with steps:
+                        item = step(given)
+                except StopIteration as stop:
+                    permit.settle(SUCCESS)
+                    return stop.value
+                began = True
+                permit.answered()
+                try:
+                    step, given = inner.send, (yield item)
+                except GeneratorExit:
+                    with steps:
+                        inner.close()
+                    raise
+                except BaseException as thrown:
+                    step, given = inner.throw, thrown
+                permit.asked_again()
+        except BaseException as error:
+            if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
+                raise
+        finally:
+            if permit is not None:
+                permit.done = True
+        return (yield from items)
+
+    return guarded
+
+
+def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) -> Function:
+    name = names.of_function(fn)
+
+    async def guarded(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        permit, began = None, False
+        try:
+            permit = await gate.admit_async(name, by_route=True)
+            steps, inner = _Steps(permit), fn(*args, **kwargs)
+            step = _first_step(inner)
+            try:
+                while True:
+                    # A deadline cannot span a yield: it would cancel the consumer.
+                    with steps, Deadline(gate, permit, permit.settings.call_timeout):
+                        item = await step
+                    began = True
+                    permit.answered()
+                    try:
+                        step = inner.asend((yield item))
+                    except GeneratorExit:
+                        raise
+                    except BaseException as thrown:
+                        step = inner.athrow(thrown)
+                    permit.asked_again()
+            except StopAsyncIteration:
+                permit.settle(SUCCESS)
+                return
+            finally:
+                if not inner.ag_running:  # as it is if its task is collected unfinished
+                    with steps:
+                        await inner.aclose()
+        except BaseException as error:
+            if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
+                raise
+        if hasattr(items, "__await__"):
+            items = await items
+        if hasattr(items, "__aiter__"):
+            async for item in items:
+                yield item
+        else:
+            for item in () if items is None else items:
+                yield item
+
+    return guarded
+
+
+def _settle(
+    permit: Permit | None,
+    error: BaseException,
+    rescue: Rescue | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """End a call that raised or was rejected, and give the fallback's items if there are any."""
+    if permit is not None:
+        permit.raised(error)
+    return rescue(error, args, kwargs) if rescue and isinstance(error, Exception) else None
+
+
+def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+    """Start a generator unknown to the loop, which would close it while its guard does too."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return inner.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)

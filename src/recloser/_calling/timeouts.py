@@ -1,0 +1,103 @@
+"""`call_timeout` for an async call: cancelling it."""
+
+import math
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+from .._breaker.gate import Gate
+from .._breaker.permit import Permit
+from .._errors.errors import CallTimeoutError
+from .._runtime import event_loops, real_time
+from .shared_timer import RealTimer, SharedTimer
+from .watchdog import Watchdog
+
+_timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the latest loop to use it
+
+
+class Deadline:
+    """Cancels the async code inside it after `seconds`, and raises the permit's timeout."""
+
+    _expired = False
+    _timer: SharedTimer | None = None
+    _scope: Any = None
+
+    def __init__(
+        self,
+        gate: Gate,
+        permit: Permit,
+        seconds: float | None,
+        error: type[CallTimeoutError] = CallTimeoutError,
+        on_expiry: Callable[[], object] | None = None,
+    ) -> None:
+        self._gate, self._permit = gate, permit
+        self._seconds = seconds
+        self._error, self._on_expiry = error, on_expiry
+
+    def __enter__(self) -> Self:
+        if (seconds := self._seconds) is None:
+            return self
+        if (task := event_loops.asyncio_task()) is None:
+            self._scope = sys.modules["trio"].move_on_after(seconds).__enter__()
+            # A scope does not tell when it was cancelled, and its code may take long to notice.
+            self._due, self._watchdog = self._scope.deadline, Watchdog(seconds, self._wake_trio)
+            return self
+        timer, loop = _timers.get(seconds), task.get_loop()
+        if real_time.is_monotonic_replaced():
+            timer = RealTimer(loop, seconds)
+        elif timer is None or timer.loop is not loop:
+            timer = SharedTimer(loop, seconds)
+            if seconds == self._permit.settings.call_timeout:
+                _timers[seconds] = timer
+        self._task, self._cancelling, self._timer = task, task.cancelling(), timer
+        timer.add(self)
+        return self
+
+    async def _wake_trio(self) -> None:
+        self._note_trios_lateness()
+
+    def _note_trios_lateness(self) -> None:
+        self._permit.timer_rang(sys.modules["trio"].current_time() - self._due)
+
+    def expire(self, late_by: float) -> None:
+        self._permit.timer_rang(late_by)
+        self._expired = True
+        if self._on_expiry:
+            self._on_expiry()
+        self._task.cancel()
+        # Some code outlasts its cancellation, as anyio does until a thread ends. Count it anyway.
+        if not self._permit.was_held_up:
+            self._gate.watch_overrun(self._permit)
+
+    def lift(self) -> None:
+        """Let the code run on for as long as it takes."""
+        if (timer := self._timer) is not None:
+            timer.pending.pop(self, None)
+            if not timer.pending and timer is not _timers.get(timer.seconds):
+                timer.stop()
+        elif self._scope is not None:
+            self._scope.deadline = math.inf
+            self._watchdog.call_off()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._scope is not None:
+            self._watchdog.call_off()
+            ours = self._scope.__exit__(kind, error, traceback)
+            if not self._scope.cancel_called:
+                return
+            self._note_trios_lateness()
+        elif self._expired:
+            only_ours = self._task.uncancel() <= self._cancelling
+            ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)
+        else:
+            return self.lift()
+        timeout = self._permit.timed_out(self._error)
+        # The caller's own cancellation, and an exit, outrank the timeout.
+        if ours or error is None or isinstance(error, Exception):
+            raise timeout from error

@@ -1,0 +1,1 @@
+"""Databases' transactions and connections, whichever library or breaker they are used with."""

@@ -1,0 +1,1 @@
+"""Recloser's own errors, and what other libraries mean by theirs."""

@@ -1,0 +1,37 @@
+"""When a failed call is worth another attempt."""
+
+import random
+from dataclasses import dataclass
+
+from .._settings.settings import Retry
+
+# A first attempt earns a share of a retry. Time earns a few too, so that a quiet app can retry.
+EARNED_PER_CALL = 0.17
+EARNED_PER_SECOND = 0.2
+MOST_SAVED = 10.0
+
+
+def wait_before_retry(retry: Retry, made: int, retry_after: float | None) -> float | None:
+    """Seconds to wait after `made` failed attempts, or None to give up."""
+    asked = retry_after or 0.0
+    if made >= retry.attempts or asked > retry.max_wait:
+        return None
+    backoff = min(retry.max_wait, retry.backoff * 2.0 ** min(made - 1, 64))
+    return max(asked, backoff * random.uniform(0.5, 1.0))
+
+
+@dataclass(slots=True)
+class Budget:
+    """Keeps retries a small share of calls, so that they cannot swamp a struggling dependency."""
+
+    at: float
+    calls: int = 0  # first attempts since then
+    saved: float = MOST_SAVED
+
+    def spend(self, now: float) -> bool:
+        earned = self.calls * EARNED_PER_CALL + (now - self.at) * EARNED_PER_SECOND
+        self.saved, self.at, self.calls = min(MOST_SAVED, self.saved + earned), now, 0
+        if self.saved < 1:
+            return False
+        self.saved -= 1
+        return True

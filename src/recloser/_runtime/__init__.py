@@ -1,0 +1,1 @@
+"""Threads, clocks, event loops and the log. Nothing here knows what a breaker is."""

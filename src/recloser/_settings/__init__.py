@@ -1,0 +1,1 @@
+"""A breaker's settings, and the checks of their values."""

@@ -1,0 +1,78 @@
+"""A server's one-thread workers, as one pool."""
+
+import math
+import mmap
+import os
+import struct
+from collections.abc import Callable
+
+from . import servers
+from .pool import Pool
+from .pool_table import MOST_SEATS, SIZE, PoolTable
+
+_PID = struct.Struct("q")  # one for each index, after the table
+_PIDS = struct.Struct(f"{MOST_SEATS}q")
+RECOUNT_EVERY = 0.25  # seconds
+
+
+class WorkerPool(Pool):
+    """Its table is a file that every worker maps. A worker's lock on a byte keeps its index.
+
+    Its size is the number of those that are alive, since a server can add workers and remove them.
+    """
+
+    def __init__(self, queued: Callable[[], int]) -> None:
+        import fcntl  # these servers do not run on Windows
+
+        # Workers of two releases, as in a reload, must not read each other's layout.
+        path = servers.file_of(servers.master_pid() or os.getppid(), f"pool{SIZE}")
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        size = SIZE + _PIDS.size
+        # A write to a hole in a mapped file kills the process if the disk is full.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, MOST_SEATS)
+        try:
+            have = os.fstat(descriptor).st_size
+            if have < size and os.pwrite(descriptor, bytes(size - have), have) < size - have:
+                raise OSError(f"there is no room for {path}")
+        finally:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, MOST_SEATS)
+        self._memory = mmap.mmap(descriptor, size)
+        for index in range(MOST_SEATS):
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
+            except (BlockingIOError, PermissionError):
+                continue
+            _PID.pack_into(self._memory, SIZE + index * _PID.size, os.getpid())
+            super().__init__(1, queued, PoolTable(self._memory), [index])
+            self.table.vacate(index)
+            self._counted_at = -math.inf
+            return
+        raise OSError(f"{path} has no free index")
+
+    def held(self) -> int:
+        if (now := self.clock()) - self._counted_at > RECOUNT_EVERY:
+            self._counted_at = now
+            self._count_workers()
+        return super().held()
+
+    def _count_workers(self) -> None:
+        """It also frees the seats of workers that were killed in a call."""
+        pids = {index: pid for index, pid in enumerate(self._pids()) if pid}
+        alive = [index for index, pid in pids.items() if _is_alive(pid)]
+        for index in pids.keys() - alive:
+            if self._pids()[index] == pids[index]:  # else a new worker has just taken its index
+                self.table.vacate(index)
+                _PID.pack_into(self._memory, SIZE + index * _PID.size, 0)
+        self.resize(len(alive))
+        self.indexes_used = MOST_SEATS  # one may join at any index before the next count
+
+    def _pids(self) -> tuple[int, ...]:
+        return _PIDS.unpack_from(self._memory, SIZE)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
