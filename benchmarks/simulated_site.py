@@ -41,16 +41,16 @@ def recloser(name: str, clock: Clock, **settings: float) -> Guard:
     """It names its calls as a guarded client does."""
     gate = gate_of(CircuitBreaker(name, clock=clock, **settings))
 
-    def call(operation: str, work: Work) -> None:
-        permit = gate.admit(operation)
+    def guard(operation: str, work: Work) -> None:
+        call = gate.admit(operation)
         try:
             work()
         except Exception as error:
-            permit.raised(error)
+            call.raised(error)
             raise
-        permit.returned(None)
+        call.returned(None)
 
-    return call
+    return guard
 
 
 def no_breaker(_name: str, _clock: Clock) -> Guard:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, Unpack
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from ._breaker.permit import Permit
+from ._breaker.call import Call
 from ._calling.helper_thread import run_blocking
 from ._errors.errors import BreakerError, breaker_error
 from ._errors.outcomes import IGNORED, SUCCESS
@@ -34,7 +34,7 @@ __all__ = ["Recloser"]
 Fallback = Callable[[BreakerError], ResponseReturnValue | Awaitable[ResponseReturnValue]]
 F = TypeVar("F", bound=Fallback)
 
-_PERMIT, _ERROR = "recloser.permit", "recloser.error"
+_CALL, _ERROR = "recloser.call", "recloser.error"
 
 
 class Recloser:
@@ -175,17 +175,17 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
         current = request._get_current_object()  # type: ignore[attr-defined]
         if (gate := routes.match(current.path)) is None:
             return dispatch()
-        permit = current.environ[_PERMIT] = gate.admit(route_outcomes.OPERATION, by_route=True)
-        if permit.settings.call_timeout is not None:
+        call = current.environ[_CALL] = gate.admit(route_outcomes.OPERATION, by_route=True)
+        if call.settings.call_timeout is not None:
             lend(current.environ)
         try:
-            return run_blocking(gate, permit, dispatch, discard=_close_unsent)
+            return run_blocking(gate, call, dispatch, discard=_close_unsent)
         except ClientDisconnected:
-            permit.settle(IGNORED)
+            call.settle(IGNORED)
             raise
         except Exception as error:
             if breaker_error(error):
-                permit.raised(error)  # now, so that a fallback's time is not the call's
+                call.raised(error)  # now, so that a fallback's time is not the call's
             current.environ[_ERROR] = error
             raise
 
@@ -194,13 +194,13 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
         try:
             response = dispatch_fully()
         except BaseException as error:
-            if permit := environ.get(_PERMIT):
-                permit.raised(error)
+            if call := environ.get(_CALL):
+                call.raised(error)
             raise
         finally:
-            permit, handled = environ.pop(_PERMIT, None), environ.pop(_ERROR, None)
-        if permit is not None:
-            _judge(permit, response, handled)
+            call, handled = environ.pop(_CALL, None), environ.pop(_ERROR, None)
+        if call is not None:
+            _judge(call, response, handled)
         return response
 
     app.dispatch_request = dispatch_request  # type: ignore[method-assign]
@@ -214,12 +214,12 @@ def _close_unsent(returned: ResponseReturnValue) -> None:
         response.close()
 
 
-def _judge(permit: Permit, response: Response, handled: Exception | None) -> None:
-    route_outcomes.responded(permit, response.status_code, handled)
-    if response.is_streamed and not response.direct_passthrough and not permit.done:
-        response.response = GuardedBody(response.response, permit, response.content_type or "")
+def _judge(call: Call, response: Response, handled: Exception | None) -> None:
+    route_outcomes.responded(call, response.status_code, handled)
+    if response.is_streamed and not response.direct_passthrough and not call.done:
+        response.response = GuardedBody(response.response, call, response.content_type or "")
     else:
-        permit.settle(SUCCESS)
+        call.settle(SUCCESS)
 
 
 class _FlaskRequest(BlockingRequest):

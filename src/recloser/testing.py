@@ -63,7 +63,7 @@ def skip_retry_waits(source: Registry | Controls) -> Iterator[None]:
 
     def gates() -> list[Gate]:
         breakers = [source[name] for name in source] if isinstance(source, Registry) else [source]
-        return [gate_of(breaker).head or gate_of(breaker) for breaker in breakers]
+        return [gate_of(breaker).family or gate_of(breaker) for breaker in breakers]
 
     before = {gate: gate.skips_waits for gate in gates()}
     newcomers = registry is not None and registry._skips_waits

@@ -26,14 +26,14 @@ class Visit:
         self.call(operation)
 
     def call(self, operation):
-        self.permit = self.context.run(gate_of(self.breaker).admit, operation)
+        self.latest = self.context.run(gate_of(self.breaker).admit, operation)
 
     def succeed(self):
-        self.permit.returned(None)
+        self.latest.returned(None)
         self.context.run(self.request.end)
 
     def go_on_to(self, operation):
-        self.permit.returned(None)
+        self.latest.returned(None)
         self.call(operation)
         return self
 
@@ -176,17 +176,17 @@ def test_calls_are_slow_by_their_own_operations_usual_time(breaker, clock, pool)
 def test_a_request_that_changes_things_is_finished(breaker, clock, pool, given, method, goes):
     breaker.configure(**given)
     order = Visit(breaker, pool, line=f"{method} /order")
-    order.permit.returned(None)
+    order.latest.returned(None)
     hang(breaker, clock, 7, pool, apart=1)
     began = clock()
     with suppress(BulkheadFullError):
         order.call("call")
-    assert (not order.permit.done, clock()) == (goes, began)
+    assert (not order.latest.done, clock()) == (goes, began)
 
 
 def test_such_a_request_counts_as_holding_its_thread_between_calls(breaker, pool):
     order = Visit(breaker, pool, line="POST /order")
-    order.permit.returned(None)
+    order.latest.returned(None)
     assert pool.held() == 1
     order.context.run(order.request.end)
     assert pool.held() == 0
@@ -196,7 +196,7 @@ def test_threads_between_calls_hold_up_no_other_dependency(registry, breaker, cl
     pool = Pool(4, lambda: 0, sleep=clock.advance, clock=clock)
     warm(api := registry.register("api"), clock, pool)
     for _ in range(2):
-        Visit(breaker, pool, line="POST /order").permit.returned(None)
+        Visit(breaker, pool, line="POST /order").latest.returned(None)
     running, began = Visit(api, pool), clock()
     assert (bool(running), bool(visit(api, pool)), clock()) == (True, True, began)
 
@@ -204,7 +204,7 @@ def test_threads_between_calls_hold_up_no_other_dependency(registry, breaker, cl
 def test_nor_do_they_make_one_long_call_most_of_a_dependencys(breaker, clock):
     warm(breaker, clock, pool := Pool(4, lambda: 0, sleep=clock.advance, clock=clock))
     for _ in range(2):
-        Visit(breaker, pool, line="POST /upload").permit.returned(None)
+        Visit(breaker, pool, line="POST /upload").latest.returned(None)
     hang(breaker, clock, 1, pool, apart=2)
     began = clock()
     assert (bool(visit(breaker, pool)), clock()) == (True, began)
@@ -374,20 +374,20 @@ def test_in_silence_spared_calls_go_one_at_a_time_until_three_have_failed(breake
     assert visit(breaker, operation="c") is None
     for operation in "cd":
         clock.advance(1)
-        first.permit.raised(TimeoutError())
+        first.latest.raised(TimeoutError())
         first = Visit(breaker, operation=operation)
     clock.advance(1)
-    first.permit.raised(TimeoutError())
+    first.latest.raised(TimeoutError())
     assert visit(breaker, operation="e") is None
 
 
 def test_a_request_that_changes_things_is_finished_in_a_silence(breaker, clock):
     warm(breaker, clock)
     order = Visit(breaker, line="POST /order")
-    order.permit.returned(None)
+    order.latest.returned(None)
     assert not all(hang(breaker, clock, 50))
     order.call("call")
-    assert not order.permit.done
+    assert not order.latest.done
 
 
 def test_a_job_is_never_refused_for_silence(registry, breaker, silent):
@@ -409,7 +409,7 @@ def test_a_fan_out_of_long_calls_is_no_silence(breaker, clock, in_request):
 def test_calls_that_are_meant_to_block_are_no_silence(breaker, clock, pool):
     warm(breaker, clock, pool)
     for _ in range(20):
-        Visit(breaker, pool).permit.be_patient()
+        Visit(breaker, pool).latest.mark_long_poll()
         clock.advance(1)
     assert (pool.held(), bool(visit(breaker, pool))) == (0, True)
 
@@ -417,7 +417,7 @@ def test_calls_that_are_meant_to_block_are_no_silence(breaker, clock, pool):
 @pytest.mark.parametrize("way", ["reset", "force_closed", "nobody calls"])
 def test_a_silence_does_not_outlast(breaker, clock, silent, way):
     for call in silent:
-        call.permit.raised(SystemExit())
+        call.latest.raised(SystemExit())
     clock.advance(120) if way == "nobody calls" else getattr(breaker, way)()
     assert all(hang(breaker, clock, 10))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from recloser._breaker.reporting.snapshot import Activity
-from recloser._breaker.reporting.stats import Counts
+from recloser._breaker.stats import Counts
 from recloser._errors.outcomes import FAILURE, SUCCESS
 from recloser._rules.circuit import CLOSED, OPEN, Circuit, Override, Sample
 from recloser._rules.fleet import Fleet

@@ -11,8 +11,8 @@ from .events import Kind, Listener, Observable
 from .gate import Gate
 from .replication import Wait
 from .reporting.snapshot import Snapshot, read
-from .reporting.stats import Stats
 from .reporting.status import describe
+from .stats import Stats
 
 
 def settings_of(name: str, base: Settings, *layers: Mapping[str, Any]) -> Settings:
@@ -50,7 +50,7 @@ class Controls(Observable):
     def state(self) -> State:
         """The state now, overrides included. Once the wait is over it is `half_open`."""
         self._gate.join()
-        return self._gate.update(lambda _now: self._gate.ruling().shown)
+        return self._gate.update(lambda _now: self._gate.deciding().shown)
 
     def status(self) -> dict[str, Any]:
         """Its entry in `/_breakers`, with the fields that take the token there.
@@ -58,7 +58,7 @@ class Controls(Observable):
         It waits for one exchange with the store, 0.3 s at most, but never on an event loop.
         A key of a family has its own state and calls in flight, and the family's totals.
         """
-        if self._others and (wait := self._others.sync(self._gate.head or self._gate)):
+        if self._others and (wait := self._others.sync(self._gate.family or self._gate)):
             wait.block()
         return describe(self._snapshot(with_keys=True), trusted=True)
 
@@ -100,9 +100,9 @@ class Controls(Observable):
     def _snapshot(self, *, with_keys: bool) -> Snapshot:
         """Across the workers, as this process last heard."""
         gate, others = self._gate, self._others
-        shared = others.shared_stats(gate.head or gate) if others else None
+        shared = others.shared_stats(gate.family or gate) if others else None
         snapshot = self._read(shared, with_keys=with_keys)
-        return others.with_others(snapshot) if others and gate.head is None else snapshot
+        return others.with_others(snapshot) if others and gate.family is None else snapshot
 
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         return read(self._gate, shared)

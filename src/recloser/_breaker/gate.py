@@ -12,14 +12,14 @@ from .._rules.backoff import Budget
 from .._rules.circuit import CLOSED, Circuit, Override, State
 from .._settings.settings import Settings
 from . import admission, counting
+from .call import OVERRUN, Call, Clock
 from .gate_state import GateState
-from .nesting import enclosures, innermost
-from .permit import OVERRUN, Clock, Permit
+from .nesting import innermost, open_scopes
 from .replication import Wait
 from .request import serving_request
 
 T = TypeVar("T")
-Decide = Callable[[float, GateState, Permit], None]
+Decide = Callable[[float, GateState, Call], None]
 
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
@@ -38,10 +38,10 @@ class Gate(GateState):
         name: str,
         settings: Settings,
         clock: Clock,
-        head: Self | None = None,
+        family: Self | None = None,
         key: str | None = None,
     ) -> None:
-        super().__init__(name, settings, clock, head, key)
+        super().__init__(name, settings, clock, family, key)
         _gates.add(self)
 
     # Admitting
@@ -53,8 +53,8 @@ class Gate(GateState):
         by_route: bool = False,
         interruptible: bool = True,
         refusable: bool = True,
-    ) -> Permit:
-        """Give a permit for a blocking call, or raise. The call may have to wait here.
+    ) -> Call:
+        """Give a call for a blocking call, or raise. The call may have to wait here.
 
         Args:
             operation: What tells this kind of call from the others.
@@ -62,128 +62,126 @@ class Gate(GateState):
             interruptible: Without it, `call_timeout` acts as `slow_call`.
             refusable: Without it, the call is counted but never refused or made to wait.
         """
-        permit = self._new_permit(operation, by_route, interruptible, refusable, blocks=True)
-        return self._see_in(permit, admission.decide)
+        call = self._new_call(operation, by_route, interruptible, refusable, blocks=True)
+        return self._see_in(call, admission.decide)
 
     async def admit_async(
         self, operation: str, *, by_route: bool = False, interruptible: bool = True
-    ) -> Permit:
+    ) -> Call:
         """`admit`, but a wait leaves the event loop free."""
-        permit = self._new_permit(operation, by_route, interruptible, True, blocks=False)
-        return await self._see_in_async(permit, admission.decide)
+        call = self._new_call(operation, by_route, interruptible, True, blocks=False)
+        return await self._see_in_async(call, admission.decide)
 
-    def connected(self, permit: Permit) -> None:
+    def connected(self, call: Call) -> None:
         """Note that a call that was admitted as `CONNECTING` has its connection."""
-        self.lock.run(self._step, counting.connected, (self, permit))
+        self.lock.run(self._step, counting.connected, (self, call))
 
-    def admit_statement(self, permit: Permit, operation: str, *, refusable: bool) -> Permit:
+    def admit_statement(self, call: Call, operation: str, *, refusable: bool) -> Call:
         """Let such a call go on to its first statement, or raise."""
-        permit.name, permit.refusable = operation, refusable
-        return self._see_in(permit, admission.decide_statement)
+        call.name, call.refusable = operation, refusable
+        return self._see_in(call, admission.decide_statement)
 
-    async def admit_statement_async(
-        self, permit: Permit, operation: str, *, refusable: bool
-    ) -> Permit:
-        permit.name, permit.refusable = operation, refusable
-        return await self._see_in_async(permit, admission.decide_statement)
+    async def admit_statement_async(self, call: Call, operation: str, *, refusable: bool) -> Call:
+        call.name, call.refusable = operation, refusable
+        return await self._see_in_async(call, admission.decide_statement)
 
-    def _new_permit(
+    def _new_call(
         self, operation: str, by_route: bool, interruptible: bool, refusable: bool, *, blocks: bool
-    ) -> Permit:
-        """A permit that knows the call, the request and the thread that it runs inside."""
-        permit = Permit(self, operation, refusable, blocks)
+    ) -> Call:
+        """A call that knows the call, the request and the thread that it runs inside."""
+        call = Call(self, operation, refusable, blocks)
         if not interruptible and self.settings.call_timeout:
-            permit.late_after = self.settings.call_timeout
+            call.late_after = self.settings.call_timeout
         outer = innermost.get()
         if outer is not None and outer.done:
             outer = outer.outer
         if outer is None:
-            return permit
+            return call
         if outer.in_call:
-            around = enclosures()
+            around = open_scopes()
             outer = around[0] if around else None
             calls = (each.call for each in around)
-            own = (call for call in calls if isinstance(call, Permit) and call.gate is self)
-            permit.parent = next(own, None)
-        permit.outer = outer
+            own = (call for call in calls if isinstance(call, Call) and call.gate is self)
+            call.parent = next(own, None)
+        call.outer = outer
         if request := serving_request(outer):
-            permit.request = request
+            call.request = request
             if by_route:
-                permit.name = f"{operation} in {request.route}"
-            if permit.parent is None and self.settings.max_concurrency is None:
-                permit.thread = request.pool_thread(blocks)
-        return permit
+                call.name = f"{operation} in {request.route}"
+            if call.parent is None and self.settings.max_concurrency is None:
+                call.thread = request.pool_thread(blocks)
+        return call
 
-    def _see_in(self, permit: Permit, decide: Decide) -> Permit:
+    def _see_in(self, call: Call, decide: Decide) -> Call:
         try:
-            if joining := self._joining(permit):
+            if joining := self._joining(call):
                 joining.block()
-            self.lock.run(self._step, decide, (self, permit))
-            while permit.wait:
-                permit.wait.block()
-                self.lock.run(self._step, admission.decide, (self, permit))
-            return permit
+            self.lock.run(self._step, decide, (self, call))
+            while call.wait:
+                call.wait.block()
+                self.lock.run(self._step, admission.decide, (self, call))
+            return call
         except BaseException:
-            permit.done = True
-            self._give_up(permit)
+            call.done = True
+            self._give_up(call)
             raise
 
-    async def _see_in_async(self, permit: Permit, decide: Decide) -> Permit:
+    async def _see_in_async(self, call: Call, decide: Decide) -> Call:
         try:
-            if joining := self._joining(permit):
+            if joining := self._joining(call):
                 await joining.sleep()
-            self.lock.run(self._step, decide, (self, permit))
-            while permit.wait:
-                await permit.wait.sleep()
-                self.lock.run(self._step, admission.decide, (self, permit))
-            return permit
+            self.lock.run(self._step, decide, (self, call))
+            while call.wait:
+                await call.wait.sleep()
+                self.lock.run(self._step, admission.decide, (self, call))
+            return call
         except BaseException:
-            permit.done = True
-            self._give_up(permit)
+            call.done = True
+            self._give_up(call)
             raise
 
-    def _joining(self, permit: Permit) -> Wait | None:
+    def _joining(self, call: Call) -> Wait | None:
         """The wait for the store's first word, if there is one to come."""
-        if self.replica and permit.refusable and permit.arrived >= self.review_at:
+        if self.replica and call.refusable and call.arrived >= self.review_at:
             return self.replica.join()
         return None
 
-    def _give_up(self, permit: Permit) -> None:
+    def _give_up(self, call: Call) -> None:
         """Undo an admission that was cut short."""
-        self.in_flight.remove(permit)
-        permit.free_thread()
-        if permit.lease is not None:
-            self.update(counting.end_lease, self, permit)
+        self.in_flight.remove(call)
+        call.free_thread()
+        if call.lease is not None:
+            self.update(counting.end_lease, self, call)
 
-    def revoke(self, permit: Permit) -> BreakerError:
+    def revoke(self, call: Call) -> BreakerError:
         """Turn a call that cannot be started after all into a rejection."""
-        permit.done = True
-        self._give_up(permit)
+        call.done = True
+        self._give_up(call)
         return self.update(admission.reject, self, BulkheadFullError(self.name, key=self.key))
 
     # Settling
 
-    def settle(self, permit: Permit, outcome: Outcome, error: BaseException | None) -> None:
-        if permit.done:
+    def settle(self, call: Call, outcome: Outcome, error: BaseException | None) -> None:
+        if call.done:
             return
-        permit.done, permit.holder = True, None
-        self.lock.run_unnested(self._step, counting.end, (self, permit, outcome, error))
+        call.done, call.holder = True, None
+        self.lock.run_unnested(self._step, counting.end, (self, call, outcome, error))
 
-    def watch_overrun(self, permit: Permit) -> None:
+    def watch_overrun(self, call: Call) -> None:
         """Have a call that is past its deadline count as late, unless it ends in a moment."""
-        permit.late_after = self.clock() - permit.started + OVERRUN
+        call.late_after = self.clock() - call.started + OVERRUN
         self.in_flight.next_late = -math.inf
         self.refresh()
 
-    def abandon(self, permit: Permit) -> None:
+    def abandon(self, call: Call) -> None:
         """Keep a call's place in the bulkhead after its caller has left, until `reclaim`."""
-        for gate in (self, self.head or self):
-            gate.in_flight.abandoned.add(permit)
-        self.in_flight.remove(permit)
+        for gate in (self, self.family or self):
+            gate.in_flight.abandoned.add(call)
+        self.in_flight.remove(call)
 
-    def reclaim(self, permit: Permit) -> None:
-        for gate in (self, self.head or self):
-            gate.in_flight.abandoned.discard(permit)
+    def reclaim(self, call: Call) -> None:
+        for gate in (self, self.family or self):
+            gate.in_flight.abandoned.discard(call)
 
     # Deciding
 
@@ -217,9 +215,9 @@ class Gate(GateState):
 
     def _review(self, now: float) -> None:
         self.review_soon()
-        if (head := self.head) and head.circuit.override:
-            head.circuit.advance(now)
-            head.announce()
+        if (family := self.family) and family.circuit.override:
+            family.circuit.advance(now)
+            family.announce()
         counting.catch_up(now, self)
         self.follow_time(now)
         self.plan_review(now)
@@ -284,7 +282,7 @@ class Gate(GateState):
 
 
 def _after_fork() -> None:
-    """The threads that held the locks and the permits are not in the child."""
+    """The threads that held the locks and the calls are not in the child."""
     for gate in _gates:
         gate.lock.renew()
         gate.in_flight.clear()

@@ -15,12 +15,12 @@ from .._rules.sparing import Sparing
 from .._runtime.lock import Lock
 from .._settings.settings import Settings
 from .._threads.pool_table import number_of
+from .call import Call, Clock
 from .events import Audience
 from .in_flight import InFlight
 from .limit import Limit
-from .permit import Clock, Permit
 from .replication import Replication
-from .reporting.stats import Recorder
+from .stats import Recorder
 
 REVIEW_EVERY = 1.0  # seconds, while calls are being made
 
@@ -29,7 +29,7 @@ class GateState:
     """The parts of one breaker.
 
     Attributes:
-        head: For a key of a family, the family's gate. The key shares its lock, stats and
+        family: For a key of a family, the family's gate. The key shares its lock, stats and
             listeners, and obeys its override.
         members: For a family's gate, gives those of its keys.
         fleet: The circuit of all the hosts, while that is not closed.
@@ -44,15 +44,15 @@ class GateState:
     """
 
     def __init__(
-        self, name: str, settings: Settings, clock: Clock, head: Self | None, key: str | None
+        self, name: str, settings: Settings, clock: Clock, family: Self | None, key: str | None
     ) -> None:
         self.name, self.key, self.settings, self.clock = name, key, settings, clock
-        self.head: Self | None = head
+        self.family: Self | None = family
         self.members: Callable[[], Iterable[Self]] = tuple
-        self.lock: Lock = head.lock if head else Lock()
-        self.recorder: Recorder = head.recorder if head else Recorder()
-        self.audience: Audience = Audience(self.lock, head.audience if head else None)
-        self.error_log: ErrorLog = head.error_log if head else ErrorLog(clock)
+        self.lock: Lock = family.lock if family else Lock()
+        self.recorder: Recorder = family.recorder if family else Recorder()
+        self.audience: Audience = Audience(self.lock, family.audience if family else None)
+        self.error_log: ErrorLog = family.error_log if family else ErrorLog(clock)
         self.replica: Replication | None = None
         self.fleet: Circuit | None = None
         self.updated = now = clock()
@@ -66,7 +66,7 @@ class GateState:
         self.skips_waits = False
 
     def forget_operations(self, dependency: int) -> None:
-        self.operations = Operations(MOST_FOR_A_KEY if self.head else MOST_OPERATIONS)
+        self.operations = Operations(MOST_FOR_A_KEY if self.family else MOST_OPERATIONS)
         self.limit = Limit(dependency, self.operations, self.in_flight)
         self.sparing = Sparing(-math.inf)
 
@@ -74,16 +74,16 @@ class GateState:
         """Tell its calls from those of another registry's breaker that has the same name."""
         self.limit.dependency = number_of(repr((namespace, self.name, self.key)))
 
-    def settle(self, permit: Permit, outcome: Outcome, error: BaseException | None) -> None:
+    def settle(self, call: Call, outcome: Outcome, error: BaseException | None) -> None:
         raise NotImplementedError
 
     def heard(self, now: float) -> None:
         self.limit.heard_at = now
 
-    def ruling(self) -> Circuit:
+    def deciding(self) -> Circuit:
         """The circuit that decides: its own, unless only its family has an override."""
-        if self.head and self.head.circuit.override and not self.circuit.override:
-            return self.head.circuit
+        if self.family and self.family.circuit.override and not self.circuit.override:
+            return self.family.circuit
         return self._own_or_fleets()
 
     def _own_or_fleets(self) -> Circuit:
@@ -94,8 +94,8 @@ class GateState:
 
     def half_open_circuits(self) -> list[Circuit]:
         """Those that a call would be a probe of."""
-        ruling = self.ruling()
-        both = [ruling, self.circuit] if ruling is self.fleet else [ruling]
+        deciding = self.deciding()
+        both = [deciding, self.circuit] if deciding is self.fleet else [deciding]
         return [each for each in both if each.is_running(HALF_OPEN)]
 
     def latest_probe_began(self, now: float) -> float:
@@ -129,7 +129,7 @@ class GateState:
 
     def plan_review(self, now: float) -> None:
         """Work out for how long the present state will hold. If in doubt, that is no time."""
-        circuit, settings = self.ruling(), self.settings
+        circuit, settings = self.deciding(), self.settings
         until = min(now + REVIEW_EVERY, self.in_flight.next_late)
         if circuit.override:
             for member in self.members():

@@ -3,7 +3,7 @@
 import math
 
 from .._settings.settings import Settings
-from .permit import Permit
+from .call import Call
 
 
 class InFlight:
@@ -19,43 +19,45 @@ class InFlight:
     __slots__ = ("abandoned", "next_late", "placed", "unplaced")
 
     def __init__(self) -> None:
-        self.placed: set[Permit] = set()
-        self.unplaced: set[Permit] = set()
-        self.abandoned: set[Permit] = set()
+        self.placed: set[Call] = set()
+        self.unplaced: set[Call] = set()
+        self.abandoned: set[Call] = set()
         self.next_late = -math.inf
 
     def __len__(self) -> int:
         return len(self.placed) + len(self.abandoned)
 
-    def give_place(self, permit: Permit, places: float | None) -> bool:
+    def give_place(self, call: Call, places: float | None) -> bool:
         """Give a call a place, if there is one. A place that a lost call holds will do."""
         if places is not None and len(self) >= places:
             self.drop_lost()
             if len(self) >= places:
                 return False
-        self.placed.add(permit)
+        self.placed.add(call)
         return True
 
-    def streams(self) -> list[Permit]:
+    def streams(self) -> list[Call]:
         """The calls that have been answered, and go on."""
-        return [each for each in self.placed.copy() if each.answered_at is not None or each.patient]
+        return [
+            each for each in self.placed.copy() if each.answered_at is not None or each.is_long_poll
+        ]
 
-    def remove(self, permit: Permit) -> None:
-        self.placed.discard(permit)
-        self.unplaced.discard(permit)
+    def remove(self, call: Call) -> None:
+        self.placed.discard(call)
+        self.unplaced.discard(call)
 
     def drop_lost(self) -> None:
         """Free the places of calls that were interrupted before they could be settled."""
-        for permit in self.placed | self.unplaced:
-            if permit.done:
-                self.remove(permit)
+        for call in self.placed | self.unplaced:
+            if call.done:
+                self.remove(call)
 
-    def take_late(self, now: float, settings: Settings) -> list[tuple[float, Permit]]:
+    def take_late(self, now: float, settings: Settings) -> list[tuple[float, Call]]:
         """The calls that have become late, each with its time, in order."""
         if now < self.next_late:
             return []
         self.drop_lost()
-        dues = [(permit.due, permit) for permit in self.placed | self.unplaced]
+        dues = [(call.due, call) for call in self.placed | self.unplaced]
         newcomers = now + (settings.slow_call or settings.call_timeout or math.inf)
         self.next_late = min([newcomers, *(due for due, _ in dues if due > now)])
         return sorted((pair for pair in dues if pair[0] <= now), key=lambda pair: pair[0])

@@ -11,9 +11,9 @@ from .._rules.operations import SEVERAL, Operations, Timing
 from .._rules.sparing import Sparing
 from .._threads.pool import Pool, PoolThread
 from .._threads.pool_table import number_of
+from .call import Call
 from .in_flight import InFlight
 from .pause import Pause
-from .permit import Permit
 
 CROWDING = "slow calls are filling the threads that serve requests"
 QUEUEING = "calls time out and answers are slow"
@@ -23,7 +23,7 @@ SILENCE = "nothing has answered for some time"
 SHOWN_FOR = 10.0  # seconds after its last refusal, for a limit that has no other end
 
 
-class Binding(NamedTuple):
+class ActiveLimit(NamedTuple):
     """A limit that has refused a call. The last three fields are about its latest refusal."""
 
     calls: int
@@ -62,7 +62,7 @@ class Limit:
     def forget_trouble(self) -> None:
         self.silence, self.queueing = silence.Silence(), queueing.Queueing()
         self.next_look, self.sparing = -math.inf, Sparing(-math.inf)
-        self.binding: Binding | None = None
+        self.binding: ActiveLimit | None = None
 
     @property
     def steady_until(self) -> float:
@@ -71,64 +71,64 @@ class Limit:
 
     # Deciding
 
-    def ask(self, now: float, permit: Permit, *, is_routine: bool) -> Verdict:
+    def ask(self, now: float, call: Call, *, is_routine: bool) -> Verdict:
         """Whether a call may go. A probe, or a call under an override, is not `is_routine`."""
-        if is_routine and self.queueing and not permit.must_go:
+        if is_routine and self.queueing and not call.must_go:
             recent = 2 * self.queueing.timeout
             sent = sum(now - each.started < recent for each in self._unanswered())
             if sent >= int(self.queueing.limit):
                 self.queueing.needed_at = now
-                return self.note_refusal(now, permit, int(self.queueing.limit), QUEUEING)
-        if is_routine and self.silence and not self._passes_silence(now, permit):
-            return self.note_refusal(now, permit, 0, SILENCE)
-        if (thread := permit.thread) is None:
+                return self.note_refusal(now, call, int(self.queueing.limit), QUEUEING)
+        if is_routine and self.silence and not self._passes_silence(now, call):
+            return self.note_refusal(now, call, 0, SILENCE)
+        if (thread := call.thread) is None:
             return GO
-        if (verdict := self._ask_for_thread(permit, thread)) is REFUSE:
-            return self.note_refusal(now, permit, thread.pool.free_threads, CROWDING)
+        if (verdict := self._ask_for_thread(call, thread)) is REFUSE:
+            return self.note_refusal(now, call, thread.pool.free_threads, CROWDING)
         return verdict
 
-    def note_refusal(self, now: float, permit: Permit, calls: int, why: str) -> Verdict:
+    def note_refusal(self, now: float, call: Call, calls: int, why: str) -> Verdict:
         since = self.binding.since if self.binding else now
-        page = permit.request.page if permit.request else None
-        self.binding = Binding(calls, why, since, now, permit.operation.name, page)
+        page = call.request.page if call.request else None
+        self.binding = ActiveLimit(calls, why, since, now, call.operation.name, page)
         return REFUSE
 
-    def _passes_silence(self, now: float, permit: Permit) -> bool:
-        if permit.request is None or permit.must_go or permit.is_paced:
+    def _passes_silence(self, now: float, call: Call) -> bool:
+        if call.request is None or call.must_go or call.is_paced:
             return True
         blamed = self.silence.operations
-        if not self.sparing.ahead_of(permit) and self.sparing.spares(
-            now, permit.operation, self._operations, blamed, is_isolated=len(blamed) == 1
+        if not self.sparing.ahead_of(call) and self.sparing.spares(
+            now, call.operation, self._operations, blamed, is_isolated=len(blamed) == 1
         ):
-            self.sparing.on_trial = permit
+            self.sparing.on_trial = call
             return True
-        permit.is_paced = self.silence.lets_through(now)
-        return permit.is_paced
+        call.is_paced = self.silence.lets_through(now)
+        return call.is_paced
 
-    def _ask_for_thread(self, permit: Permit, thread: PoolThread) -> Verdict:
-        seat = self._seat_for(permit, thread.pool)
+    def _ask_for_thread(self, call: Call, thread: PoolThread) -> Verdict:
+        seat = self._seat_for(call, thread.pool)
         if seat.must_go:
             thread.hold(seat)
         else:
-            began = permit.wanted_thread_at
+            began = call.wanted_thread_at
             waited = 0.0 if began is None else seat.sent - began
             if (verdict := thread.ask(seat, waited)) is not GO:
-                if verdict is WAIT and not permit.settings.shadow:
-                    permit.wait = Pause(waited, thread.pool.sleep)
-                    permit.wanted_thread_at = seat.sent - waited
+                if verdict is WAIT and not call.settings.shadow:
+                    call.wait = Pause(waited, thread.pool.sleep)
+                    call.wanted_thread_at = seat.sent - waited
                 return verdict
-        permit.seat = seat
+        call.seat = seat
         return GO
 
-    def take_thread(self, permit: Permit) -> None:
+    def take_thread(self, call: Call) -> None:
         """Seat a call that goes whatever the rule says."""
-        if permit.thread is not None and permit.seat is None:
-            permit.seat = self._seat_for(permit, permit.thread.pool)
-            permit.thread.hold(permit.seat)
+        if call.thread is not None and call.seat is None:
+            call.seat = self._seat_for(call, call.thread.pool)
+            call.thread.hold(call.seat)
 
-    def _seat_for(self, permit: Permit, pool: Pool) -> Seat:
-        assert permit.request is not None  # only a request has a thread of a pool
-        number, timing = number_of(permit.operation.name, self.dependency), permit.operation.timing
+    def _seat_for(self, call: Call, pool: Pool) -> Seat:
+        assert call.request is not None  # only a request has a thread of a pool
+        number, timing = number_of(call.operation.name, self.dependency), call.operation.timing
         if pool.is_shared:
             pool.table.read_timing(number, timing)
             pool.table.read_timing(self.dependency, self._operations.unrecorded)
@@ -137,8 +137,8 @@ class Limit:
         return Seat(
             self.dependency,
             number,
-            number_of(permit.request.page),
-            permit.must_go,
+            number_of(call.request.page),
+            call.must_go,
             crowding.slow_in_pool_after(timing, pool.threads),
             crowding.ends_within(timing),
             pool.clock(),
@@ -146,22 +146,22 @@ class Limit:
 
     # Learning
 
-    def ended(self, now: float, permit: Permit, outcome: Outcome) -> None:
+    def ended(self, now: float, call: Call, outcome: Outcome) -> None:
         """Take the real end of a call, whatever it was counted as before."""
-        seconds, failure = permit.duration(now), permit.failure if outcome is FAILURE else None
-        if self.sparing.on_trial is permit:
-            self.sparing.end_trial(permit)
+        seconds, failure = call.duration(now), call.failure if outcome is FAILURE else None
+        if self.sparing.on_trial is call:
+            self.sparing.end_trial(call)
             if failure:
                 self.sparing.failed(could_connect=failure.could_connect)
-        is_timed = not (permit.patient or permit.parent)
+        is_timed = not (call.is_long_poll or call.parent)
         if is_timed and seconds > silence.SOONEST:
-            self._note_if_hung(now, permit)
-        timing = self._operations.timing_of(permit.operation)
+            self._note_if_hung(now, call)
+        timing = self._operations.timing_of(call.operation)
         if outcome is SUCCESS:
             self.heard_at = now
             if is_timed:
                 self.queueing.answered(now, seconds, timing)
-                self.time_answer(permit, seconds)
+                self.time_answer(call, seconds)
         elif failure:
             # Not every timeout says that it is one.
             timed_out = failure.is_timeout or seconds > crowding.slow_after(timing)
@@ -170,19 +170,19 @@ class Limit:
             if is_timed and timed_out:
                 self.queueing.timed_out(now, seconds, timing)
             if is_timed:
-                self._time(permit, Timing.failed, seconds)
+                self._time(call, Timing.failed, seconds)
 
-    def time_answer(self, permit: Permit, seconds: float) -> None:
-        thread = permit.thread
+    def time_answer(self, call: Call, seconds: float) -> None:
+        thread = call.thread
         if self.queueing or (thread is not None and thread.pool.is_strained_by(self.dependency)):
-            self._time(permit, Timing.answered_in_trouble, seconds)
+            self._time(call, Timing.answered_in_trouble, seconds)
         else:
-            self._time(permit, Timing.answered, seconds)
+            self._time(call, Timing.answered, seconds)
 
-    def _time(self, permit: Permit, add: Callable[[Timing, float], None], seconds: float) -> None:
+    def _time(self, call: Call, add: Callable[[Timing, float], None], seconds: float) -> None:
         """Add a call to its operation's timing. One-thread workers keep theirs in one table."""
-        operation, unrecorded = permit.operation, self._operations.unrecorded
-        pool = permit.thread.pool if permit.thread and permit.thread.pool.is_shared else None
+        operation, unrecorded = call.operation, self._operations.unrecorded
+        pool = call.thread.pool if call.thread and call.thread.pool.is_shared else None
         if pool:
             number = number_of(operation.name, self.dependency)
             pool.table.read_timing(number, operation.timing)
@@ -194,11 +194,11 @@ class Limit:
         if pool:
             pool.table.write_timing(number, operation.timing)
 
-    def _note_if_hung(self, now: float, permit: Permit) -> None:
+    def _note_if_hung(self, now: float, call: Call) -> None:
         """Note a call that is overdue although the dependency has answered others meanwhile."""
-        timing = permit.operation.timing
-        is_overtaken = self.heard_at > permit.started + queueing.LATE * timing.usual
-        if is_overtaken and timing.answers and permit.duration(now) > crowding.slow_after(timing):
+        timing = call.operation.timing
+        is_overtaken = self.heard_at > call.started + queueing.LATE * timing.usual
+        if is_overtaken and timing.answers and call.duration(now) > crowding.slow_after(timing):
             self.silence.patchy_at = now
 
     # Following time
@@ -213,7 +213,7 @@ class Limit:
             self.next_look = self._look_for_silence(now)
             self.sparing = Sparing(now)
 
-    def review_binding(self, now: float) -> Binding | None:
+    def review_binding(self, now: float) -> ActiveLimit | None:
         if binding := self.binding:
             lasts = {QUEUEING: bool(self.queueing), SILENCE: bool(self.silence)}
             self.binding = binding if lasts.get(binding.why, not binding.has_ended(now)) else None
@@ -224,15 +224,15 @@ class Limit:
             return self.heard_at + silence.QUIET
         since = max(self.heard_at, self._flows_since)
         first_calls: dict[object, silence.Unanswered] = {}
-        for permit in sorted(self._unanswered(), key=lambda each: each.number):
-            operation, request = permit.operation, permit.request
-            if permit.started < since:
-                self._note_if_hung(now, permit)
+        for call in sorted(self._unanswered(), key=lambda each: each.number):
+            operation, request = call.operation, call.request
+            if call.started < since:
+                self._note_if_hung(now, call)
             elif request and not request.done and operation.timing.answers >= SEVERAL:
-                overdue_at = permit.started + silence.overdue_after(operation.timing)
-                call = silence.Unanswered(overdue_at, permit.started, operation.name)
-                first_calls.setdefault(request, call)
+                overdue_at = call.started + silence.overdue_after(operation.timing)
+                unanswered = silence.Unanswered(overdue_at, call.started, operation.name)
+                first_calls.setdefault(request, unanswered)
         return self.silence.look(now, list(first_calls.values()))
 
-    def _unanswered(self) -> Iterable[Permit]:
+    def _unanswered(self) -> Iterable[Call]:
         return (each for each in self._in_flight.placed.copy() if each.is_waiting)

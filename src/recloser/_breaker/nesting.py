@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from typing import Any
 
 
-class Enclosure:
+class Scope:
     """Something in progress that the calls made inside it need to know about.
 
     A call stays in its context after it has ended, where it is passed over. That is cheaper than
@@ -17,13 +17,13 @@ class Enclosure:
         saw_timeout: Whether a call inside it ran out of `call_timeout`.
     """
 
-    outer: "Enclosure | None"
+    outer: "Scope | None"
     done: bool
     in_call = True
     saw_rejection = saw_timeout = False
 
     @property
-    def call(self) -> "Enclosure":
+    def call(self) -> "Scope":
         """The call that it stands for."""
         return self
 
@@ -32,39 +32,39 @@ class Enclosure:
 
     def leave(self) -> None:
         """For one that goes on, while the code that follows is no part of it."""
-        if self in enclosures():
+        if self in open_scopes():
             innermost.set(self.outer)
 
 
 innermost: ContextVar[Any] = ContextVar("recloser_innermost", default=None)
 
 
-def enclosures() -> list[Enclosure]:
+def open_scopes() -> list[Scope]:
     """What the current code runs inside, innermost first. Those that have ended are unlinked."""
-    found: list[Enclosure] = []
-    enclosure = innermost.get()
-    while enclosure is not None:
-        if not enclosure.done:
+    found: list[Scope] = []
+    scope = innermost.get()
+    while scope is not None:
+        if not scope.done:
             if found:
-                found[-1].outer = enclosure
-            found.append(enclosure)
-        enclosure = enclosure.outer
+                found[-1].outer = scope
+            found.append(scope)
+        scope = scope.outer
     if found:
         found[-1].outer = None
     return found
 
 
-class Work(Enclosure):
+class Work(Scope):
     """A helper thread's part in a call, which may go on after the call has timed out."""
 
-    def __init__(self, call: Enclosure) -> None:
-        self.outer, self.done, self._call = call, False, call
+    def __init__(self, call: Scope) -> None:
+        self.outer, self.done, self._owner = call, False, call
 
     @property
-    def call(self) -> Enclosure:
-        return self._call
+    def call(self) -> Scope:
+        return self._owner
 
 
 def mark_rejection() -> None:
-    for enclosure in enclosures():
-        enclosure.saw_rejection = True
+    for scope in open_scopes():
+        scope.saw_rejection = True

@@ -12,11 +12,13 @@ class Wait:
     """So many answers from another thread, which nobody waits for past `patience` seconds from now.
 
     Args:
-        is_vital: Whether even a blocking call on an event loop has to wait for them.
+        blocks_event_loop: Whether even a blocking call on an event loop has to wait for them.
     """
 
-    def __init__(self, patience: float, answers: int = 1, *, is_vital: bool = False) -> None:
-        self._until, self._is_vital = time.monotonic() + patience, is_vital
+    def __init__(
+        self, patience: float, answers: int = 1, *, blocks_event_loop: bool = False
+    ) -> None:
+        self._until, self._is_vital = time.monotonic() + patience, blocks_event_loop
         self._to_come, self._wakeup = answers, Wakeup()
 
     @property

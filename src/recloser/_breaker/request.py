@@ -6,12 +6,12 @@ from weakref import WeakMethod
 
 from .._threads.pool import PoolThread
 from . import names
-from .nesting import Enclosure, enclosures, innermost
+from .nesting import Scope, innermost, open_scopes
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 
 
-class Request(Enclosure):
+class Request(Scope):
     """What follows in this context is inside it, until `end`.
 
     Args:
@@ -36,7 +36,7 @@ class Request(Enclosure):
         self._method, self._path, self._source = method, path, source
         self.outer, self.done, self.in_call = None, False, False
         outer = innermost.get()
-        if outer is not None and (outer.outer or not outer.done) and (around := enclosures()):
+        if outer is not None and (outer.outer or not outer.done) and (around := open_scopes()):
             self.outer, self.in_call = around[0], around[0].in_call
         self._token = innermost.set(self)
 
@@ -95,8 +95,8 @@ def _is_open(transaction: "WeakMethod[Callable[[], bool]]") -> bool:
     return (is_open := transaction()) is not None and is_open()
 
 
-def serving_request(enclosure: Enclosure | None) -> Request | None:
+def serving_request(scope: Scope | None) -> Request | None:
     """The request that is waiting for what runs inside this, if there is one."""
-    while enclosure is not None and not isinstance(enclosure, Request):
-        enclosure = enclosure.outer
-    return None if enclosure is None or enclosure.done or enclosure.answered else enclosure
+    while scope is not None and not isinstance(scope, Request):
+        scope = scope.outer
+    return None if scope is None or scope.done or scope.answered else scope

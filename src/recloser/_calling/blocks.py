@@ -1,4 +1,4 @@
-"""Guarding `with` blocks, where the exit has to find the permit that its entry took."""
+"""Guarding `with` blocks, where the exit has to find the call that its entry took."""
 
 import inspect
 import sys
@@ -8,8 +8,8 @@ from types import FrameType, MethodType, TracebackType
 from typing import Any
 
 from .._breaker import names
+from .._breaker.call import Call
 from .._breaker.nesting import innermost
-from .._breaker.permit import Permit
 from .._errors.outcomes import SUCCESS
 from .timeouts import Deadline
 
@@ -21,21 +21,21 @@ class Block:
 
     A `with` statement looks `__exit__` up before it enters, and holds it to the end. So each gets
     a method of a block of its own, in whatever thread or task it ends. If an interruption drops
-    that uncalled, the permit goes back.
+    that uncalled, the call goes back.
 
     Attributes:
         frame: Where it was looked up, until it is entered; or where it was entered by hand.
     """
 
-    __slots__ = ("__weakref__", "breaker", "deadline", "frame", "permit")
+    __slots__ = ("__weakref__", "breaker", "call", "deadline", "frame")
 
     breaker: object
     frame: FrameType | None
-    permit: Permit | None
+    call: Call | None
     deadline: Deadline | None
 
     def leave(self, kind: Any, error: Any, traceback: TracebackType | None) -> None:
-        if (permit := self.permit) is None:
+        if (call := self.call) is None:
             block = _entered_by_hand(self.breaker, self.frame)
             return block.leave(kind, error, traceback) if block else None
         try:
@@ -43,9 +43,9 @@ class Block:
                 self.deadline.__exit__(kind, error, traceback)
         finally:
             if error is None:
-                permit.gate.settle(permit, SUCCESS, None)
+                call.gate.settle(call, SUCCESS, None)
             else:
-                permit.raised(error)
+                call.raised(error)
 
     async def leave_async(self, kind: Any, error: Any, traceback: TracebackType | None) -> None:
         self.leave(kind, error, traceback)
@@ -59,7 +59,7 @@ class Exit(property):
             global _looked_up
             _looked_up = block = Block()
             block.breaker, block.frame = breaker, sys._getframe(1)
-            block.permit = block.deadline = None
+            block.call = block.deadline = None
             return MethodType(leave, block)
 
         super().__init__(look_up)
@@ -73,7 +73,7 @@ class Exit(property):
 def _new(breaker: object, frame: FrameType) -> Block:
     block = Block()
     block.breaker, block.frame = breaker, frame
-    block.permit = block.deadline = None
+    block.call = block.deadline = None
     return block
 
 
@@ -87,11 +87,11 @@ _by_hand_in_context: ContextVar[tuple[Block, ...]] = ContextVar("recloser_blocks
 def enter(breaker: Any) -> Any:
     global _looked_up
     block, _looked_up, frame = _looked_up, None, sys._getframe(1)
-    permit = breaker._gate.admit(names.of_block(frame), by_route=True, interruptible=False)
+    call = breaker._gate.admit(names.of_block(frame), by_route=True, interruptible=False)
     try:
-        _begin(block, breaker, permit, frame)
+        _begin(block, breaker, call, frame)
     except BaseException:
-        permit.done = True
+        call.done = True
         raise
     return breaker
 
@@ -102,24 +102,24 @@ async def enter_async(breaker: Any) -> Any:
     # While a generator is suspended, a deadline inside it would cancel its consumer.
     interruptible = not _has_consumer(frame)
     name = names.of_block(frame)
-    permit = await breaker._gate.admit_async(name, by_route=True, interruptible=interruptible)
-    block = _begin(block, breaker, permit, frame)
-    if interruptible and (seconds := permit.settings.call_timeout):
-        block.deadline = Deadline(breaker._gate, permit, seconds).__enter__()
+    call = await breaker._gate.admit_async(name, by_route=True, interruptible=interruptible)
+    block = _begin(block, breaker, call, frame)
+    if interruptible and (seconds := call.settings.call_timeout):
+        block.deadline = Deadline(breaker._gate, call, seconds).__enter__()
     return breaker
 
 
-def _begin(block: Block | None, breaker: object, permit: Permit, frame: FrameType) -> Block:
+def _begin(block: Block | None, breaker: object, call: Call, frame: FrameType) -> Block:
     if block is not None and block.frame is frame and block.breaker is breaker:
         block.frame = None
-        permit.tie_to(block)
+        call.tie_to(block)
     else:
         _by_hand[block := _new(breaker, frame)] = None
         _by_hand_in_context.set((*filter(_by_hand.__contains__, _by_hand_in_context.get()), block))
-    block.permit = permit
+    block.call = call
     # A generator's mark would take in its consumer's calls too, which only a probe cannot avoid.
-    if not (frame.f_code.co_flags & _GENERATOR and _has_consumer(frame)) or permit.lease:
-        innermost.set(permit)
+    if not (frame.f_code.co_flags & _GENERATOR and _has_consumer(frame)) or call.lease:
+        innermost.set(call)
     return block
 
 

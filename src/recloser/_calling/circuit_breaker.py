@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
+from .._breaker.call import Clock
 from .._breaker.controls import Controls, Others, settings_of
 from .._breaker.gate import Gate
-from .._breaker.permit import Clock
 from .._settings import checks
 from .._settings.settings import Options, Settings
 from . import blocks

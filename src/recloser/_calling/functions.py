@@ -8,9 +8,9 @@ from operator import call as apply
 from typing import Any
 
 from .._breaker import names
+from .._breaker.call import Call
 from .._breaker.gate import Gate
-from .._breaker.nesting import enclosures, innermost
-from .._breaker.permit import Permit
+from .._breaker.nesting import innermost, open_scopes
 from .._runtime import event_loops
 from .helper_thread import run_blocking
 from .retry import repeat, repeat_async
@@ -46,13 +46,13 @@ def guard_function(gate: Gate, fn: Function) -> Function:
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         name = names.of_function(args[0]) if fn is apply and args else own_name
-        permit, work = gate.admit(name, by_route=True), (gate, fn, args, kwargs)
+        call, work = gate.admit(name, by_route=True), (gate, fn, args, kwargs)
         try:
-            if permit.settings.retry is None:
-                return _attempt(permit, work)
-            return repeat(gate, permit, _attempt, work)
+            if call.settings.retry is None:
+                return _attempt(call, work)
+            return repeat(gate, call, _attempt, work)
         except BaseException:
-            permit.done = True
+            call.done = True
             raise
 
     return guarded
@@ -62,49 +62,49 @@ def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
     name = names.of_function(fn)
 
     async def guarded(*args: Any, **kwargs: Any) -> Any:
-        permit = await gate.admit_async(name, by_route=True)
-        return await _call_async(permit, (gate, fn, args, kwargs))
+        call = await gate.admit_async(name, by_route=True)
+        return await _call_async(call, (gate, fn, args, kwargs))
 
     return guarded
 
 
-def _call_async(permit: Permit, work: Work) -> Awaitable[Any]:
-    if permit.settings.retry is None:
-        return _attempt_async(permit, work)
-    return repeat_async(work[0], permit, _attempt_async, work)
+def _call_async(call: Call, work: Work) -> Awaitable[Any]:
+    if call.settings.retry is None:
+        return _attempt_async(call, work)
+    return repeat_async(work[0], call, _attempt_async, work)
 
 
-def _attempt(permit: Permit, work: Work) -> Any:
+def _attempt(call: Call, work: Work) -> Any:
     gate, fn, args, kwargs = work
-    settings = permit.settings
+    settings = call.settings
     try:
         if settings.call_timeout is None or _makes_awaitables(args[0] if fn is apply else fn):
-            innermost.set(permit)
+            innermost.set(call)
             result = fn(*args, **kwargs) if kwargs else fn(*args)
         else:
-            result = run_blocking(gate, permit, partial(fn, *args, **kwargs), _close_coroutine)
+            result = run_blocking(gate, call, partial(fn, *args, **kwargs), _close_coroutine)
     except BaseException as error:
-        permit.raised(error)
+        call.raised(error)
         raise
     if type(result) not in _plain_types and is_awaitable(result):
-        return _hand_over(permit, result, work)
-    permit.returned(result)
+        return _hand_over(call, result, work)
+    call.returned(result)
     return result
 
 
-async def _attempt_async(permit: Permit, work: Work) -> Any:
+async def _attempt_async(call: Call, work: Work) -> Any:
     gate, fn, args, kwargs = work
     try:
-        innermost.set(permit)
-        if (seconds := permit.settings.call_timeout) is None:
+        innermost.set(call)
+        if (seconds := call.settings.call_timeout) is None:
             result = await fn(*args, **kwargs)
         else:
-            with Deadline(gate, permit, seconds):
+            with Deadline(gate, call, seconds):
                 result = await fn(*args, **kwargs)
     except BaseException as error:
-        permit.raised(error)
+        call.raised(error)
         raise
-    permit.returned(result)
+    call.returned(result)
     return result
 
 
@@ -114,21 +114,21 @@ def _makes_awaitables(fn: Function) -> bool:
     return f"{module}.".startswith(_ASYNC_PACKAGES) and event_loops.on_event_loop()
 
 
-def _hand_over(permit: Permit, awaitable: Any, work: Work) -> Coroutine[Any, Any, Any]:
+def _hand_over(call: Call, awaitable: Any, work: Work) -> Coroutine[Any, Any, Any]:
     """Let the awaitable that a plain function returned decide the call's outcome."""
     (gate, fn, args, kwargs), unused = work, [awaitable]
 
     async def finish() -> Any:
-        permit.outer = next(iter(enclosures()), None)
-        return await _call_async(permit, (gate, attempt, (), {}))
+        call.outer = next(iter(open_scopes()), None)
+        return await _call_async(call, (gate, attempt, (), {}))
 
     def attempt() -> Any:
         return unused.pop() if unused else fn(*args, **kwargs)
 
-    permit.leave()
-    permit.free_thread()
+    call.leave()
+    call.free_thread()
     # Its task may be cancelled at birth, and then it never runs.
-    permit.tie_to(coroutine := finish())
+    call.tie_to(coroutine := finish())
     weakref.finalize(coroutine, lambda: _close_coroutine(*unused)).atexit = False
     return coroutine
 

@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
 from .._breaker import names
+from .._breaker.call import Call
 from .._breaker.gate import Gate
-from .._breaker.nesting import Enclosure, innermost
-from .._breaker.permit import Permit
+from .._breaker.nesting import Scope, innermost
 from .._errors.outcomes import SUCCESS
 from .functions import Function
 from .timeouts import Deadline
@@ -20,12 +20,12 @@ Rescue = Callable[[Exception, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Steps:
-    """Puts a generator's own steps inside its permit, and leaves its consumer's code outside."""
+    """Puts a generator's own steps inside its call, and leaves its consumer's code outside."""
 
     __slots__ = ("_inside", "_outside")
 
-    def __init__(self, permit: Permit) -> None:
-        self._inside: Enclosure | None = permit
+    def __init__(self, call: Call) -> None:
+        self._inside: Scope | None = call
 
     def __enter__(self) -> None:
         self._outside = innermost.set(self._inside)
@@ -42,20 +42,20 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
     name = names.of_function(fn)
 
     def guarded(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        permit, began = None, False
+        call, began = None, False
         try:
-            permit = gate.admit(name, by_route=True, interruptible=False)
-            steps, inner = _Steps(permit), fn(*args, **kwargs)
+            call = gate.admit(name, by_route=True, interruptible=False)
+            steps, inner = _Steps(call), fn(*args, **kwargs)
             step, given = inner.send, None
             while True:
                 try:
                     with steps:
                         item = step(given)
                 except StopIteration as stop:
-                    permit.settle(SUCCESS)
+                    call.settle(SUCCESS)
                     return stop.value
                 began = True
-                permit.answered()
+                call.answered()
                 try:
                     step, given = inner.send, (yield item)
                 except GeneratorExit:
@@ -64,13 +64,13 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
                     raise
                 except BaseException as thrown:
                     step, given = inner.throw, thrown
-                permit.asked_again()
+                call.asked_again()
         except BaseException as error:
-            if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
+            if (items := _settle(call, error, None if began else rescue, args, kwargs)) is None:
                 raise
         finally:
-            if permit is not None:
-                permit.done = True
+            if call is not None:
+                call.done = True
         return (yield from items)
 
     return guarded
@@ -80,34 +80,34 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
     name = names.of_function(fn)
 
     async def guarded(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        permit, began = None, False
+        call, began = None, False
         try:
-            permit = await gate.admit_async(name, by_route=True)
-            steps, inner = _Steps(permit), fn(*args, **kwargs)
+            call = await gate.admit_async(name, by_route=True)
+            steps, inner = _Steps(call), fn(*args, **kwargs)
             step = _first_step(inner)
             try:
                 while True:
                     # A deadline cannot span a yield: it would cancel the consumer.
-                    with steps, Deadline(gate, permit, permit.settings.call_timeout):
+                    with steps, Deadline(gate, call, call.settings.call_timeout):
                         item = await step
                     began = True
-                    permit.answered()
+                    call.answered()
                     try:
                         step = inner.asend((yield item))
                     except GeneratorExit:
                         raise
                     except BaseException as thrown:
                         step = inner.athrow(thrown)
-                    permit.asked_again()
+                    call.asked_again()
             except StopAsyncIteration:
-                permit.settle(SUCCESS)
+                call.settle(SUCCESS)
                 return
             finally:
                 if not inner.ag_running:  # as it is if its task is collected unfinished
                     with steps:
                         await inner.aclose()
         except BaseException as error:
-            if (items := _settle(permit, error, None if began else rescue, args, kwargs)) is None:
+            if (items := _settle(call, error, None if began else rescue, args, kwargs)) is None:
                 raise
         if hasattr(items, "__await__"):
             items = await items
@@ -122,15 +122,15 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
 
 
 def _settle(
-    permit: Permit | None,
+    call: Call | None,
     error: BaseException,
     rescue: Rescue | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     """End a call that raised or was rejected, and give the fallback's items if there are any."""
-    if permit is not None:
-        permit.raised(error)
+    if call is not None:
+        call.raised(error)
     return rescue(error, args, kwargs) if rescue and isinstance(error, Exception) else None
 
 

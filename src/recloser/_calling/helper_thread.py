@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Generic, TypeVar
 
+from .._breaker.call import Call
 from .._breaker.gate import Gate
 from .._breaker.nesting import Work
-from .._breaker.permit import Permit
 from .._databases.lending import follow_libraries
 from .._databases.lending.loan import Loan
 from .._errors.errors import CallTimeoutError
@@ -35,39 +35,39 @@ class _HelperThread(Generic[T]):
     def __init__(
         self,
         gate: Gate,
-        permit: Permit,
+        call: Call,
         work: Callable[[], T],
         discard: Callable[[T], object] | None,
     ) -> None:
-        self._gate, self._permit, self._task, self._discard = gate, permit, Task(work), discard
+        self._gate, self._call, self._task, self._discard = gate, call, Task(work), discard
         self._caller = CallerThread()
         self._loan = Loan(timed=True, caller=self._caller)
         task = event_loops.asyncio_task()
         self._loop = task and task.get_loop()
 
-    def call(self, context: contextvars.Context, error: type[CallTimeoutError]) -> T:
+    def run(self, context: contextvars.Context, error: type[CallTimeoutError]) -> T:
         """Start the call, wait for it until its deadline, and then leave it."""
-        permit, task, caller = self._permit, self._task, self._caller
+        call, task, caller = self._call, self._task, self._caller
         stuck_at = None
         try:
             self._start(context)
-            due = real_time.now() + permit.settings.call_timeout
-            if not caller.wait(lambda: task.done, permit.settings.call_timeout):
-                permit.timer_rang(real_time.now() - due)
+            due = real_time.now() + call.settings.call_timeout
+            if not caller.wait(lambda: task.done, call.settings.call_timeout):
+                call.timer_rang(real_time.now() - due)
                 self._see_commit_through(error)
         finally:
             with caller.changed:
                 self._abandoned = not task.done
                 if self._abandoned and self._began:
                     stuck_at = stacks.as_traceback(self._get_frames())
-                    self._gate.abandon(permit)
+                    self._gate.abandon(call)
                     caller.leave()
                     self._loan.revoke()
             self._loan.give_back()
             if self._abandoned:
                 asgiref_locals.give_up_caches()
         if self._abandoned:
-            raise permit.timed_out(error).with_traceback(stuck_at)
+            raise call.timed_out(error).with_traceback(stuck_at)
         return task.outcome()
 
     def _start(self, context: contextvars.Context) -> None:
@@ -80,15 +80,15 @@ class _HelperThread(Generic[T]):
                 tracebacks.exception(
                     "Could not start a thread for a call through %r", self._gate.name
                 )
-        raise self._gate.revoke(self._permit)
+        raise self._gate.revoke(self._call)
 
     def _see_commit_through(self, error: type[CallTimeoutError]) -> None:
         """The caller is better told the truth late than told of a timeout that was committed."""
         with self._caller.changed:
             if not self._loan.is_committing:
                 return
-            self._gate.abandon(self._permit)
-        self._permit.timed_out(error)  # now, so that the circuit can open for the others
+            self._gate.abandon(self._call)
+        self._call.timed_out(error)  # now, so that the circuit can open for the others
         self._caller.wait(lambda: not self._loan.is_committing)
         self._caller.wait(lambda: self._task.done, AFTER_COMMIT)
 
@@ -102,7 +102,7 @@ class _HelperThread(Generic[T]):
         context.run(self._work)  # and leave it before the caller wakes, who may go on in it
         with caller.changed:
             task.done = True
-            self._gate.reclaim(self._permit)
+            self._gate.reclaim(self._call)
             caller.changed.notify_all()
         if self._abandoned and self._discard and task.error is None:
             try:
@@ -115,7 +115,7 @@ class _HelperThread(Generic[T]):
     def _work(self) -> None:
         if self._loop:  # for a function that only makes an awaitable
             sys.modules["asyncio"].set_event_loop(self._loop)
-        (work := Work(self._permit)).enter()
+        (work := Work(self._call)).enter()
         try:
             asgiref_locals.move_here()
             with self._loan:
@@ -126,29 +126,29 @@ class _HelperThread(Generic[T]):
 
 def run_blocking(
     gate: Gate,
-    permit: Permit,
+    call: Call,
     work: Callable[[], T],
     discard: Callable[[T], object] | None = None,
     *,
     context: contextvars.Context | None = None,
     error: type[CallTimeoutError] = CallTimeoutError,
 ) -> T:
-    """Do `work` inside the permit, and within its `call_timeout`. Only a timeout settles it.
+    """Do `work` inside the call, and within its `call_timeout`. Only a timeout settles it.
 
     Args:
         discard: Takes the result of a call that ends after its caller has left.
         context: Where a helper thread runs, if not in a new copy of the caller's context.
         error: The kind of error for a timeout.
     """
-    if permit.settings.call_timeout is None:
-        permit.enter()
+    if call.settings.call_timeout is None:
+        call.enter()
         try:
             return work()
         finally:
-            permit.leave()
+            call.leave()
     follow_libraries()
-    helper = _HelperThread(gate, permit, work, discard)
-    result = helper.call(context or contextvars.copy_context(), error)
+    helper = _HelperThread(gate, call, work, discard)
+    result = helper.run(context or contextvars.copy_context(), error)
     if context is not None:  # in which the caller may go on
         context.run(asgiref_locals.move_here)
     return result
@@ -156,10 +156,10 @@ def run_blocking(
 
 def may_risk_a_thread(gate: Gate) -> bool:
     """Whether there is room for one more thread that may have to be left behind."""
-    own, all_keys = gate.in_flight.abandoned, (gate.head or gate).in_flight.abandoned
+    own, all_keys = gate.in_flight.abandoned, (gate.family or gate).in_flight.abandoned
     if len(all_keys) < MOST_ABANDONED_IN_FAMILY:
         return len(own) < MOST_ABANDONED
     # From here on a key gets one thread, so that the keys that hang cannot shut out the others.
-    hung = {permit.gate.key for permit in all_keys.copy()}
+    hung = {call.gate.key for call in all_keys.copy()}
     has_answered = gate.update(lambda _now: gate.circuit.evidence.last_success > -math.inf)
     return gate.key not in hung and len(hung) < MOST_ABANDONED_IN_FAMILY * (1 + has_answered)

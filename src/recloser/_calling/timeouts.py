@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+from .._breaker.call import Call
 from .._breaker.gate import Gate
-from .._breaker.permit import Permit
 from .._errors.errors import CallTimeoutError
 from .._runtime import event_loops, real_time
 from .shared_timer import RealTimer, SharedTimer
@@ -17,7 +17,7 @@ _timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the l
 
 
 class Deadline:
-    """Cancels the async code inside it after `seconds`, and raises the permit's timeout."""
+    """Cancels the async code inside it after `seconds`, and raises the call's timeout."""
 
     _expired = False
     _timer: SharedTimer | None = None
@@ -26,12 +26,12 @@ class Deadline:
     def __init__(
         self,
         gate: Gate,
-        permit: Permit,
+        call: Call,
         seconds: float | None,
         error: type[CallTimeoutError] = CallTimeoutError,
         on_expiry: Callable[[], object] | None = None,
     ) -> None:
-        self._gate, self._permit = gate, permit
+        self._gate, self._call = gate, call
         self._seconds = seconds
         self._error, self._on_expiry = error, on_expiry
 
@@ -48,7 +48,7 @@ class Deadline:
             timer = RealTimer(loop, seconds)
         elif timer is None or timer.loop is not loop:
             timer = SharedTimer(loop, seconds)
-            if seconds == self._permit.settings.call_timeout:
+            if seconds == self._call.settings.call_timeout:
                 _timers[seconds] = timer
         self._task, self._cancelling, self._timer = task, task.cancelling(), timer
         timer.add(self)
@@ -58,17 +58,17 @@ class Deadline:
         self._note_trios_lateness()
 
     def _note_trios_lateness(self) -> None:
-        self._permit.timer_rang(sys.modules["trio"].current_time() - self._due)
+        self._call.timer_rang(sys.modules["trio"].current_time() - self._due)
 
     def expire(self, late_by: float) -> None:
-        self._permit.timer_rang(late_by)
+        self._call.timer_rang(late_by)
         self._expired = True
         if self._on_expiry:
             self._on_expiry()
         self._task.cancel()
         # Some code outlasts its cancellation, as anyio does until a thread ends. Count it anyway.
-        if not self._permit.was_held_up:
-            self._gate.watch_overrun(self._permit)
+        if not self._call.was_held_up:
+            self._gate.watch_overrun(self._call)
 
     def lift(self) -> None:
         """Let the code run on for as long as it takes."""
@@ -97,7 +97,7 @@ class Deadline:
             ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)
         else:
             return self.lift()
-        timeout = self._permit.timed_out(self._error)
+        timeout = self._call.timed_out(self._error)
         # The caller's own cancellation, and an exit, outrank the timeout.
         if ours or error is None or isinstance(error, Exception):
             raise timeout from error

@@ -1,26 +1,26 @@
 """What the response of a guarded route says about the dependency."""
 
-from .._breaker.permit import Permit
+from .._breaker.call import Call
 from .._errors.errors import breaker_error
 from .._errors.outcomes import FAILURE, IGNORED, SUCCESS
 
 OPERATION = "the view"  # which with its route is the name of a guarded route's operation
 
 
-def responded(permit: Permit, status: int, handled: BaseException | None = None) -> None:
+def responded(call: Call, status: int, handled: BaseException | None = None) -> None:
     """Judge a route by its status. Below 400 the verdict waits for the body's end.
 
     Args:
         handled: The exception that an error handler made this response of. It is judged as if it
             had got out, so that `ignore` holds under a catch-all handler too.
     """
-    permit.answered()
+    call.answered()
     if handled is not None and _is_the_cause(handled, status):
-        permit.raised(handled)
-    elif status == 503 and permit.saw_rejection:
-        permit.settle(IGNORED)
+        call.raised(handled)
+    elif status == 503 and call.saw_rejection:
+        call.settle(IGNORED)
     elif status >= 400:
-        permit.settle(FAILURE if status >= 500 else SUCCESS)
+        call.settle(FAILURE if status >= 500 else SUCCESS)
 
 
 def _is_the_cause(handled: BaseException, status: int) -> bool:

@@ -10,7 +10,7 @@ from uuid import UUID
 from .._breaker.controls import Controls
 from .._breaker.gate import Gate
 from .._breaker.reporting.snapshot import Snapshot, read, tripped_circuits
-from .._breaker.reporting.stats import Stats
+from .._breaker.stats import Stats
 from .._calling.circuit_breaker import CircuitBreaker
 from .._rules.circuit import CLOSED, HALF_OPEN
 from .._sharing.membership import Membership

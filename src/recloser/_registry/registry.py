@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
+from .._breaker.call import Clock
 from .._breaker.controls import settings_of
 from .._breaker.events import Audience, Kind, Listener, Observable
 from .._breaker.gate import Gate
-from .._breaker.permit import Clock
 from .._breaker.replication import Wait
 from .._breaker.reporting.snapshot import Snapshot
 from .._calling.circuit_breaker import CircuitBreaker
@@ -95,8 +95,8 @@ class Registry(Observable):
             if breaker := self._declared(name):
                 self._settings(name, settings)  # a family that is refused replaces nothing
                 self._remove(breaker)
-            head = self._new_gate(name, settings)
-            family = self._entries[name] = Family(head, max_keys, self._membership)
+            gate = self._new_gate(name, settings)
+            family = self._entries[name] = Family(gate, max_keys, self._membership)
             self._coded[name] = settings
             family._resize(self._max_keys(name))
         return family

@@ -76,7 +76,7 @@ class Channel(ABC, Generic[R]):
             if self.is_pressing or self._batch or not all(map(is_routine, self.journal)):
                 return True
             # A family's key has no record until it has trouble.
-            return (self._gate.head is None or self.last is not None) and self._has_routine_news()
+            return (self._gate.family is None or self.last is not None) and self._has_routine_news()
 
     @property
     def is_awaited(self) -> bool:
@@ -120,8 +120,8 @@ class Channel(ABC, Generic[R]):
             imported = self._version_1(stored)
             has_orders = self._orders.known.number or gate.circuit.override
             has_trouble = has_orders or not all(map(is_routine, batch.entries))
-            has_calls = gate.head is None and (batch.entries or batch.counts.calls)
-            is_damaged = old is not None and gate.head is None
+            has_calls = gate.family is None and (batch.entries or batch.counts.calls)
+            is_damaged = old is not None and gate.family is None
             if not (imported or has_trouble or has_calls or self.last or is_damaged):
                 return None
             record = self._first_record(imported, now)
@@ -172,7 +172,7 @@ class Channel(ABC, Generic[R]):
         self._complaint = None
         if record is None or record.key == self._gate.key:
             return record
-        if self._gate.head and keeps_slot(record, now, against_override=is_forcing):
+        if self._gate.family and keeps_slot(record, now, against_override=is_forcing):
             if is_forcing:
                 self._complain("has another key's override in it; this one holds in this worker")
             raise NotOursError
@@ -244,10 +244,10 @@ class FleetChannel(Channel[FleetRecord]):
         return super().arrived(lead)
 
     def _has_routine_news(self) -> bool:
-        return bool(self.journal) or (self._gate.head is None and self._gate.recorder.has_unsent)
+        return bool(self.journal) or (self._gate.family is None and self._gate.recorder.has_unsent)
 
     def _pack(self, number: int, entries: list[Entry]) -> Batch:
-        if self._gate.head or not self.is_due:
+        if self._gate.family or not self.is_due:
             return Batch(number, entries)
         return Batch(number, entries, counts=self._gate.recorder.take_unsent())
 
@@ -261,7 +261,7 @@ class FleetChannel(Channel[FleetRecord]):
         self._obey(gate.circuit, orders.obeyed, now, lead)  # its host's record may not be its own
         is_open = record.circuit.state is not CLOSED and not gate.settings.shadow
         gate.fleet = self._still_open(record.fleet, lead) if is_open else None
-        if gate.head is None:
+        if gate.family is None:
             recorder = gate.recorder
             recorder.file()
             recorder.stats, recorder.offset = record.stats.copy(), lead

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._breaker.reporting.stats import BOUNDS, PLOTTED, Counts, Stats
+from .._breaker.stats import BOUNDS, PLOTTED, Counts, Stats
 from .._rules.causes import Cause, Reason
 from .._rules.circuit import Change, Circuit, Override, State
 from .._rules.fleet import Fleet

@@ -13,11 +13,11 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .._breaker.call import Clock
 from .._breaker.gate import Gate
-from .._breaker.permit import Clock
 from .._breaker.replication import Wait
 from .._breaker.reporting.snapshot import Snapshot, activity_of
-from .._breaker.reporting.stats import Stats
+from .._breaker.stats import Stats
 from .._rules.circuit import CLOSED
 from .._threads import servers
 from . import encoding
@@ -80,9 +80,9 @@ class Membership:
             self._replicate(each)
         self.start_in_server()
 
-    def add_family(self, head: Gate, max_keys: int, find: FindMember) -> None:
-        self._families[Keys.of(head.name)] = max_keys, find
-        self.add(head)
+    def add_family(self, family: Gate, max_keys: int, find: FindMember) -> None:
+        self._families[Keys.of(family.name)] = max_keys, find
+        self.add(family)
         self._sync_loop.look_again()
 
     def add_member(self, gate: Gate) -> None:
@@ -98,7 +98,7 @@ class Membership:
     def _all_gates(self) -> list[Gate]:
         with self._lock:
             heads = list(self._gates.values())
-        return [*heads, *(member for head in heads for member in head.members())]
+        return [*heads, *(member for family in heads for member in family.members())]
 
     def _replicate(self, gate: Gate) -> None:
         keys = Keys.of(gate.name)
@@ -109,7 +109,7 @@ class Membership:
             replica = Replica(gate, keys, self._sync_loop, self.start) if self._may_share else None
             gate.replica, gate.fleet = replica, None
             gate.belong_to(self._namespace or self._birthplace)
-            if gate.head is None:  # its counts are a parent process's, or from before this store
+            if gate.family is None:  # its counts are a parent process's, or from before this store
                 gate.recorder.take_unsent()
 
         gate.update(link)
@@ -144,7 +144,7 @@ class Membership:
             is_busy = in_flight.placed or in_flight.abandoned or gate.members is not tuple
             is_tripped = circuit.state is not CLOSED or circuit.override or gate.fleet
             if is_busy or is_tripped or gate.limit.binding:
-                state = CLOSED if gate.settings.shadow else gate.ruling().shown_at(gate.clock())
+                state = CLOSED if gate.settings.shadow else gate.deciding().shown_at(gate.clock())
                 noted[gate.name] = state, activity_of(gate)
         self._orders_heard = heard  # here, since a reader cannot afford to look at every gate
         return noted

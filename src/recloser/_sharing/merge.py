@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from .._breaker.reporting.stats import Counts, Stats
+from .._breaker.stats import Counts, Stats
 from .._rules import fleet
 from .._rules.circuit import Circuit, Sample
 from .._settings.settings import Settings

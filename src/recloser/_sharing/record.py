@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from .._breaker.reporting.stats import Counts, Stats
+from .._breaker.stats import Counts, Stats
 from .._rules.circuit import CLOSED, Circuit
 from .._rules.fleet import Fleet
 from .orders import Orders

@@ -43,7 +43,7 @@ class Replica:
             self.orders = before.orders
         elif override := gate.circuit.override:  # as one made at import, under `--preload`
             self.orders.give(gate.circuit.since, override)
-        if gate.head and isinstance(family := gate.head.replica, Replica):
+        if gate.family and isinstance(family := gate.family.replica, Replica):
             self.orders.family = family.orders
         self.fleet = FleetChannel(gate, keys, self.orders, partial(_reset_keys, gate))
         self.host = HostChannel(gate, keys, self.orders)
@@ -51,14 +51,14 @@ class Replica:
         self._joining: Wait | None = None
         self._probes: dict[str, tuple[float, float]] = {}  # when each was last renewed, and ends
         self._allowance = BURST
-        if gate.head is None or self.orders.given or self.orders.obeyed:  # a quiet key has none
+        if gate.family is None or self.orders.given or self.orders.obeyed:  # a quiet key has none
             self._ask(None, self.channels)
 
     # What the gate says
 
     @property
     def joined(self) -> bool:
-        if (head := self.gate.head) is not None:
+        if (head := self.gate.family) is not None:
             return head.replica is None or head.replica.joined
         return (joining := self._joining) is not None and (joining.answered or joining.overdue)
 
@@ -67,8 +67,8 @@ class Replica:
         return self._syncer.is_cut_off
 
     def join(self) -> Wait | None:
-        if self.gate.head is not None:
-            return replica.join() if (replica := self.gate.head.replica) else None
+        if self.gate.family is not None:
+            return replica.join() if (replica := self.gate.family.replica) else None
         self._start()
         if self.gate.replica is not self:  # the process has just found that it was forked
             return self.gate.replica.join() if self.gate.replica else None
@@ -100,7 +100,7 @@ class Replica:
             self._note(channel, Claim(at, lease, min(term, LEASE_TERM)), True)
         if self.is_cut_off:
             return None
-        wait = Wait(self._syncer.patience(CLAIM_TRIPS), len(channels), is_vital=True)
+        wait = Wait(self._syncer.patience(CLAIM_TRIPS), len(channels), blocks_event_loop=True)
         self._ask(wait, channels)
         return wait
 
@@ -130,7 +130,7 @@ class Replica:
 
     def _may_hurry(self, sample: Sample) -> bool:
         """Whether it may begin, lengthen or end a run in the store, and one more may go at once."""
-        payer = self.gate.head.replica if self.gate.head else self
+        payer = self.gate.family.replica if self.gate.family else self
         if not isinstance(payer, Replica) or not payer._allowance:
             return False
         if self.gate.circuit.evidence.expects_runs(self.gate.settings):
@@ -171,7 +171,7 @@ class Replica:
         """
         if self.gate.successes:
             self.gate.refresh()
-        is_read = to_read and self.gate.head is None
+        is_read = to_read and self.gate.family is None
         due = [x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()]
         for channel in due:
             channel.is_due = True

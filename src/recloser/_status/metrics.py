@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from .._breaker.reporting.snapshot import Snapshot
-from .._breaker.reporting.stats import OUTCOMES
+from .._breaker.stats import OUTCOMES
 from .._registry.registry import RegistrySnapshot
 from .._rules.circuit import State
 

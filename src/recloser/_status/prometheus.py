@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from .._breaker.reporting.stats import BOUNDS, Counts
+from .._breaker.stats import BOUNDS, Counts
 from .._extras import needs
 from .._registry.registry import RegistrySnapshot
 from .metrics import METRICS, Metric

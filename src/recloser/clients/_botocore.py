@@ -18,12 +18,12 @@ from .._breaker.controls import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
 from .._databases.drivers import shut_down
 from .._runtime.alarm import Alarm
+from ._call import ClientCall
 from ._deadline import shorten
 from ._errors import Errors
 from ._hooks import Method, Table, guard_copies, guarded, hook, require
 from ._http.urllib3 import fit_found_pool, hook_urllib3
 from ._http.urllib3_body import follow_body
-from ._operation import Operation
 from ._timed import time_part, timed
 
 _RELEASES = "botocore 1.29 and later"
@@ -38,7 +38,7 @@ _READS = ("Describe", "List", "GetItem", "BatchGetItem", "Query", "Scan")
 _CLEAN_UPS = ("AbortMultipartUpload",)
 
 # By the urllib3 response under a stream, which an instrumentor's proxy for the stream also shows.
-_streams: Table[Operation] = Table()
+_streams: Table[ClientCall] = Table()
 
 
 def adapt(client: Any, _breaker: CircuitBreaker, _library: object) -> Any:
@@ -123,7 +123,7 @@ class _Timeout(exceptions.ReadTimeoutError):  # type: ignore[misc]
     kwargs = property(_kwargs)
 
 
-class _Call(Operation):
+class _Call(ClientCall):
     errors = Errors(
         refusal=_Refusal,
         timeout=_Timeout,
@@ -144,7 +144,7 @@ class _Call(Operation):
         self.refusable = name not in _CLEAN_UPS
         if name in _LONG_POLLS:
             asked = params.get("WaitTimeSeconds")
-            self.patience = max(0, asked) if isinstance(asked, int) else _LONG_POLLS[name]
+            self.blocks_for = max(0, asked) if isinstance(asked, int) else _LONG_POLLS[name]
 
     def conclude(self, result: Any) -> Any:
         stream = next((part for part in result.values() if hasattr(part, "_raw_stream")), None)
@@ -167,16 +167,16 @@ class _Call(Operation):
                 part.close()
 
 
-def _operation_of(stream: Any) -> Operation | None:
+def _operation_of(stream: Any) -> ClientCall | None:
     return _streams.get(getattr(stream, "_raw_stream", None))
 
 
-def _close(own: Method, _stream: Any, operation: Operation, /, *exception: object) -> Any:
+def _close(own: Method, _stream: Any, operation: ClientCall, /, *exception: object) -> Any:
     operation.closed()
     return own(*exception)
 
 
-def _events(own: Method, stream: Any, operation: Operation) -> Iterator[Any]:
+def _events(own: Method, stream: Any, operation: ClientCall) -> Iterator[Any]:
     """It is followed by its events and not its bytes, because one of them may be an error."""
     try:
         yield from own()

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
+from .._breaker.call import Call
 from .._breaker.gate import Gate
-from .._breaker.permit import Permit
 from .._calling.helper_thread import may_risk_a_thread, run_blocking
 from .._errors.errors import BreakerError, CallTimeoutError
 from .._errors.outcomes import IGNORED
@@ -40,11 +40,11 @@ class CallDeadline:
     def __init__(
         self,
         gate: Gate,
-        permit: Permit,
+        attempt: Call,
         seconds: float | None,
         dress: Callable[[CallTimeoutError], CallTimeoutError],
     ) -> None:
-        self.gate, self.permit, self.seconds, self._dress = gate, permit, seconds, dress
+        self.gate, self.attempt, self.seconds, self._dress = gate, attempt, seconds, dress
         self._began = real_time.now()
 
     # The time
@@ -96,11 +96,11 @@ class CallDeadline:
         if self._queued_since is not None:
             self._queued_for += real_time.now() - self._queued_since
         self._queued_since = real_time.now() if queued else None
-        self.permit.excuse(math.inf if queued else self._queued_for)
+        self.attempt.excuse(math.inf if queued else self._queued_for)
 
     def note_lateness(self) -> None:
         """The wait that the deadline was to end has just ended."""
-        self.permit.timer_rang(self.age - (self.seconds or 0))
+        self.attempt.timer_rang(self.age - (self.seconds or 0))
 
     def note_answer(self) -> None:
         if self.gate.settings.call_timeout is not None:
@@ -113,9 +113,9 @@ class CallDeadline:
 
     def _expire(self, *args: Any, **kwargs: Any) -> CallTimeoutError:
         # In front of a frozen server every call queues too, so the excuse needs a sign of life.
-        squeezed = self._queued_for > _QUEUED_SHARE * (self.permit.settings.call_timeout or 0)
+        squeezed = self._queued_for > _QUEUED_SHARE * (self.attempt.settings.call_timeout or 0)
         if self.queued or (squeezed and _last_answers.get(self.gate, 0) > self._began):
-            self.permit.settle(IGNORED)
+            self.attempt.settle(IGNORED)
         return self._dress(CallTimeoutError(*args, **kwargs))
 
     # Work that no socket's timeout can interrupt
@@ -125,7 +125,7 @@ class CallDeadline:
         context = copy_context()
         context.run(_helping.set, self)
         return run_blocking(
-            self.gate, self.permit, work, discard=discard, context=context, error=self.error
+            self.gate, self.attempt, work, discard=discard, context=context, error=self.error
         )
 
     def connect(self, opening: Callable[[], Any]) -> Any:
@@ -143,7 +143,7 @@ class CallDeadline:
             if abandoned:
                 with suppress(Exception):
                     task.outcome().close()
-                self.gate.reclaim(self.permit)
+                self.gate.reclaim(self.attempt)
 
         with changed:
             self._start(threading.Thread(None, copy_context().run, "recloser-connect", (run,)))
@@ -151,7 +151,7 @@ class CallDeadline:
                 changed.wait_for(lambda: task.done, left)
             finally:
                 if abandoned := not task.done:
-                    self.gate.abandon(self.permit)
+                    self.gate.abandon(self.attempt)
         if abandoned:
             raise TimeoutError("call_timeout ran out while connecting")
         return task.outcome()
@@ -161,7 +161,7 @@ class CallDeadline:
         if may_risk_a_thread(self.gate):
             with suppress(RuntimeError):
                 return thread.start()
-        self.refusal = self.gate.revoke(self.permit)
+        self.refusal = self.gate.revoke(self.attempt)
         raise TimeoutError("there is no thread to connect on")
 
 

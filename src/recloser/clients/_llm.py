@@ -7,6 +7,7 @@ from typing import Any
 
 from .._breaker.controls import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
+from ._call import ClientCall
 from ._deadline import current, shorten
 from ._errors import Errors
 from ._hooks import Method, guard_copies, guard_result, guarded, hook, hook_client, require
@@ -15,7 +16,6 @@ from ._http.httpcore import fit, keeps_time, time_pool_wait
 from ._http.httpx_body import follow_body, httpx_of
 from ._http.request import name_of
 from ._libraries import library_of
-from ._operation import Operation
 from ._timed import time_part, timed
 
 _RELEASES = "openai 1.55.3 to 3, and anthropic 0.45 to 2"
@@ -99,7 +99,7 @@ def _errors(sdk: Any, httpx: Any) -> Errors:
     return Errors(sdk.APIConnectionError, sdk.APITimeoutError, faults)
 
 
-class _Call(Operation):
+class _Call(ClientCall):
     def prepare(self, sdk: Any, client: Any, options: Any, blocking: bool) -> None:
         self.sdk, self.client, self.blocking = sdk, client, blocking
         self.errors = _errors(sdk, httpx := httpx_of(client._client))

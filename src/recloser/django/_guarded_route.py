@@ -7,27 +7,27 @@ from typing import Self
 
 from django.http import HttpRequest, HttpResponseBase
 
+from .._breaker.call import Call
 from .._breaker.gate import Gate
-from .._breaker.permit import Permit
 from .._errors.errors import breaker_error
 from .._errors.outcomes import SUCCESS
 from .._http import route_outcomes
-from .._http.wsgi.guarded_route import BodyCall, GuardedBody
+from .._http.wsgi.guarded_route import BodyJudge, GuardedBody
 from . import _timed_view
 
-_PERMIT, _ERROR = "_recloser_permit", "_recloser_error"
+_CALL, _ERROR = "_recloser_call", "_recloser_error"
 
 
 def serve(
     gate: Gate, request: HttpRequest, get_response: Callable[[HttpRequest], HttpResponseBase]
 ) -> HttpResponseBase:
-    permit = gate.admit(route_outcomes.OPERATION, by_route=True)
-    with _inside(permit, request):
-        if permit.settings.call_timeout is None:
+    call = gate.admit(route_outcomes.OPERATION, by_route=True)
+    with _inside(call, request):
+        if call.settings.call_timeout is None:
             response = get_response(request)
         else:
-            response = _timed_view.run(gate, permit, request, get_response)
-        return _judged(permit, request, response)
+            response = _timed_view.run(gate, call, request, get_response)
+        return _judged(call, request, response)
 
 
 async def serve_async(
@@ -35,47 +35,47 @@ async def serve_async(
     request: HttpRequest,
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> HttpResponseBase:
-    permit = await gate.admit_async(route_outcomes.OPERATION, by_route=True)
-    with _inside(permit, request):
-        if permit.settings.call_timeout is None:
+    call = await gate.admit_async(route_outcomes.OPERATION, by_route=True)
+    with _inside(call, request):
+        if call.settings.call_timeout is None:
             response = await get_response(request)
         else:
-            response = await _timed_view.run_async(gate, permit, request, get_response)
-        return _judged(permit, request, response)
+            response = await _timed_view.run_async(gate, call, request, get_response)
+        return _judged(call, request, response)
 
 
 def note_error(request: HttpRequest, error: Exception) -> None:
     """Hear of an error that Django is about to make a response of."""
-    if (permit := vars(request).get(_PERMIT)) is not None:
+    if (call := vars(request).get(_CALL)) is not None:
         if breaker_error(error):
-            permit.raised(error)  # now, so that a fallback's time is not the call's
+            call.raised(error)  # now, so that a fallback's time is not the call's
         vars(request)[_ERROR] = error
 
 
 @contextmanager
-def _inside(permit: Permit, request: HttpRequest) -> Iterator[None]:
+def _inside(call: Call, request: HttpRequest) -> Iterator[None]:
     try:
-        vars(request)[_PERMIT] = permit
-        permit.enter()
+        vars(request)[_CALL] = call
+        call.enter()
         yield
     except BaseException as error:
-        permit.raised(error)
+        call.raised(error)
         raise
     finally:
-        permit.leave()
-        vars(request).pop(_PERMIT, None)
+        call.leave()
+        vars(request).pop(_CALL, None)
         vars(request).pop(_ERROR, None)
 
 
-def _judged(permit: Permit, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
-    route_outcomes.responded(permit, response.status_code, vars(request).get(_ERROR))
+def _judged(call: Call, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+    route_outcomes.responded(call, response.status_code, vars(request).get(_ERROR))
     is_file = getattr(response, "file_to_stream", None) is not None  # wrapping it ends sendfile
-    if permit.done or is_file or not response.streaming:
-        permit.settle(SUCCESS)
+    if call.done or is_file or not response.streaming:
+        call.settle(SUCCESS)
     else:
         kind = _GuardedAsyncBody if response.is_async else GuardedBody
         content_type = response.get("Content-Type", "")
-        response.streaming_content = kind(response.streaming_content, permit, content_type)
+        response.streaming_content = kind(response.streaming_content, call, content_type)
     return response
 
 
@@ -84,9 +84,9 @@ class _GuardedAsyncBody:
 
     _has_begun = False
 
-    def __init__(self, chunks: AsyncIterator[bytes], permit: Permit, content_type: str) -> None:
-        self._chunks, self._call = chunks, BodyCall(permit, content_type)
-        permit.tie_to(self)
+    def __init__(self, chunks: AsyncIterator[bytes], call: Call, content_type: str) -> None:
+        self._chunks, self._judge = chunks, BodyJudge(call, content_type)
+        call.tie_to(self)
 
     def __aiter__(self) -> Self:
         return self
@@ -95,11 +95,11 @@ class _GuardedAsyncBody:
         if not self._has_begun and (sender := asyncio.current_task()):
             self._has_begun = True
             sender.add_done_callback(self._close_after)
-        with self._call:
+        with self._judge:
             return await anext(self._chunks)
 
     def close(self) -> None:
-        self._call.leave_unfinished()
+        self._judge.leave_unfinished()
 
     def _close_after(self, sender: asyncio.Task[object]) -> None:
         """Django closes no response whose client has left in the middle of a `send`."""

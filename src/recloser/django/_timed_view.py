@@ -18,8 +18,8 @@ from asgiref.sync import (
 )
 from django.http import HttpRequest, HttpResponseBase
 
+from .._breaker.call import Call
 from .._breaker.gate import Gate
-from .._breaker.permit import Permit
 from .._calling.helper_thread import run_blocking
 from .._databases.lending.loan import open_loans
 from .._errors.errors import CallTimeoutError
@@ -29,7 +29,7 @@ from .._runtime import stacks
 
 def run(
     gate: Gate,
-    permit: Permit,
+    call: Call,
     request: HttpRequest,
     get_response: Callable[[HttpRequest], HttpResponseBase],
 ) -> HttpResponseBase:
@@ -43,7 +43,7 @@ def run(
 
     _lend_body(request)
     try:
-        response = run_blocking(gate, permit, work, lambda late: late.close(), context=context)
+        response = run_blocking(gate, call, work, lambda late: late.close(), context=context)
     except CallTimeoutError as error:
         if _has_async_view(request):  # for which the helper thread is only waiting
             for task in tasks[:1]:
@@ -56,11 +56,11 @@ def run(
 
 async def run_async(
     gate: Gate,
-    permit: Permit,
+    call: Call,
     request: HttpRequest,
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> HttpResponseBase:
-    return await sync_to_async(run)(gate, permit, request, async_to_sync(get_response))
+    return await sync_to_async(run)(gate, call, request, async_to_sync(get_response))
 
 
 def is_abandoned() -> bool:

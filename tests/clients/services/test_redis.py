@@ -9,7 +9,7 @@ import redis
 
 from recloser import CallTimeoutError, CircuitOpenError
 from recloser.clients import guard
-from recloser.clients._redis.commands import blocks_for
+from recloser.clients._redis.commands import blocking_time_of
 from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, warmed_up
 from tests.clients.services.drivers import REDIS
@@ -133,7 +133,7 @@ def test_a_command_that_blocks_is_not_a_slow_call(service, guarded, clock):
     ],
 )
 def test_how_long_a_command_blocks(command, seconds):
-    assert blocks_for(command.encode().split()) == seconds
+    assert blocking_time_of(command.encode().split()) == seconds
 
 
 @both

@@ -1,1 +1,1 @@
-"""What a breaker counts, and how that is shown. Nothing here decides about a call."""
+"""A breaker as its status shows it. Nothing here decides about a call."""

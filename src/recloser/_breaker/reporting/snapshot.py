@@ -11,9 +11,9 @@ from ..._rules.causes import Cause
 from ..._rules.circuit import Change, Circuit, Override, State
 from ..._rules.operations import SLOWER, Operation
 from ..._settings.settings import Settings
+from ..call import Call
 from ..gate import Gate
-from ..permit import Permit
-from .stats import Stats
+from ..stats import Stats
 
 HUNG_AFTER = 5.0  # seconds, or longer for a dependency that is known or allowed to take longer
 SAME_SPELL_WITHIN = 15.0  # seconds between two looks; a tab in the background takes 10
@@ -58,7 +58,7 @@ IDLE = Activity()
 def tripped_circuits(members: Iterable[Gate], now: float) -> list[Circuit]:
     """Those of a family's keys that are open or half-open. It takes no key's lock."""
     troubled = (gate for gate in members if not gate.circuit.is_running(State.CLOSED))
-    return [gate.circuit for gate in troubled if gate.ruling().shown_at(now) is not State.CLOSED]
+    return [gate.circuit for gate in troubled if gate.deciding().shown_at(now) is not State.CLOSED]
 
 
 def activity_of(gate: Gate) -> Activity:
@@ -83,13 +83,13 @@ def activity_of(gate: Gate) -> Activity:
     return activity
 
 
-def _is_hung(gate: Gate, call: Permit, now: float) -> bool:
+def _is_hung(gate: Gate, call: Call, now: float) -> bool:
     """It goes by the usual time. By the longest, the first slow answer would excuse the rest."""
     age = now - call.started
     if age < max(HUNG_AFTER, gate.settings.slow_call or gate.settings.call_timeout or 0):
         return False
     usual = gate.operations.usual_or_quickest(call.operation)
-    if gate.head:  # a key may have had few answers or none
+    if gate.family:  # a key may have had few answers or none
         total = gate.recorder.stats.total
         usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))
     return age >= SLOWER * usual
@@ -183,7 +183,7 @@ def read(gate: Gate, stats: Stats | None = None) -> Snapshot:
 
 
 def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
-    circuit, settings = gate.ruling(), gate.settings
+    circuit, settings = gate.deciding(), gate.settings
     gate.recorder.file()
     to_unix = time.time() - now
     due, override = circuit.next_change, circuit.override
@@ -196,7 +196,7 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
     )
     failing = (
         None
-        if gate.head
+        if gate.family
         else gate.recorder.failing_since(stats, now + offset, _mended_at(circuit) + offset)
     )
     is_tripped = circuit.state is not State.CLOSED or share < 1

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..._rules.operations import Operation
 from ..._settings.settings import CHECKS, Retry
+from ..stats import OUTCOMES, STEP
 from .snapshot import Snapshot
-from .stats import OUTCOMES, STEP
 from .trouble import worst
 
 Document = dict[str, Any]

@@ -10,8 +10,8 @@ from contextlib import nullcontext
 from types import TracebackType
 from typing import Any
 
+from ..._breaker.call import Call
 from ..._breaker.gate import Gate
-from ..._breaker.permit import Permit
 from ..._calling.decorators import kind_of
 from ..._calling.timeouts import Deadline
 from ..._calling.watchdog import Watchdog
@@ -36,7 +36,7 @@ _on_threads: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 
 class GuardedRoute:
-    """Settles a permit by what goes to the client. The call ends with the response's body."""
+    """Settles a call by what goes to the client. The call ends with the response's body."""
 
     _timeout: CallTimeoutError | None = None
     _loan: Loan | None = None
@@ -44,11 +44,11 @@ class GuardedRoute:
     _stuck_at: TracebackType | None = None
     _ends_at_first_chunk = _abandoned = False
 
-    def __init__(self, gate: Gate, permit: Permit, tracker: ResponseTracker) -> None:
-        self._permit, self._tracker, self._deliver = permit, tracker, tracker.deliver
-        self._gate, seconds = gate, permit.settings.call_timeout
+    def __init__(self, gate: Gate, call: Call, tracker: ResponseTracker) -> None:
+        self._call, self._tracker, self._deliver = call, tracker, tracker.deliver
+        self._gate, seconds = gate, call.settings.call_timeout
         self._due = math.inf if seconds is None else real_time.now() + seconds
-        self._deadline = Deadline(gate, permit, seconds, on_expiry=self._expire)
+        self._deadline = Deadline(gate, call, seconds, on_expiry=self._expire)
 
     @classmethod
     async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
@@ -57,22 +57,22 @@ class GuardedRoute:
         return cls(gate, await gate.admit_async(route_outcomes.OPERATION, by_route=True), tracker)
 
     async def run(self, app: App, scope: Any, options: AdapterOptions) -> None:
-        permit = self._permit
-        if (seconds := permit.settings.call_timeout) is None:
-            return await self._call(app, scope)
+        call = self._call
+        if (seconds := call.settings.call_timeout) is None:
+            return await self._serve(app, scope)
         watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, options))
         follow_libraries()
         self._loan = Loan(timed=True)
         self._loan.skips = threading.get_ident()
         try:
-            await self._call(app, scope)
+            await self._serve(app, scope)
         except Exception:
             if not self._abandoned:
                 raise
         finally:
             watchdog.call_off()
             if self._abandoned:
-                self._gate.reclaim(permit)
+                self._gate.reclaim(call)
         await watchdog.wait()
 
     def _expire(self) -> None:
@@ -83,40 +83,40 @@ class GuardedRoute:
 
     async def _abandon(self, scope: Any, options: AdapterOptions) -> None:
         """Answer for an app that cannot be cancelled, as while a sync endpoint's thread runs."""
-        permit, tracker = self._permit, self._tracker
-        if permit.done or tracker.answered:
+        call, tracker = self._call, self._tracker
+        if call.done or tracker.answered:
             return
-        self._gate.abandon(permit)
+        self._gate.abandon(call)
         self._expire()
-        self._timeout = permit.timed_out()
+        self._timeout = call.timed_out()
         self._locate(self._timeout, scope)
         tracker.drop_held()
         self._abandoned = tracker.committed = True
         await refuse(options, self._timeout, self._timeout, scope, tracker)
 
-    async def _call(self, app: App, scope: Any) -> None:
-        permit, tracker = self._permit, self._tracker
+    async def _serve(self, app: App, scope: Any) -> None:
+        call, tracker = self._call, self._tracker
         tracker.deliver = self._judge
         try:
             with self._loan or nullcontext(), self._deadline:
-                permit.enter()
+                call.enter()
                 self._running = app(scope, tracker.receive, self._send_in_time)
                 await self._running
             await tracker.release()
         except BaseException as error:
             if not tracker.client_left:
-                permit.raised(error)
-            if permit.expired and not self._abandoned:
+                call.raised(error)
+            if call.expired and not self._abandoned:
                 self._locate(self._timeout or error, scope)
             if self._timeout and isinstance(error, Exception):
                 raise self._timeout from None  # whatever the app has made of it
             raise
         else:
             if not (tracker.answered or tracker.client_left):
-                permit.settle(FAILURE)  # the server answers 500 for an app that says nothing
+                call.settle(FAILURE)  # the server answers 500 for an app that says nothing
         finally:
             tracker.deliver = self._deliver
-            permit.settle(IGNORED)
+            call.settle(IGNORED)
             endpoint = scope.get("endpoint")
             if inspect.isfunction(endpoint) and not kind_of(endpoint):
                 _on_threads.add(self._gate)
@@ -133,30 +133,30 @@ class GuardedRoute:
     async def _send_in_time(self, message: Any) -> None:
         # Code that blocks, or is shielded, outlives its cancellation and answers all the same.
         if real_time.now() >= self._due and not self._tracker.answered:
-            self._timeout = self._permit.timed_out()
+            self._timeout = self._call.timed_out()
         if self._timeout is not None:
             raise self._timeout
         await self._tracker.send(message)
 
     async def _judge(self, message: Any) -> None:
-        permit, kind = self._permit, message["type"]
+        call, kind = self._call, message["type"]
         if kind not in PRELUDES:
             self._deadline.lift()
-        if permit.done or kind in PRELUDES:
+        if call.done or kind in PRELUDES:
             return await self._deliver(message)
         if self._tracker.client_left:
-            permit.settle(IGNORED)
+            call.settle(IGNORED)
         elif kind in _STARTS:
-            route_outcomes.responded(permit, message["status"], sys.exception())
-            if permit.lease is not None:
+            route_outcomes.responded(call, message["status"], sys.exception())
+            if call.lease is not None:
                 self._ends_at_first_chunk = route_outcomes.is_endless(_content_type(message))
         is_last = kind in _BODIES and (self._ends_at_first_chunk or not message.get("more_body"))
         if is_last or kind.startswith("websocket."):
-            permit.settle(SUCCESS)  # first, so that the client's next request finds it counted
+            call.settle(SUCCESS)  # first, so that the client's next request finds it counted
         try:
             await self._deliver(message)
         except OSError:
-            permit.settle(IGNORED)
+            call.settle(IGNORED)
             raise
 
 

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from ..._breaker.call import Call
 from ..._breaker.gate import Gate
 from ..._breaker.nesting import innermost
-from ..._breaker.permit import Permit
 from ..._calling.helper_thread import run_blocking
 from ..._errors.outcomes import IGNORED, SUCCESS
 from .. import route_outcomes
@@ -29,27 +29,27 @@ class GuardedRoute(ResponseTracker):
         self._gate = gate
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
-        permit = self._permit = self._gate.admit(route_outcomes.OPERATION, by_route=True)
+        call = self._call = self._gate.admit(route_outcomes.OPERATION, by_route=True)
         context = None
-        if permit.settings.call_timeout is not None:
+        if call.settings.call_timeout is not None:
             lend(self._environ)
             context = contextvars.copy_context()  # a generator has to go on where it began
         try:
             work, discard = partial(self._begin, app), partial(_run, context, close)
             body: Iterable[bytes] = run_blocking(
-                self._gate, permit, work, discard=discard, context=context
+                self._gate, call, work, discard=discard, context=context
             )
             status, headers = self._commit(body)
         except BaseException as error:
             self._given_up = True
-            permit.raised(error)
+            call.raised(error)
             raise
-        route_outcomes.responded(permit, int(status[:3]))
+        route_outcomes.responded(call, int(status[:3]))
         if isinstance(body, list | tuple) or self._is_file(body):
-            permit.settle(SUCCESS)
+            call.settle(SUCCESS)
             return body
         content_type = next((v for name, v in headers if name.lower() == "content-type"), "")
-        return GuardedBody(body, permit, content_type, context)
+        return GuardedBody(body, call, content_type, context)
 
     def _is_file(self, body: object) -> bool:
         """A server knows its file wrapper by its class, and without that cannot use sendfile."""
@@ -72,47 +72,47 @@ class GuardedRoute(ResponseTracker):
         try:
             self._write(data)
         except OSError:
-            self._permit.settle(IGNORED)  # the client has left
+            self._call.settle(IGNORED)  # the client has left
             raise
 
 
-class BodyCall:
-    """What a streamed body does to its route's permit. Each chunk is got inside its `with`."""
+class BodyJudge:
+    """What a streamed body does to its route's call. Each chunk is got inside its `with`."""
 
-    def __init__(self, permit: Permit, content_type: str) -> None:
-        self._permit = permit
-        is_probe = permit.lease is not None
+    def __init__(self, call: Call, content_type: str) -> None:
+        self._call = call
+        is_probe = call.lease is not None
         self._ends_at_first_chunk = is_probe and route_outcomes.is_endless(content_type)
 
     def __enter__(self) -> None:
-        self._token = innermost.set(self._permit)
+        self._token = innermost.set(self._call)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
             if isinstance(error, StopIteration | StopAsyncIteration):
-                self._permit.settle(SUCCESS)
+                self._call.settle(SUCCESS)
             elif error is not None:
-                self._permit.raised(error)
+                self._call.raised(error)
             elif self._ends_at_first_chunk:
-                self._permit.settle(SUCCESS)
+                self._call.settle(SUCCESS)
         finally:
             innermost.reset(self._token)
 
     def leave_unfinished(self) -> None:
-        self._permit.settle(IGNORED)
+        self._call.settle(IGNORED)
 
 
 class GuardedBody:
-    """A streamed body that settles its route's permit. One that is left unfinished is ignored."""
+    """A streamed body that settles its route's call. One that is left unfinished is ignored."""
 
     def __init__(
         self,
         body: Iterable[Any],
-        permit: Permit,
+        call: Call,
         content_type: str,
         context: contextvars.Context | None = None,
     ) -> None:
-        self._body, self._call, self._context = body, BodyCall(permit, content_type), context
+        self._body, self._judge, self._context = body, BodyJudge(call, content_type), context
         self._chunks: Iterator[bytes] | None = None
 
     def __iter__(self) -> Iterator[bytes]:
@@ -122,17 +122,17 @@ class GuardedBody:
         return _run(self._context, self._pull)
 
     def _pull(self) -> bytes:
-        with self._call:
+        with self._judge:
             if self._chunks is None:
                 self._chunks = iter(self._body)
             return next(self._chunks)
 
     def close(self) -> None:
-        self._call.leave_unfinished()
+        self._judge.leave_unfinished()
         _run(self._context, close, self._body)
 
     def __del__(self) -> None:
-        self._call.leave_unfinished()
+        self._judge.leave_unfinished()
 
 
 def _run(context: contextvars.Context | None, work: Callable[..., T], *arguments: object) -> T:

@@ -48,7 +48,7 @@ class _Rpc(Rpc):
     def next_wait(self) -> Deadline:
         """Counted as it expires, or the task might first take the cancellation for the caller's."""
         deadline = self.deadline
-        return Deadline(self.gate, self.permit, deadline.seconds, deadline.error, self.timed_out)
+        return Deadline(self.gate, self.attempt, deadline.seconds, deadline.error, self.timed_out)
 
     def conclude(self, result: Any) -> Any:
         self.begun.set_result(result)

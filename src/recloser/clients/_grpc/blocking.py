@@ -171,7 +171,7 @@ class _Stream(_Call):
     next = __next__
 
     def _expire(self, due: float) -> None:
-        self._rpc.permit.timer_rang(real_time.now() - due)
+        self._rpc.attempt.timer_rang(real_time.now() - due)
         self._error = self._rpc.timed_out()
         self._call.cancel()
 

@@ -11,7 +11,7 @@ import grpc  # type: ignore[import-untyped]
 
 from ..._breaker.gate import Gate
 from ..._errors.outcomes import IGNORED, SUCCESS, judge_result
-from .._operation import Operation
+from .._call import ClientCall
 
 # gRPC's clock is not ours, and its deadline must not pass first.
 _MARGIN = 0.02
@@ -33,7 +33,7 @@ class RpcMethod:
     own: Any
 
 
-class Rpc(Operation):
+class Rpc(ClientCall):
     """`send` takes the timeout to give to gRPC, which tells the server too.
 
     Attributes:
@@ -53,7 +53,7 @@ class Rpc(Operation):
         self._watches = self.streamed and _SUBSCRIBES.search(method.name)
         subscribes = self._watches or (self.streamed and timeout is not None)
         # Where the caller sends a stream, the server's silence may be a wait for the caller.
-        self.patience = math.inf if subscribes or method.shape.startswith("stream") else 0.0
+        self.blocks_for = math.inf if subscribes or method.shape.startswith("stream") else 0.0
 
     def run(self) -> Any:
         left, own = None if self.streamed else self.deadline.left(), self.own_timeout
@@ -68,12 +68,12 @@ class Rpc(Operation):
         """A message of the stream has come."""
         if not self._answered:
             self._answered = True
-            self.permit.answered()
+            self.attempt.answered()
 
     def returned(self, response: object) -> None:
         with self._ending:
-            if not self.permit.done:
-                self.settle(judge_result(self.permit.settings, response), response)
+            if not self.attempt.done:
+                self.settle(judge_result(self.attempt.settings, response), response)
 
     def ended(self, error: BaseException | None) -> None:
         with self._ending:
@@ -89,7 +89,7 @@ class Rpc(Operation):
 
     def timed_out(self) -> BaseException:
         with self._ending:
-            return self.permit.timed_out(self.deadline.error)
+            return self.attempt.timed_out(self.deadline.error)
 
     def error_for(self, error: BaseException) -> BaseException:
         """Count the error of a call with one response, and give the one for its caller."""

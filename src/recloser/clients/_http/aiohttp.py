@@ -113,20 +113,20 @@ class _Request(GuardedRequest):
         self._left = self.deadline.left()
         handle = object.__new__(_handle_kind(type(response)))  # type: ignore[arg-type,var-annotated]
         handle.__dict__, handle._guarded = vars(response), (response, self)
-        if not self.permit.done:
+        if not self.attempt.done:
             content.on_eof(self.finish)
             connection.add_callback(partial(self._released, content, self.closed))
-            dropped = partial(self.permit.settle, IGNORED)
+            dropped = partial(self.attempt.settle, IGNORED)
             weakref.finalize(handle, self._released, content, dropped).atexit = False
             asyncio.get_running_loop().call_soon(self._stop_clock)
         return handle
 
     def _stop_clock(self) -> None:
-        if not self._reading and not self.permit.done:  # so the caller streams the body
-            self.permit.answered()
+        if not self._reading and not self.attempt.done:  # so the caller streams the body
+            self.attempt.answered()
 
     def _released(self, content: Any, otherwise: Callable[[], None]) -> None:
-        if self._reading or self.permit.done:
+        if self._reading or self.attempt.done:
             return
         error = content.exception()
         if getattr(content._timer, "_cancelled", False):  # the session's own total timeout
@@ -141,7 +141,7 @@ class _Request(GuardedRequest):
         left = None if response.content.is_eof() else self._left
         self._reading = True
         try:
-            with Deadline(self.gate, self.permit, left, error=self.deadline.error):
+            with Deadline(self.gate, self.attempt, left, error=self.deadline.error):
                 return await response.read()
         except BaseException as error:
             self.broke(error)

@@ -4,14 +4,14 @@ from collections.abc import AsyncIterator, Iterator
 from functools import cache
 from typing import Any
 
+from .._call import ClientCall
 from .._libraries import library_of
-from .._operation import Operation
 
 
-def follow_body(response: Any, operation: Operation, blocking: bool) -> None:
+def follow_body(response: Any, operation: ClientCall, blocking: bool) -> None:
     if response.is_closed:
         operation.finish()
-    elif not operation.permit.done:
+    elif not operation.attempt.done:
         response.stream = _body_kind(httpx_of(response), blocking)(response.stream, operation)
         operation.streams(response.stream)
 
@@ -30,7 +30,7 @@ def _body_kind(httpx: Any, blocking: bool) -> type:
 class _Body:
     """The stream of a response, which tells its operation how it ends."""
 
-    def __init__(self, stream: Any, operation: Operation) -> None:
+    def __init__(self, stream: Any, operation: ClientCall) -> None:
         self._stream, self._operation = stream, operation
 
     def __getattr__(self, name: str) -> Any:

@@ -10,7 +10,7 @@ from ..._breaker.controls import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_result, judge_status
 from ..._registry.family import LONGEST_KEY, Family
-from .._operation import Operation
+from .._call import ClientCall
 
 Breaker = CircuitBreaker | Family
 
@@ -38,7 +38,7 @@ def name_of(method: str, url: object) -> str:
     return names.of_request(method.upper(), path)
 
 
-class GuardedRequest(Operation, ABC):
+class GuardedRequest(ClientCall, ABC):
     """An operation that is judged by its response's status, and then by how its body ends.
 
     Attributes:
@@ -99,8 +99,8 @@ class GuardedRequest(Operation, ABC):
         return response
 
     def judge_response(self, response: Any) -> Outcome:
-        if self.permit.settings.fail_if is not None:
-            return judge_result(self.permit.settings, response)
+        if self.attempt.settings.fail_if is not None:
+            return judge_result(self.attempt.settings, response)
         return judge_status(self.status_of(response), response)
 
     def judge_error(self, error: BaseException) -> Outcome:

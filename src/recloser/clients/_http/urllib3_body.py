@@ -8,8 +8,8 @@ from typing import Any
 from urllib3 import HTTPResponse
 from urllib3.exceptions import ProtocolError
 
+from .._call import ClientCall
 from .._hooks import Method, Table, hook, require
-from .._operation import Operation
 
 RELEASES = "urllib3 1.26 and 2"
 
@@ -19,7 +19,7 @@ Translation = Callable[[BaseException], BaseException]
 
 @dataclass
 class _Body:
-    operation: Operation
+    operation: ClientCall
     as_raised: Translation
     is_being_read: bool = False
 
@@ -34,10 +34,10 @@ def hook_bodies() -> None:
     hook(HTTPResponse, "release_conn", _release, _bodies.get, RELEASES)
 
 
-def follow_body(raw: Any, operation: Operation, as_raised: Translation) -> None:
+def follow_body(raw: Any, operation: ClientCall, as_raised: Translation) -> None:
     if not isinstance(raw, HTTPResponse) or raw.isclosed() or raw.length_remaining == 0:
         operation.finish()
-    elif not operation.permit.done:
+    elif not operation.attempt.done:
         _bodies[raw] = _Body(operation, as_raised)
         operation.streams(raw)
 

@@ -35,7 +35,7 @@ def name_of(command: Sequence[object]) -> str:
     return words[0] if words else "command"
 
 
-def blocks_for(command: Sequence[object]) -> float:
+def blocking_time_of(command: Sequence[object]) -> float:
     """The seconds for which the server may hold this command on purpose."""
     place, unit = _TIMEOUTS.get(name := word(command[0]), (0, 0.001))
     if name in _OPTIONS_BEGIN:

@@ -8,7 +8,7 @@ from typing import Any
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.errors import BreakerError, CallTimeoutError
 from .._hooks import Method, Table
-from .commands import blocks_for, name_of, word
+from .commands import blocking_time_of, name_of, word
 from .operation import Batch, Command, Housekeeping, redis_of, releasing
 
 # A pipeline may load its scripts before it executes and unwatch afterwards, all in the one call.
@@ -39,7 +39,9 @@ def _batch(pipeline: Any, breaker: CircuitBreaker, send: Method, atomic: bool) -
     batch = Batch(pipeline, breaker, "pipeline", send)
     batch.refusable = not pipeline.watching
     if not (atomic or pipeline.explicit_transaction):  # inside MULTI nothing blocks
-        batch.patience = sum(blocks_for(words) for words, _options in pipeline.command_stack)
+        batch.blocks_for = sum(
+            blocking_time_of(words) for words, _options in pipeline.command_stack
+        )
     return batch
 
 

@@ -8,10 +8,10 @@ from typing import Any
 from ..._breaker.controls import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.outcomes import FAILURE
+from .._call import ClientCall
 from .._errors import Errors
 from .._libraries import library_of
-from .._operation import Operation
-from .commands import READS, blocks_for, name_of, word
+from .commands import READS, blocking_time_of, name_of, word
 
 # Set while a lock is being released. If that were refused, the lock might stay for good.
 releasing: ContextVar[bool] = ContextVar("recloser_releasing", default=False)
@@ -28,7 +28,7 @@ def _errors(library: Any) -> Errors:
     return Errors(library.ConnectionError, library.TimeoutError, faults=(base,))
 
 
-class RedisOperation(Operation):
+class RedisOperation(ClientCall):
     """`owner` is the client, pipeline or subscription that makes it."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Command(RedisOperation):
         super().__init__(owner, breaker, name_of(words), send)
         self.refusable = not releasing.get()
         if words:
-            self.repeatable, self.patience = word(words[0]) in READS, blocks_for(words)
+            self.repeatable, self.blocks_for = word(words[0]) in READS, blocking_time_of(words)
 
 
 class Batch(RedisOperation):

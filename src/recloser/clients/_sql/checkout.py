@@ -58,7 +58,7 @@ class Checkout(SqlOperation):
         self.pool = pool
 
     def conclude(self, result: Any) -> Any:
-        notes_on(result).checkout = begun = BegunCall(self.gate, self.permit, self.deadline)
+        notes_on(result).checkout = begun = BegunCall(self.gate, self.attempt, self.deadline)
         _latest.set(begun)
         return result
 
@@ -113,7 +113,7 @@ def _open(create: Method, checkout: Checkout, record: Any) -> Any:
     if dialect.name == "sqlite" or checkout.cancellable:  # a SQLite connection keeps to its thread
         connection = create(record)
     elif dialect.is_async:
-        with Deadline(checkout.gate, checkout.permit, left, deadline.error):
+        with Deadline(checkout.gate, checkout.attempt, left, deadline.error):
             connection = create(record)
     else:
         connection = deadline.connect(partial(create, record))

@@ -10,8 +10,8 @@ from sqlalchemy.util import await_only, greenlet_spawn
 from ..._breaker.gate import Gate
 from ..._errors.known_errors import meaning_of
 from ..._errors.outcomes import Outcome
+from .._call import ClientCall
 from .._errors import Errors
-from .._operation import Operation
 from .cutting import Cutoff, can_cut, cut_after
 
 
@@ -28,7 +28,7 @@ class DatabaseUnavailable(exc.OperationalError):
 running: ContextVar["SqlOperation | None"] = ContextVar("recloser_sql", default=None)
 
 
-class SqlOperation(Operation):
+class SqlOperation(ClientCall):
     """`send` is blocking code. With an async driver it runs in a greenlet, as SQLAlchemy's does."""
 
     errors = Errors(DatabaseUnavailable, DatabaseUnavailable, faults=(exc.DBAPIError, OSError))
@@ -46,7 +46,7 @@ class SqlOperation(Operation):
         """From now on it waits on this driver's connection, or on None."""
         if self._cutoff is not None and not self._cutoff.cancel():
             self._was_cut = True
-            self.permit.timer_rang(self._cutoff.late_by)
+            self.attempt.timer_rang(self._cutoff.late_by)
         left = None if connection is None else self.deadline.left()
         self._cutoff = cut_after(left, self.dialect, connection)
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..._breaker.call import Call
 from ..._breaker.gate import Gate
-from ..._breaker.nesting import enclosures, innermost
-from ..._breaker.permit import Permit
+from ..._breaker.nesting import innermost, open_scopes
 from ..._breaker.request import serving_request
 from ..._errors.errors import CallTimeoutError
 from ..._errors.outcomes import IGNORED
@@ -15,7 +15,7 @@ from ..._runtime.alarm import Alarm
 from .._deadline import CallDeadline
 from .names import Statement
 
-STATEMENT_WAIT = 0.1  # seconds for which a permit is kept for a first statement
+STATEMENT_WAIT = 0.1  # seconds for which a attempt is kept for a first statement
 
 _KINDS = re.compile(
     r"""\s*(?:
@@ -38,7 +38,7 @@ def kind_of(sql: object) -> str | None:
     return found.lastgroup if found else None
 
 
-def patience_for(kind: str | None) -> float:
+def blocking_time_of(kind: str | None) -> float:
     return math.inf if kind == "lock" else 0.0
 
 
@@ -52,9 +52,9 @@ def tell_request(statement: Statement, in_transaction: Callable[[], bool]) -> No
 
 def count_timeout(gate: Gate, operation: str, late_by: float) -> CallTimeoutError:
     """For something that is no call unless it times out, such as a rollback."""
-    permit = gate.admit(operation, refusable=False)
-    permit.timer_rang(late_by)
-    return permit.timed_out()
+    attempt = gate.admit(operation, refusable=False)
+    attempt.timer_rang(late_by)
+    return attempt.timed_out()
 
 
 class BegunCall:
@@ -63,20 +63,20 @@ class BegunCall:
     Connecting can fail but not succeed: a database that is too busy for queries still connects.
     """
 
-    def __init__(self, gate: Gate, permit: Permit, deadline: CallDeadline) -> None:
-        gate.connected(permit)
+    def __init__(self, gate: Gate, attempt: Call, deadline: CallDeadline) -> None:
+        gate.connected(attempt)
         self._deadline, self._took = deadline, deadline.age
-        self._unclaimed, self._around = [permit], enclosures()
-        before_late = (permit.settings.slow_call or math.inf) / 4
-        self._lapse = Alarm(min(STATEMENT_WAIT, before_late), self._give_up_permit)
+        self._unclaimed, self._around = [attempt], open_scopes()
+        before_late = (attempt.settings.slow_call or math.inf) / 4
+        self._lapse = Alarm(min(STATEMENT_WAIT, before_late), self._give_up)
 
-    def claim(self) -> Permit | None:
-        """Its permit, unless that has lapsed, or the statement is inside some other call."""
+    def claim(self) -> Call | None:
+        """Its attempt, unless that has lapsed, or the statement is inside some other call."""
         self._lapse.cancel()
-        if enclosures() == self._around:
+        if open_scopes() == self._around:
             with suppress(IndexError):
                 return self._unclaimed.pop()
-        self._give_up_permit()
+        self._give_up()
         return None
 
     def charge(self, deadline: CallDeadline) -> None:
@@ -86,8 +86,8 @@ class BegunCall:
     def drop(self) -> None:
         """No statement will follow."""
         self._lapse.cancel()
-        self._give_up_permit()
+        self._give_up()
 
-    def _give_up_permit(self) -> None:
+    def _give_up(self) -> None:
         with suppress(IndexError):
             self._unclaimed.pop().settle(IGNORED)

@@ -7,15 +7,15 @@ from typing import Any
 
 from sqlalchemy import exc
 
+from ..._breaker.call import Call
 from ..._breaker.gate import Gate
-from ..._breaker.permit import Permit
 from ..._errors.errors import CallTimeoutError
 from .._hooks import Method
 from . import names
 from .cutting import cut_after
 from .notes import State, notes_on
 from .operation import SqlOperation
-from .statements import count_timeout, kind_of, patience_for, tell_request
+from .statements import blocking_time_of, count_timeout, kind_of, tell_request
 
 
 class _Statement(SqlOperation):
@@ -34,23 +34,23 @@ class _Statement(SqlOperation):
         self.watch(self._connection.dbapi_connection)
         return super().run()
 
-    def admit(self) -> Permit:
-        if permit := self._claim():
-            return self.gate.admit_statement(permit, self.name, refusable=self.refusable)
+    def admit(self) -> Call:
+        if attempt := self._claim():
+            return self.gate.admit_statement(attempt, self.name, refusable=self.refusable)
         return super().admit()
 
-    async def admit_async(self) -> Permit:
-        if permit := self._claim():
+    async def admit_async(self) -> Call:
+        if attempt := self._claim():
             return await self.gate.admit_statement_async(
-                permit, self.name, refusable=self.refusable
+                attempt, self.name, refusable=self.refusable
             )
         return await super().admit_async()
 
-    def _claim(self) -> Permit | None:
-        permit = self._checkout.claim() if self._checkout else None
-        if permit is None:
+    def _claim(self) -> Call | None:
+        attempt = self._checkout.claim() if self._checkout else None
+        if attempt is None:
             self._checkout = None
-        return permit
+        return attempt
 
 
 class Transaction:
@@ -88,7 +88,7 @@ class Transaction:
         self.raise_if_lost()
         statement = _Statement(self._gate, name, self._dialect, self._connection, send)
         statement.refusable = state is None and kind != "release"
-        statement.patience = patience_for(kind)
+        statement.blocks_for = blocking_time_of(kind)
         try:
             return statement.perform()
         except CallTimeoutError:

@@ -17,7 +17,13 @@ from ...clients._errors import blend
 from ...clients._hooks import Method
 from ...clients._sql import names
 from ...clients._sql.sqlite import LockWait
-from ...clients._sql.statements import BegunCall, count_timeout, kind_of, patience_for, tell_request
+from ...clients._sql.statements import (
+    BegunCall,
+    blocking_time_of,
+    count_timeout,
+    kind_of,
+    tell_request,
+)
 from .. import _settings
 from .._timed_view import is_abandoned
 from .opening import open_in_time
@@ -170,7 +176,7 @@ class GuardedConnection:
             return self.unless_lost(admitted)
         statement = self._operation(DatabaseOperation, gate, read.name, admitted)
         statement.refusable = not self._has_begun and kind != "release"
-        statement.patience = patience_for(kind)
+        statement.blocks_for = blocking_time_of(kind)
         self._limit_lock_wait(gate.settings.call_timeout)
         return self._perform(statement)
 

@@ -6,21 +6,21 @@ from typing import Any
 
 from django.db import Error, OperationalError
 
+from ..._breaker.call import Call
 from ..._breaker.gate import Gate
-from ..._breaker.permit import Permit
 from ..._databases import drivers
 from ..._databases.lending.django import in_use
 from ..._errors.outcomes import IGNORED, Outcome
 from ..._runtime.alarm import Alarm
+from ...clients._call import ClientCall
 from ...clients._errors import Errors
-from ...clients._operation import Operation
 from ...clients._sql.statements import BegunCall
 from .._timed_view import is_abandoned
 
 running: ContextVar["DatabaseOperation | None"] = ContextVar("recloser_django", default=None)
 
 
-class DatabaseOperation(Operation):
+class DatabaseOperation(ClientCall):
     """It stays on its caller's thread. At the deadline another thread cuts its connection.
 
     Attributes:
@@ -37,9 +37,9 @@ class DatabaseOperation(Operation):
         super().__init__(gate, name, send)
         self.database, self._after = database, after
 
-    def admit(self) -> Permit:
-        if self._after is not None and (permit := self._after.claim()):
-            return self.gate.admit_statement(permit, self.name, refusable=self.refusable)
+    def admit(self) -> Call:
+        if self._after is not None and (attempt := self._after.claim()):
+            return self.gate.admit_statement(attempt, self.name, refusable=self.refusable)
         self._after = None
         return super().admit()
 
@@ -64,7 +64,7 @@ class DatabaseOperation(Operation):
         """From now on it waits on this driver's connection, or on None."""
         if self._alarm is not None and not self._alarm.cancel():
             self.was_cut = True
-            self.permit.timer_rang(self._alarm.late_by)
+            self.attempt.timer_rang(self._alarm.late_by)
         self._alarm = None if connection is None else cut_after(self.deadline.left(), connection)
 
     def conclude(self, result: Any) -> Any:
@@ -84,7 +84,7 @@ class Preparation(DatabaseOperation):
     """Connecting, or a health check. Its result is a call for the next statement to finish."""
 
     def conclude(self, result: Any) -> BegunCall:
-        return BegunCall(self.gate, self.permit, self.deadline)
+        return BegunCall(self.gate, self.attempt, self.deadline)
 
 
 def cut_after(seconds: float | None, connection: Any) -> Alarm | None:

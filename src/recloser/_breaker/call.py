@@ -13,7 +13,7 @@ from .._rules.crowding import Seat
 from .._rules.operations import Operation
 from .._settings.settings import Settings
 from .._threads.pool import PoolThread
-from .nesting import Enclosure, enclosures
+from .nesting import Scope, open_scopes
 from .pause import Pause
 from .replication import Wait
 from .request import Request
@@ -24,19 +24,19 @@ OVERRUN = 0.1  # seconds past its deadline within which a timeout is expected to
 
 
 class Issuer(Protocol):
-    """What a permit needs of its gate."""
+    """What a call needs of its gate."""
 
     name: str
     key: str | None
     clock: Clock
     settings: Settings
 
-    def settle(self, permit: "Permit", outcome: Outcome, error: BaseException | None) -> None: ...
+    def settle(self, call: "Call", outcome: Outcome, error: BaseException | None) -> None: ...
 
     def heard(self, now: float) -> None: ...
 
 
-class Permit(Enclosure):
+class Call(Scope):
     """One call. Whoever holds it must settle it; settling it again does nothing.
 
     A signal handler can raise inside any function, `settle` too. So a holder that is left by an
@@ -49,7 +49,7 @@ class Permit(Enclosure):
         request: The request that is waiting for it.
         number: Its place in the order in which its gate's calls were sent.
         outcome: What a decision counted it as. A late call has one before it is done.
-        weighed: Whether its outcome may change the state.
+        affects_state: Whether its outcome may change the state.
         wait: What it must wait for before it is admitted.
         thread: The thread of a server's pool that it runs on.
         seat: Its entry in that pool's table, while it holds the thread.
@@ -59,7 +59,7 @@ class Permit(Enclosure):
         lease: Its slot, if it is a probe.
         parent: The call through the same gate that this one is part of.
         failed_parent: One that has been counted as a failure already, so that this counts apart.
-        held_successes: Those of such calls inside it, which have yet to be weighed.
+        held_successes: Those of such calls inside it, which have yet to be affects_state.
         connected_in: For a database call, the seconds that it took to get its connection.
         late_after: The age at which it is a failure, if that is not `slow_call`.
         attempt: Its number among the attempts at one call.
@@ -74,7 +74,7 @@ class Permit(Enclosure):
     request: Request | None = None
     generation = number = -1
     outcome: Outcome | None = None
-    weighed = True
+    affects_state = True
     wait: Wait | Pause | None = None
     thread: PoolThread | None = None
     seat: Seat | None = None
@@ -82,8 +82,8 @@ class Permit(Enclosure):
     is_paced = is_spared = False
     lease: str | None = None
     thread_id: int | None = None
-    parent: "Permit | None" = None
-    failed_parent: "Permit | None" = None
+    parent: "Call | None" = None
+    failed_parent: "Call | None" = None
     held_successes = 0
     connected_in = 0.0
     late_after: float | None = None
@@ -92,7 +92,7 @@ class Permit(Enclosure):
     _excused = 0.0
     _timer_late_by: float | None = None
     attempt = 1
-    retries = inside_retry = expired = patient = was_late = False
+    retries = inside_retry = expired = is_long_poll = was_late = False
     failure: Failure | None = None
 
     def __init__(self, gate: Issuer, name: str, refusable: bool, blocks: bool) -> None:
@@ -104,7 +104,7 @@ class Permit(Enclosure):
     @property
     def due(self) -> float:
         """When it becomes late, or became so."""
-        if self.outcome or self.patient:
+        if self.outcome or self.is_long_poll:
             return math.inf
         waits_since = self.started + self._excused if self.answered_at is None else self._asked_at
         allowed = self.settings.slow_call or self.late_after or math.inf
@@ -113,7 +113,7 @@ class Permit(Enclosure):
     @property
     def is_waiting(self) -> bool:
         """Whether the dependency owes it an answer."""
-        return self.answered_at is None and not (self.patient or self.done)
+        return self.answered_at is None and not (self.is_long_poll or self.done)
 
     @property
     def must_go(self) -> bool:
@@ -152,8 +152,8 @@ class Permit(Enclosure):
         """Settle as a failure whatever `fail_on` says, and give the error for the caller."""
         gate = self.gate
         error = kind(gate.name, self.settings.call_timeout, key=gate.key)
-        for enclosure in enclosures():
-            enclosure.saw_timeout = True
+        for scope in open_scopes():
+            scope.saw_timeout = True
         was_told, self.expired = self.expired, True
         self.settle(FAILURE, error)
         if not was_told:
@@ -172,9 +172,9 @@ class Permit(Enclosure):
             return False
         return self._timer_late_by > max(OVERRUN, (self.settings.call_timeout or 0) / 10)
 
-    def be_patient(self) -> None:
+    def mark_long_poll(self) -> None:
         """Mark a call that is meant to block. It is never late."""
-        self.patient = True
+        self.is_long_poll = True
         self.free_thread()
 
     def answered(self) -> None:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
+from .._breaker.call import Call
 from .._breaker.gate import Gate
-from .._breaker.permit import Permit
 from .._calling.retry import repeat, repeat_async
 from .._calling.timeouts import Deadline
 from .._errors.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
@@ -18,7 +18,7 @@ from ._deadline import CallDeadline
 from ._errors import Errors, blend
 
 
-class Operation:
+class ClientCall:
     """Admits `send`, runs it under a deadline, and judges how it ends.
 
     A blocking `send` stays on its caller's thread, so it is up to the client's adapter to have
@@ -30,18 +30,18 @@ class Operation:
         refusable: False for the rest of something that has begun, such as a transaction.
         interruptible: False if the caller must learn how it ends. It is then only counted late.
         cancellable: False if its adapter has a better way to end it than cancelling its task.
-        patience: The seconds for which it is meant to block, which it gets on top of its time.
+        blocks_for: The seconds for which it is meant to block, which it gets on top of its time.
         request: The client's own request, for our errors to carry as the client's do.
-        permit: The permit of the latest attempt.
+        attempt: The attempt of the latest attempt.
         deadline: That attempt's deadline.
     """
 
     errors: Errors
     repeatable = False
     refusable = interruptible = cancellable = True
-    patience = 0.0
+    blocks_for = 0.0
     request: Any = None
-    permit: Permit
+    attempt: Call
     deadline: CallDeadline
     _result: Any = None  # of the latest attempt, until the caller has it
 
@@ -58,7 +58,7 @@ class Operation:
 
     def conclude(self, result: Any) -> Any:
         """Give the caller's result. Settle the call, or see that the end of its stream will."""
-        self.settle(judge_result(self.permit.settings, result), result)
+        self.settle(judge_result(self.attempt.settings, result), result)
         return result
 
     def discard(self, result: Any) -> None:
@@ -75,19 +75,19 @@ class Operation:
             return IGNORED
         # An error from the caller's own hook or argument counts only if `fail_on` asks for it.
         return (
-            outcome if self.is_fault(error) or "fail_on" in self.permit.settings.given else IGNORED
+            outcome if self.is_fault(error) or "fail_on" in self.attempt.settings.given else IGNORED
         )
 
     def _outcome_if_asked(self, error: BaseException) -> Outcome:
         not_asked = meaning_of(error) is NOT_ASKED
-        return IGNORED if not_asked else judge_error(self.permit.settings, error)
+        return IGNORED if not_asked else judge_error(self.attempt.settings, error)
 
     # Ending
 
     def settle(self, outcome: Outcome, cause: object = None) -> None:
-        if outcome is SUCCESS and not self.permit.done:
+        if outcome is SUCCESS and not self.attempt.done:
             self.deadline.note_answer()
-        self.permit.settle(outcome, cause)
+        self.attempt.settle(outcome, cause)
 
     def finish(self) -> None:
         """The stream has ended, or the caller has had as much of it as it wants."""
@@ -96,7 +96,7 @@ class Operation:
     def broke(self, error: BaseException) -> None:
         if isinstance(error, GeneratorExit):
             self.finish()
-        elif not self.permit.done:
+        elif not self.attempt.done:
             self.settle(self.judge_error(error), error)
 
     def closed(self) -> None:
@@ -107,16 +107,16 @@ class Operation:
 
     def fail(self, error: BaseException) -> NoReturn:
         """Count an error and raise it, or ours if the deadline brought it about."""
-        permit, deadline = self.permit, self.deadline
+        attempt, deadline = self.attempt, self.deadline
         refusal = (
-            error if permit.done and isinstance(error, BulkheadFullError) else deadline.refusal
+            error if attempt.done and isinstance(error, BulkheadFullError) else deadline.refusal
         )
         if isinstance(error, Exception) and refusal:  # it could get no helper thread
             raise blend(refusal, self.errors.refusal, self.request) from None
-        told = permit.done and isinstance(error, CallTimeoutError)
+        told = attempt.done and isinstance(error, CallTimeoutError)
         if deadline.left() == 0 and isinstance(error, Exception) and not told:
             deadline.note_lateness()
-            raise permit.timed_out(deadline.error) from error
+            raise attempt.timed_out(deadline.error) from error
         self.broke(error)
         try:
             raise error
@@ -138,42 +138,42 @@ class Operation:
 
     def judge_opening(self, result: object) -> None:
         """`fail_if` has its say on a stream at once. Otherwise the end decides."""
-        if (outcome := judge_result(self.permit.settings, result)) is not SUCCESS:
+        if (outcome := judge_result(self.attempt.settings, result)) is not SUCCESS:
             self.settle(outcome, result)
 
     def streams(self, holder: object) -> None:
         """Go on at the reader's pace, until the stream ends or `holder` is collected."""
-        if not self.permit.done:
-            self.permit.answered()
-            self.permit.tie_to(holder)
+        if not self.attempt.done:
+            self.attempt.answered()
+            self.attempt.tie_to(holder)
             del self.send  # which leads to the client, and so perhaps to `holder`
         self.deadline.start_each_wait_afresh()
 
     def next_wait(self) -> Deadline:
         """Cancels one async wait for a stream, if that takes too long."""
-        return Deadline(self.gate, self.permit, self.deadline.seconds, self.deadline.error)
+        return Deadline(self.gate, self.attempt, self.deadline.seconds, self.deadline.error)
 
     # Calling
 
-    def admit(self) -> Permit:
+    def admit(self) -> Call:
         return self.gate.admit(
             self.name, interruptible=self.interruptible, refusable=self.refusable
         )
 
-    async def admit_async(self) -> Permit:
+    async def admit_async(self) -> Call:
         if not self.refusable:
             return self.admit()
         return await self.gate.admit_async(self.name, interruptible=self.interruptible)
 
     def call(self) -> Any:
         with self._in_their_terms():
-            permit = self.admit()
+            attempt = self.admit()
         try:
-            if permit.settings.retry and self.repeatable:
-                return repeat(self.gate, permit, lambda each, _: self._attempt(each), None)
-            return self._attempt(permit)
+            if attempt.settings.retry and self.repeatable:
+                return repeat(self.gate, attempt, lambda each, _: self._attempt(each), None)
+            return self._attempt(attempt)
         except BaseException:
-            permit.done = True
+            attempt.done = True
             if self._result is not None:
                 self.discard(self._take_result())
             raise
@@ -182,13 +182,13 @@ class Operation:
 
     async def call_async(self) -> Any:
         with self._in_their_terms():
-            permit = await self.admit_async()
+            attempt = await self.admit_async()
         try:
-            if permit.settings.retry and self.repeatable:
+            if attempt.settings.retry and self.repeatable:
                 return await repeat_async(
-                    self.gate, permit, lambda each, _: self._attempt_async(each), None
+                    self.gate, attempt, lambda each, _: self._attempt_async(each), None
                 )
-            return await self._attempt_async(permit)
+            return await self._attempt_async(attempt)
         except BaseException:
             if self._result is not None:
                 await self.discard_async(self._take_result())
@@ -200,8 +200,8 @@ class Operation:
         result, self._result = self._result, None
         return result
 
-    def _attempt(self, permit: Permit) -> Any:
-        self._begin(permit)
+    def _attempt(self, attempt: Call) -> Any:
+        self._begin(attempt)
         try:
             if self._result is not None:
                 self.discard(self._take_result())
@@ -212,37 +212,37 @@ class Operation:
             self.fail(error)
         return self._result
 
-    async def _attempt_async(self, permit: Permit) -> Any:
-        deadline = self._begin(permit)
+    async def _attempt_async(self, attempt: Call) -> Any:
+        deadline = self._begin(attempt)
         seconds = deadline.seconds if self.cancellable else None
         try:
             if self._result is not None:
                 await self.discard_async(self._take_result())
-            with Deadline(self.gate, permit, seconds, deadline.error), self._inside():
+            with Deadline(self.gate, attempt, seconds, deadline.error), self._inside():
                 self._result = await self.run_async()
             self._result = self.conclude(self._result)
         except BaseException as error:
             self.fail(error)
         return self._result
 
-    def _begin(self, permit: Permit) -> CallDeadline:
-        if self.patience:
-            permit.be_patient()
-        limit = permit.settings.call_timeout
-        timed = self.interruptible and self.patience < math.inf
-        seconds = limit + self.patience if limit is not None and timed else None
+    def _begin(self, attempt: Call) -> CallDeadline:
+        if self.blocks_for:
+            attempt.mark_long_poll()
+        limit = attempt.settings.call_timeout
+        timed = self.interruptible and self.blocks_for < math.inf
+        seconds = limit + self.blocks_for if limit is not None and timed else None
         dress = partial(blend, theirs=self.errors.timeout, request=self.request)
-        self.permit, self.deadline = permit, CallDeadline(self.gate, permit, seconds, dress)
+        self.attempt, self.deadline = attempt, CallDeadline(self.gate, attempt, seconds, dress)
         return self.deadline
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
-        self.permit.enter()
+        self.attempt.enter()
         try:
             with self.deadline.in_force():
                 yield
         finally:
-            self.permit.leave()
+            self.attempt.leave()
 
     @contextmanager
     def _in_their_terms(self) -> Iterator[None]:
