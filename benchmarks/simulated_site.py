@@ -17,8 +17,7 @@ from typing import NamedTuple, Protocol
 from greenlet import getcurrent, greenlet
 
 from recloser import CircuitBreaker
-from recloser._breaker.controls import gate_of
-from recloser._breaker.request import Request
+from recloser._breaker import Request, gate_of
 from recloser._http.wsgi.request import BlockingRequest
 from recloser._threads.pool import Pool
 from recloser._threads.pool_table import PoolTable

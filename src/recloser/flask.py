@@ -6,7 +6,7 @@ from typing import Any, TypeVar, Unpack
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from ._breaker.call import Call
+from ._breaker import Call
 from ._calling.helper_thread import run_blocking
 from ._errors.errors import BreakerError, breaker_error
 from ._errors.outcomes import IGNORED, SUCCESS

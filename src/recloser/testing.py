@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
-from ._breaker.controls import Controls, gate_of
+from ._breaker import Gate, gate_of
+from ._breaker.controls import Controls
 from ._breaker.events import KINDS, Event, Kind
-from ._breaker.gate import Gate
 from ._registry.registry import Registry
 from ._settings import checks
 from ._settings.checks import Duration
@@ -32,18 +32,13 @@ class ManualClock:
 def held_open(breaker: Controls) -> Iterator[None]:
     """Have a breaker or a family reject every call in the block, then be as it was."""
     gate = gate_of(breaker)
-    before = gate.update(lambda _now: gate.circuit.override)
-
-    def restore(now: float) -> None:
-        gate.circuit.restore(before, now)
-        if gate.replica:
-            gate.replica.forced(now, before)
+    before = gate.update(lambda _now: gate.circuits.own.override)
 
     breaker.force_open("held open by a test")
     try:
         yield
     finally:
-        gate.update(restore)
+        gate.update(gate.circuits.restore, before)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 )
 
 from recloser import BreakerError, BulkheadFullError, CircuitOpenError, Registry, Retry
-from recloser._breaker.controls import gate_of
+from recloser._breaker import gate_of
 from recloser.testing import ManualClock, collect_events, skip_retry_waits
 from tests.core.scenes import (
     ASYNC_FUNCTIONS,
@@ -362,7 +362,7 @@ class Breakers(RuleBasedStateMachine):
 
     @invariant()
     def follow_the_tuning(self):
-        while gate_of(self.breaker).circuit.ramp.ends > self.clock():
+        while gate_of(self.breaker).circuits.own.ramp.ends > self.clock():
             self.wait(1)  # the gradual return after a relapse has tests of its own
         if self.given["failure_threshold"] is None and "failure_rate" not in self.given:
             self.model.tuned_threshold = threshold = status(self.registry)["threshold"]

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from recloser import CircuitBreaker, CircuitOpenError, State
-from recloser._breaker.controls import gate_of
+from recloser._breaker import gate_of
 from tests.core.scenes import Call, calls, fail, rejection, status, succeed
 
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from recloser._breaker.request import Request
+from recloser._breaker import Request
 from recloser._http.asgi.request import AsyncRequest
 from recloser.clients import guard
 from recloser.starlette import CircuitBreakerMiddleware
@@ -36,9 +36,9 @@ def test_a_connection_that_is_left_open_in_a_transaction_is_still_collected(regi
     engine = guard(sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db"), registry.register("db"))
     request, connection = Request(), engine.connect()
     connection.exec_driver_sql("SELECT 1")
-    assert request.changes_things
+    assert request.changes_things()
     del connection
     gc.collect()
-    assert (request.changes_things, engine.pool.checkedout()) == (False, 0)
+    assert (request.changes_things(), engine.pool.checkedout()) == (False, 0)
     request.end()
     engine.dispose()

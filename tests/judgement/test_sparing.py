@@ -13,7 +13,7 @@ import pytest
 
 from harness.servers import wait_for
 from recloser import CircuitOpenError, Registry
-from recloser._breaker.request import Request
+from recloser._breaker import Request
 from recloser.clients import guard
 from tests.clients.server import Handler, serve
 from tests.core.scenes import Call, DownError, HTTPError, status

@@ -62,4 +62,4 @@ def test_calls_end_in_their_own_way_or_are_refused_and_leave_no_seat(seed):
         pool = Pool(workers, queued, table, [place], schedule.sleep, schedule.clock)
         schedule.start(partial(work, schedule, pool, dice, moods))
     schedule.run()
-    assert table.seats() == {}
+    assert table.calls() == {}

@@ -8,8 +8,7 @@ from contextvars import Context
 import pytest
 
 from recloser import BulkheadFullError, CircuitBreaker, Registry
-from recloser._breaker.controls import gate_of
-from recloser._breaker.request import Request
+from recloser._breaker import Request, gate_of
 from recloser._http.wsgi.request import BlockingRequest
 from recloser._threads.pool import Pool
 from recloser._threads.pool_table import PoolTable

@@ -13,8 +13,7 @@ import pytest
 
 from harness.servers import wait_for
 from recloser import CircuitOpenError
-from recloser._breaker.controls import gate_of
-from recloser._breaker.gate import Gate
+from recloser._breaker import Gate, gate_of
 from recloser._sharing import replica
 from recloser._sharing.channel import HostChannel
 from recloser._sharing.stores.location import locate
@@ -579,7 +578,7 @@ def test_a_reset_that_is_heard_late_closes_no_later_trip(workers):
     ours, theirs = (worker.registry.family("hooks", **ONE_FAILURE) for worker in (a, b))
     fail(theirs["earlier"])
     exchange(a, b)
-    with gate_of(theirs).lock.mutex:  # which keeps it from hearing
+    with gate_of(theirs).lock._mutex:  # which keeps it from hearing
         ours.reset()
         exchange(a)
         time.sleep(0.1)
@@ -610,18 +609,18 @@ def test_a_reset_forgets_failures_that_are_on_their_way(workers, monkeypatch, of
 
 
 def test_a_familys_reset_lets_go_of_its_lock_before_it_decides_for_each_key(workers, monkeypatch):
-    def note(gate, now):
+    def note(gate):
         if gate.key and threading.current_thread() is threading.main_thread():
-            holds.append(gate.lock._later)  # a new list each time that the lock is taken
-        plan_review(gate, now)
+            was_locked.append(gate.lock.is_held())
+        refresh(gate)
 
     hooks = workers(1)[0].registry.family("hooks", **ONE_FAILURE)
     for key in range(5):
         fail(hooks[key])
-    holds, plan_review = [], Gate.plan_review
-    monkeypatch.setattr(Gate, "plan_review", note)
+    was_locked, refresh = [], Gate.refresh
+    monkeypatch.setattr(Gate, "refresh", note)
     hooks.reset()
-    assert len(set(map(id, holds))) == 5
+    assert was_locked == [False] * 5
 
 
 def test_a_familys_records_are_bounded(workers, store):

@@ -81,7 +81,7 @@ def test_a_record_is_refused_or_harmless(where, value):
         return
     breaker = CircuitBreaker("a", clock=lambda: 1767225610, failure_rate=0.5, shadow=True)
     gate = breaker._gate
-    gate.circuit = shifted(host.circuit, 0)
-    gate.recorder.stats = fleet.stats
+    gate.circuits.adopt(shifted(host.circuit, 0))
+    gate.recorder.adopt(gate.clock(), fleet.stats, 0.0)
     assert breaker.call(int, "7") == 7
     assert describe(read(gate), trusted=True, detail=True)["state"] == breaker.state

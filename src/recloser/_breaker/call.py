@@ -1,30 +1,48 @@
-"""The right to make one call. It is settled once, in the generation that admitted it."""
+"""One call through a breaker, from its admission to its end."""
 
 import math
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from .._errors.errors import CallTimeoutError
 from .._errors.failures import Failure, failure_in
 from .._errors.outcomes import FAILURE, IGNORED, SUCCESS, Outcome, judge_error, judge_result
 from .._errors.spans import annotate_span
-from .._rules.crowding import Seat
 from .._rules.operations import Operation
 from .._settings.settings import Settings
 from .._threads.pool import PoolThread
-from .nesting import Scope, open_scopes
-from .pause import Pause
-from .replication import Wait
-from .request import Request
+from .nesting import Scope, innermost, open_scopes
+from .request import Request, serving_request
+from .stopwatch import Stopwatch
 
 Clock = Callable[[], float]
 
-OVERRUN = 0.1  # seconds past its deadline within which a timeout is expected to be settled
+OVERRUN = 0.1  # A timeout is expected to be settled within this many seconds of its deadline.
 
 
-class Issuer(Protocol):
-    """What a call needs of its gate."""
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """What a call's result means to the circuit. It is decided when the call is admitted.
+
+    Attributes:
+        generation: The circuit's at that time. After a change of state, the result is out of date.
+        affects_state: Whether the result may open or close the circuit.
+        lease: The name of its slot, if the call is a probe.
+        is_spared: Whether it goes because its operation still works, while others are refused.
+        is_part_of_parent: Whether it counts as part of the call that it is made inside.
+    """
+
+    generation: int
+    affects_state: bool = True
+    lease: str | None = None
+    is_spared: bool = False
+    is_part_of_parent: bool = False
+
+
+class CallsGate(Protocol):
+    """What a call needs of the gate that admitted it."""
 
     name: str
     key: str | None
@@ -33,89 +51,74 @@ class Issuer(Protocol):
 
     def settle(self, call: "Call", outcome: Outcome, error: BaseException | None) -> None: ...
 
-    def heard(self, now: float) -> None: ...
+    def note_answer(self, now: float) -> None: ...
 
 
 class Call(Scope):
-    """One call. Whoever holds it must settle it; settling it again does nothing.
+    """Whoever holds it must settle it, by `returned`, `raised`, `timed_out` or `settle`.
 
-    A signal handler can raise inside any function, `settle` too. So a holder that is left by an
-    exception also sets `done`, which takes no call, and the gate then frees the call's place.
+    Settling it again does nothing. A signal handler can raise inside any function, `settle` too.
+    So a holder that is left by an exception also sets `done`, which takes no function call, and the
+    gate later frees the call's place.
 
     Attributes:
-        name: The name of its operation.
         refusable: False for the rest of something that has begun, such as a transaction.
-        blocks: Whether it keeps its thread, as an async call does not.
+        blocks: Whether it keeps its thread while it waits, as an async call does not.
         request: The request that is waiting for it.
-        number: Its place in the order in which its gate's calls were sent.
-        outcome: What a decision counted it as. A late call has one before it is done.
-        affects_state: Whether its outcome may change the state.
-        wait: What it must wait for before it is admitted.
+        parent: The call through the same gate that it is made inside.
         thread: The thread of a server's pool that it runs on.
-        seat: Its entry in that pool's table, while it holds the thread.
-        wanted_thread_at: When it first had to wait for that, on the pool's clock.
-        is_paced: Whether a gradual return or a silence has let it through as one of a few.
-        is_spared: Whether it goes because its operation still works, while others are refused.
-        lease: Its slot, if it is a probe.
-        parent: The call through the same gate that this one is part of.
-        failed_parent: One that has been counted as a failure already, so that this counts apart.
-        held_successes: Those of such calls inside it, which have yet to be affects_state.
-        connected_in: For a database call, the seconds that it took to get its connection.
-        late_after: The age at which it is a failure, if that is not `slow_call`.
-        attempt: Its number among the attempts at one call.
-        retries: Whether its holder repeats it on failure, so that the calls inside need not.
-        inside_retry: Whether it is one of those calls.
-        expired: Whether it ran out of `call_timeout`.
-        failure: What its holder settled it with, whatever had been counted by then.
+        number: Its place in the order in which its gate's calls were sent.
+        is_paced: Whether it has been chosen as one of the few calls that a rule lets through.
+        outcome: What the gate has counted it as. A late call has one before it is done.
+        failure: What its holder said went wrong, whatever the gate counted it as.
+        has_timed_out: Whether it ran out of `call_timeout`.
     """
 
     operation: Operation
-    holder: object = None
-    request: Request | None = None
-    generation = number = -1
-    outcome: Outcome | None = None
-    affects_state = True
-    wait: Wait | Pause | None = None
-    thread: PoolThread | None = None
-    seat: Seat | None = None
-    wanted_thread_at: float | None = None
-    is_paced = is_spared = False
-    lease: str | None = None
-    thread_id: int | None = None
+    standing = Standing(generation=-1)
     parent: "Call | None" = None
-    failed_parent: "Call | None" = None
-    held_successes = 0
-    connected_in = 0.0
-    late_after: float | None = None
-    answered_at: float | None = None
-    _asked_at = _was_due = math.inf
-    _excused = 0.0
-    _timer_late_by: float | None = None
-    attempt = 1
-    retries = inside_retry = expired = is_long_poll = was_late = False
+    thread: PoolThread | None = None
+    number = -1
+    outcome: Outcome | None = None
     failure: Failure | None = None
+    is_paced = has_timed_out = False
+    _holder: object = None
 
-    def __init__(self, gate: Issuer, name: str, refusable: bool, blocks: bool) -> None:
-        self.gate, self.settings, self.name = gate, gate.settings, name
-        self.refusable, self.blocks = refusable, blocks
-        self.started = self.arrived = gate.clock()
-        self.outer, self.done = None, False
+    def __init__(self, gate: CallsGate, interruptible: bool, refusable: bool, blocks: bool) -> None:
+        self.gate = gate
+        self.settings = settings = gate.settings
+        self.refusable, self.blocks, self.done = refusable, blocks, False
+        allowed = settings.slow_call or (None if interruptible else settings.call_timeout)
+        self.stopwatch = Stopwatch(gate.clock(), allowed or math.inf)
+
+        outer = innermost.get()
+        if outer is not None and outer.done:
+            outer = outer.outer
+        if outer is not None and outer.in_call:
+            outer = self._find_parent()
+        self.outer = outer
+        self.request: Request | None = serving_request(outer)
+
+    def _find_parent(self) -> Scope | None:
+        """Set `parent`, and give the innermost scope that is still open."""
+        scopes = open_scopes()
+        calls = (scope.call for scope in scopes)
+        own = (call for call in calls if isinstance(call, Call) and call.gate is self.gate)
+        self.parent = next(own, None)
+        return scopes[0] if scopes else None
+
+    # What the rules ask
 
     @property
-    def due(self) -> float:
-        """When it becomes late, or became so."""
-        if self.outcome or self.is_long_poll:
-            return math.inf
-        waits_since = self.started + self._excused if self.answered_at is None else self._asked_at
-        allowed = self.settings.slow_call or self.late_after or math.inf
-        return min(self._was_due, waits_since + allowed)
+    def is_probe(self) -> bool:
+        return self.standing.lease is not None
 
     @property
     def is_waiting(self) -> bool:
         """Whether the dependency owes it an answer."""
-        return self.answered_at is None and not (self.is_long_poll or self.done)
+        stopwatch = self.stopwatch
+        return stopwatch.answered_at is None and not (stopwatch.is_long_poll or self.done)
 
-    @property
     def must_go(self) -> bool:
         """Whether self-tuned rules must let it go, as the rest of a request that changes things.
 
@@ -123,14 +126,10 @@ class Call(Scope):
         """
         if not self.refusable:
             return True
-        return self.request is not None and self.request.must_be_finished_by(self.gate)
+        request = self.request
+        return request is not None and self.gate in request.answered_by and request.changes_things()
 
-    def tie_to(self, holder: object) -> None:
-        """Settle it as ignored if `holder` is collected first."""
-        self.holder = weakref.ref(holder, self.dropped)
-
-    def dropped(self, _holder: object) -> None:
-        self.settle(IGNORED)
+    # Ending
 
     def returned(self, result: object) -> None:
         if self.settings.fail_if is None:
@@ -148,72 +147,78 @@ class Call(Scope):
             self.failure = failure_in(cause)
         self.gate.settle(self, outcome, cause if isinstance(cause, BaseException) else None)
 
-    def timed_out(self, kind: type[CallTimeoutError] = CallTimeoutError) -> CallTimeoutError:
-        """Settle as a failure whatever `fail_on` says, and give the error for the caller."""
+    def timed_out(
+        self, kind: type[CallTimeoutError] = CallTimeoutError, late_by: float = 0.0
+    ) -> CallTimeoutError:
+        """Settle it as a failure whatever `fail_on` says, and give the error for the caller.
+
+        Args:
+            late_by: How many seconds after the deadline its timer went off.
+        """
         gate = self.gate
         error = kind(gate.name, self.settings.call_timeout, key=gate.key)
         for scope in open_scopes():
             scope.saw_timeout = True
-        was_told, self.expired = self.expired, True
-        self.settle(FAILURE, error)
-        if not was_told:
+        is_news, self.has_timed_out = not self.has_timed_out, True
+        if not self.done:
+            self.failure = failure_in(error)
+        gate.settle(self, IGNORED if self.was_held_up(late_by) else FAILURE, error)
+        if is_news:
             annotate_span(error)
         return error
 
-    def timer_rang(self, late_by: float) -> None:
-        """Say how long after its deadline the call's timer went off. The first word counts."""
-        if self._timer_late_by is None:
-            self._timer_late_by = late_by
+    def was_held_up(self, late_by: float) -> bool:
+        """Whether a timer that was this late shows that our own process stalled."""
+        return late_by > max(OVERRUN, (self.settings.call_timeout or 0) / 10)
 
-    @property
-    def was_held_up(self) -> bool:
-        """Whether its timer was so late that this process must have stalled, answer or no."""
-        if self._timer_late_by is None:
-            return False
-        return self._timer_late_by > max(OVERRUN, (self.settings.call_timeout or 0) / 10)
+    def tie_to(self, holder: object) -> None:
+        """Settle it as ignored if `holder` is collected first."""
+        self._holder = weakref.ref(holder, self._dropped)
 
-    def mark_long_poll(self) -> None:
-        """Mark a call that is meant to block. It is never late."""
-        self.is_long_poll = True
-        self.free_thread()
+    def _dropped(self, _holder: object) -> None:
+        self.settle(IGNORED)
+
+    def let_go_of_others(self) -> None:
+        """An ended call stays in its context, and must not keep a chain of others alive."""
+        self._holder = self.parent = None
+
+    # Streams and other calls that go on
 
     def answered(self) -> None:
-        """Stop its clock: the dependency has answered, and the rest goes at the reader's pace."""
-        now = self.gate.clock()
-        if (due := self.due) <= now:
-            self._was_due = due
-        self._asked_at = math.inf
-        if self.answered_at is None:
-            self.answered_at = now
+        """Say that the dependency has answered, and the rest goes at the reader's pace."""
+        is_first = self.stopwatch.answered_at is None
+        self.stopwatch.answered(now := self.gate.clock())
+        if is_first:
             self.tell_request(SUCCESS)
             self.free_thread()
-        self.gate.heard(now)
-
-    def tell_request(self, outcome: Outcome) -> None:
-        """An answer commits the breaker to the rest of the request, and a failure releases it."""
-        if (request := self.request) is None or outcome is IGNORED:
-            return
-        if outcome is FAILURE:
-            request.answered_by -= {self.gate}
-            return
-        if self.gate not in request.answered_by:
-            request.answered_by |= {self.gate}
-        if self.thread and self.seat and request.changes_things:
-            self.thread.reserve(self.seat)
-
-    def excuse(self, seconds: float) -> None:
-        """Leave so much of its time out of `slow_call`, as a wait for its client's own pool."""
-        self._excused = seconds
+        self.gate.note_answer(now)
 
     def asked_again(self) -> None:
-        """Start its clock anew, for the next item of a stream."""
-        self._asked_at = self.gate.clock()
+        """Say that the reader of a stream is waiting for its next item."""
+        self.stopwatch.asked_again(self.gate.clock())
+
+    def mark_long_poll(self) -> None:
+        """Say that it is meant to block, so that its wait is no sign of trouble."""
+        self.stopwatch.is_long_poll = True
+        self.free_thread()
+
+    def excuse(self, seconds: float) -> None:
+        """Leave this much of its time out of `slow_call`."""
+        self.stopwatch.excused = seconds
 
     def free_thread(self) -> None:
         """Say that no thread of a pool is waiting for it any longer."""
-        seat, self.seat = self.seat, None
-        if seat is not None and self.thread is not None:
-            self.thread.release(seat)
+        if self.thread is not None:
+            self.thread.release(self)
 
-    def duration(self, now: float) -> float:
-        return (now if self.answered_at is None else self.answered_at) - self.started
+    def tell_request(self, outcome: Outcome) -> None:
+        """An answer commits the breaker to the rest of the request, and a failure releases it."""
+        if (request := self.request) is None:
+            return
+        if outcome is SUCCESS:
+            if self.gate not in request.answered_by:
+                request.answered_by |= {self.gate}
+            if self.thread is not None and request.changes_things():
+                self.thread.reserve(self)
+        elif outcome is FAILURE:
+            request.answered_by -= {self.gate}

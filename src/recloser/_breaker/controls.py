@@ -9,10 +9,10 @@ from .._settings.checks import Duration
 from .._settings.settings import Options, Settings
 from .events import Kind, Listener, Observable
 from .gate import Gate
-from .replication import Wait
 from .reporting.snapshot import Snapshot, read
 from .reporting.status import describe
 from .stats import Stats
+from .waits import Wait
 
 
 def settings_of(name: str, base: Settings, *layers: Mapping[str, Any]) -> Settings:
@@ -50,7 +50,7 @@ class Controls(Observable):
     def state(self) -> State:
         """The state now, overrides included. Once the wait is over it is `half_open`."""
         self._gate.join()
-        return self._gate.update(lambda _now: self._gate.deciding().shown)
+        return self._gate.update(lambda _now: self._gate.circuits.deciding().shown)
 
     def status(self) -> dict[str, Any]:
         """Its entry in `/_breakers`, with the fields that take the token there.

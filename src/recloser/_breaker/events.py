@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal, TypeVar, get_args, overload
 
 from .._errors.errors import BreakerError, with_error
-from .._errors.spans import annotate_span
+from .._errors.spans import annotate_span, is_tracing
 from .._rules.causes import Cause, Reason
 from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, State
 from .._runtime.lock import Lock
@@ -56,70 +56,82 @@ _CHANGES: dict[State, tuple[Kind, int, str]] = {
 
 
 class Audience:
-    """The listeners of one breaker. They are called once its lock has been let go.
+    """The listeners of a breaker, a family or a registry, and what they and the log have been told.
 
-    Attributes:
-        wider: Those of its family or its registry.
-        announced: The state that they last heard of.
-        limited: Whether the log last said that a limit had begun.
+    They are called once the lock has been let go.
+
+    Args:
+        wider: The listeners of its family or its registry, who hear everything too.
     """
 
-    __slots__ = ("_lock", "_own", "announced", "limited", "wider")
+    __slots__ = ("_announced", "_is_limited", "_key", "_lock", "_own", "_wider", "name")
 
-    def __init__(self, lock: Lock, wider: "Audience | None" = None) -> None:
-        self._lock, self.wider = lock, wider
+    def __init__(
+        self, lock: Lock, name: str = "", key: str | None = None, wider: "Audience | None" = None
+    ) -> None:
+        self._lock, self.name, self._key, self._wider = lock, name, key, wider
         self._own: dict[Kind, tuple[Listener, ...]] = {}
-        self.announced, self.limited = CLOSED, False
+        self.renew()
+
+    def renew(self) -> None:
+        self._announced, self._is_limited = CLOSED, False
 
     def amend(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:
         """Add a listener once, or take it away."""
-        with self._lock.mutex:
+
+        def replace() -> None:
             others = tuple(other for other in self._own.get(kind, ()) if other != listener)
             self._own[kind] = (*others, listener) if wanted else others
 
-    def listeners(self, kind: Kind) -> tuple[Listener, ...]:
-        own = self._own.get(kind, ())
-        return own + self.wider.listeners(kind) if self.wider else own
+        self._lock.run(replace)
 
-    def tell(
-        self,
-        kind: Kind,
-        name: str,
-        key: str | None,
-        error: BaseException | None,
-        duration: float | None = None,
-    ) -> None:
-        if kind == "reject" and isinstance(error, BreakerError):
-            self._lock.afterwards(partial(annotate_span, error))
-        if listeners := self.listeners(kind):
-            event = Event(kind, name, key, None, error, duration)
+    def _listeners(self, kind: Kind) -> tuple[Listener, ...]:
+        listeners: tuple[Listener, ...] = ()
+        audience: Audience | None = self
+        while audience is not None:
+            if kind in audience._own:
+                listeners += audience._own[kind]
+            audience = audience._wider
+        return listeners
+
+    def tell(self, kind: Kind, error: BaseException | None, duration: float | None = None) -> None:
+        """Tell of something that happened to one call."""
+        if listeners := self._listeners(kind):
+            event = Event(kind, self.name, self._key, None, error, duration)
             self._lock.afterwards(partial(publish, event, listeners))
 
-    def announce(self, name: str, key: str | None, circuit: Circuit) -> None:
+    def tell_rejection(self, error: BreakerError) -> None:
+        if is_tracing():
+            self._lock.afterwards(partial(annotate_span, error))
+        self.tell("reject", error)
+
+    def announce(self, circuit: Circuit) -> None:
         """Tell of the circuit's state, if that is news."""
-        if (state := circuit.shown) is self.announced:
+        if (state := circuit.shown) is self._announced:
             return
-        self.announced = state
+        self._announced = state
         cause = str(circuit.changes[-1].cause if circuit.changes else Cause(Reason.OTHER_WORKERS))
         if circuit.override and circuit.override.reason:
             cause += f", because {circuit.override.reason!r}"
         kind, level, verb = _CHANGES[state]
         why = with_error(cause, circuit.why[1]) if state is OPEN else cause
-        if circuit.is_running(OPEN) and circuit.operation:  # which errors and events leave out
+        if circuit.is_running(OPEN) and circuit.operation:
+            # Only the log names it, since errors and events may be shown to anyone.
             why += f"; operation {circuit.operation!r}"
-        line = partial(log.log, level, "Breaker %s %s: %s", label(name, key), verb, why)
-        self._lock.afterwards(line)
-        self._lock.afterwards(partial(publish, Event(kind, name, key, cause), self.listeners(kind)))
+        who, event = label(self.name, self._key), Event(kind, self.name, self._key, cause)
+        self._lock.afterwards(partial(log.log, level, "Breaker %s %s: %s", who, verb, why))
+        self._lock.afterwards(partial(publish, event, self._listeners(kind)))
 
-    def announce_limit(self, name: str, key: str | None, limit: str | None) -> None:
-        """Log that a self-tuned limit has begun or ended, if that is news."""
-        if self.limited is (limit is not None):
+    def announce_limit(self, limit: object | None) -> None:
+        """Log that a self-tuned limit has begun, or with None has ended, if that is news."""
+        if self._is_limited is (limit is not None):
             return
-        self.limited, who = limit is not None, label(name, key)
+        self._is_limited, who = limit is not None, label(self.name, self._key)
         if limit is None:
-            self._lock.afterwards(partial(log.info, "Breaker %s no longer limits calls", who))
+            line = partial(log.info, "Breaker %s no longer limits calls", who)
         else:
-            self._lock.afterwards(partial(log.warning, "Breaker %s limits calls to %s", who, limit))
+            line = partial(log.warning, "Breaker %s limits calls to %s", who, str(limit))
+        self._lock.afterwards(line)
 
 
 def publish(event: Event, listeners: Sequence[Listener]) -> None:

@@ -7,12 +7,12 @@ from .call import Call
 
 
 class InFlight:
-    """A call is added under the gate's lock. An interrupted one may be removed without it.
+    """A call is added under the gate's lock. One that was interrupted may be removed without it.
 
     Attributes:
-        placed: Those that take a place in the bulkhead.
-        unplaced: Those inside another, and those that only shadow mode let through.
-        abandoned: Those whose caller has left, while their thread runs on. They keep a place.
+        placed: The calls that take a place in the bulkhead.
+        unplaced: Those that take none: calls inside another, and calls that cannot be refused.
+        abandoned: Those whose caller has left while their thread runs on. They keep their place.
         next_late: No call becomes late before this time, not even one that has yet to begin.
     """
 
@@ -27,40 +27,37 @@ class InFlight:
     def __len__(self) -> int:
         return len(self.placed) + len(self.abandoned)
 
-    def give_place(self, call: Call, places: float | None) -> bool:
-        """Give a call a place, if there is one. A place that a lost call holds will do."""
-        if places is not None and len(self) >= places:
-            self.drop_lost()
-            if len(self) >= places:
-                return False
-        self.placed.add(call)
-        return True
-
-    def streams(self) -> list[Call]:
-        """The calls that have been answered, and go on."""
-        return [
-            each for each in self.placed.copy() if each.answered_at is not None or each.is_long_poll
-        ]
+    def has_room(self, places: int) -> bool:
+        """Whether one of these places is free, or is held by a call that was never settled."""
+        if len(self.placed) + len(self.abandoned) < places:
+            return True
+        self._drop_unsettled()
+        return len(self) < places
 
     def remove(self, call: Call) -> None:
         self.placed.discard(call)
         self.unplaced.discard(call)
 
-    def drop_lost(self) -> None:
+    def _drop_unsettled(self) -> None:
         """Free the places of calls that were interrupted before they could be settled."""
         for call in self.placed | self.unplaced:
             if call.done:
                 self.remove(call)
 
-    def take_late(self, now: float, settings: Settings) -> list[tuple[float, Call]]:
-        """The calls that have become late, each with its time, in order."""
+    def look_for_late_calls_soon(self) -> None:
+        """Call this when a call's time has been shortened."""
+        self.next_late = -math.inf
+
+    def take_late(self, now: float, settings: Settings) -> list[Call]:
+        """The calls that have become late and have yet to be counted, earliest first."""
         if now < self.next_late:
             return []
-        self.drop_lost()
-        dues = [(call.due, call) for call in self.placed | self.unplaced]
-        newcomers = now + (settings.slow_call or settings.call_timeout or math.inf)
-        self.next_late = min([newcomers, *(due for due, _ in dues if due > now)])
-        return sorted((pair for pair in dues if pair[0] <= now), key=lambda pair: pair[0])
+        self._drop_unsettled()
+        uncounted = (call for call in self.placed | self.unplaced if call.outcome is None)
+        times = {call: call.stopwatch.late_at() for call in uncounted}
+        for_newcomers = now + (settings.slow_call or settings.call_timeout or math.inf)
+        self.next_late = min([for_newcomers, *(at for at in times.values() if at > now)])
+        return sorted((call for call, at in times.items() if at <= now), key=times.__getitem__)
 
     def clear(self) -> None:
         for calls in (self.placed, self.unplaced, self.abandoned):

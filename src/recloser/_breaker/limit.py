@@ -1,29 +1,34 @@
-"""The limit that a breaker sets itself while its dependency is slow."""
+"""The limits on calls at a time: `max_concurrency`, or else those that a breaker sets itself."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from .._errors.outcomes import FAILURE, SUCCESS, Outcome
+from .._errors.errors import BulkheadFullError
+from .._errors.failures import Failure
+from .._errors.outcomes import SUCCESS, Outcome
 from .._rules import crowding, queueing, silence
-from .._rules.crowding import GO, REFUSE, WAIT, Seat, Verdict
-from .._rules.operations import SEVERAL, Operations, Timing
+from .._rules.crowding import GO, REFUSE, WAIT
+from .._rules.operations import SEVERAL, Operations
 from .._rules.sparing import Sparing
-from .._threads.pool import Pool, PoolThread
-from .._threads.pool_table import number_of
+from .._threads.pool import PoolThread
+from .._threads.pool_table import number_of, pack_call
 from .call import Call
 from .in_flight import InFlight
-from .pause import Pause
+from .request import Request
+from .timings import Timings
+from .waits import Pause
 
 CROWDING = "slow calls are filling the threads that serve requests"
 QUEUEING = "calls time out and answers are slow"
 BULKHEAD = "that is its max_concurrency"
 SILENCE = "nothing has answered for some time"
 
-SHOWN_FOR = 10.0  # seconds after its last refusal, for a limit that has no other end
+SHOWN_FOR = 10.0  # A limit with no other end is shown for this many seconds after a refusal.
 
 
-class ActiveLimit(NamedTuple):
+@dataclass(slots=True)
+class ActiveLimit:
     """A limit that has refused a call. The last three fields are about its latest refusal."""
 
     calls: int
@@ -38,201 +43,215 @@ class ActiveLimit(NamedTuple):
         return f"{self.calls} at a time: {self.why}; it refused {refused}"
 
     def has_ended(self, now: float) -> bool:
-        """For one that ends with time alone."""
+        """Whether it is one of the limits that end with time alone, and has."""
         return self.why in (CROWDING, BULKHEAD) and now - self.at > SHOWN_FOR
 
 
 class Limit:
-    """Times one gate's calls, and asks the rules for queueing, for silence and for threads.
+    """Asks the rules for queueing, silence and threads about each call, and tells them its end.
 
-    The gate's lock guards it. A refusal by `max_concurrency` is noted here too, for the status.
+    The gate's lock guards it.
+
+    Args:
+        identity: What tells this breaker from the others in a pool's table.
 
     Attributes:
-        dependency: What stands for this gate in a pool's table.
-        heard_at: When the dependency last answered. Any thread may set it.
-        sparing: How the spared calls of the latest silence have gone.
-        next_look: Silence cannot begin before this time.
+        active: The limit that has lately refused calls, for the status and the log.
+        has_news: Whether that has begun since the last review.
+        heard_at: When the dependency last answered.
     """
 
-    def __init__(self, dependency: int, operations: Operations, in_flight: InFlight) -> None:
-        self.dependency, self._operations, self._in_flight = dependency, operations, in_flight
-        self.heard_at = self._flows_since = -math.inf
+    def __init__(self, identity: object, operations: Operations, in_flight: InFlight) -> None:
+        self._operations, self._in_flight = operations, in_flight
+        self.timings = Timings(number_of(repr(identity)), operations)
+        self.renew()
+
+    def identify_as(self, identity: object) -> None:
+        self.timings.catch_up()
+        self.timings.dependency = number_of(repr(identity))
+
+    def renew(self) -> None:
+        self.timings = Timings(self.timings.dependency, self._operations)
+        self.heard_at = self._in_charge_since = -math.inf
         self.forget_trouble()
 
     def forget_trouble(self) -> None:
-        self.silence, self.queueing = silence.Silence(), queueing.Queueing()
-        self.next_look, self.sparing = -math.inf, Sparing(-math.inf)
-        self.binding: ActiveLimit | None = None
+        self._silence, self._queueing = silence.Silence(), queueing.Queueing()
+        self._sparing: Sparing[Call] = Sparing(-math.inf)  # It is about the latest silence.
+        self._next_look = -math.inf  # Silence cannot begin before this time.
+        self._is_limiting = False  # Whether the rule for silence or for queueing is in force.
+        self.active: ActiveLimit | None = None
+        self.has_news = False
 
-    @property
-    def steady_until(self) -> float:
-        """Until when only a full pool can keep a call back."""
-        return -math.inf if self.silence or self.queueing else self.next_look
+    # Before a call
 
-    # Deciding
+    def ask(self, now: float, call: Call, is_routine: bool) -> BulkheadFullError | Pause | None:
+        """Say what keeps the call from going, if anything does.
 
-    def ask(self, now: float, call: Call, *, is_routine: bool) -> Verdict:
-        """Whether a call may go. A probe, or a call under an override, is not `is_routine`."""
-        if is_routine and self.queueing and not call.must_go:
-            recent = 2 * self.queueing.timeout
-            sent = sum(now - each.started < recent for each in self._unanswered())
-            if sent >= int(self.queueing.limit):
-                self.queueing.needed_at = now
-                return self.note_refusal(now, call, int(self.queueing.limit), QUEUEING)
-        if is_routine and self.silence and not self._passes_silence(now, call):
-            return self.note_refusal(now, call, 0, SILENCE)
-        if (thread := call.thread) is None:
-            return GO
-        if (verdict := self._ask_for_thread(call, thread)) is REFUSE:
-            return self.note_refusal(now, call, thread.pool.free_threads, CROWDING)
-        return verdict
+        Args:
+            is_routine: False for a probe, a spared call or a call under an override. Only the
+                limits on places and threads apply to those.
+        """
+        settings, request = call.settings, call.request
+        if settings.max_concurrency is not None:
+            if settings.places is None or self._in_flight.has_room(settings.places):
+                return None
+            return self._refuse(now, call, settings.places, BULKHEAD)
+        if self._is_limiting and is_routine:
+            if self._queueing and not self._passes_queueing(now, call):
+                return self._refuse(now, call, int(self._queueing.limit), QUEUEING)
+            if self._silence and not self._passes_silence(now, call):
+                return self._refuse(now, call, 0, SILENCE)
+        if request is None or (thread := call.thread or request.pool_thread(call.blocks)) is None:
+            return None
 
-    def note_refusal(self, now: float, call: Call, calls: int, why: str) -> Verdict:
-        since = self.binding.since if self.binding else now
-        page = call.request.page if call.request else None
-        self.binding = ActiveLimit(calls, why, since, now, call.operation.name, page)
-        return REFUSE
-
-    def _passes_silence(self, now: float, call: Call) -> bool:
-        if call.request is None or call.must_go or call.is_paced:
-            return True
-        blamed = self.silence.operations
-        if not self.sparing.ahead_of(call) and self.sparing.spares(
-            now, call.operation, self._operations, blamed, is_isolated=len(blamed) == 1
-        ):
-            self.sparing.on_trial = call
-            return True
-        call.is_paced = self.silence.lets_through(now)
-        return call.is_paced
-
-    def _ask_for_thread(self, call: Call, thread: PoolThread) -> Verdict:
-        seat = self._seat_for(call, thread.pool)
-        if seat.must_go:
-            thread.hold(seat)
-        else:
-            began = call.wanted_thread_at
-            waited = 0.0 if began is None else seat.sent - began
-            if (verdict := thread.ask(seat, waited)) is not GO:
-                if verdict is WAIT and not call.settings.shadow:
-                    call.wait = Pause(waited, thread.pool.sleep)
-                    call.wanted_thread_at = seat.sent - waited
-                return verdict
-        call.seat = seat
-        return GO
+        call.thread, must_go = thread, call.must_go()
+        row = self._row_for(call, request, thread, must_go)
+        verdict = None if must_go else thread.ask(call, row)
+        if verdict is GO:
+            return None
+        if verdict is REFUSE:
+            return self._refuse(now, call, thread.pool.free_threads, CROWDING)
+        if verdict is WAIT and not settings.shadow:
+            return Pause(thread.waited(), thread.pool.sleep)
+        thread.hold(call, row)
+        return None
 
     def take_thread(self, call: Call) -> None:
-        """Seat a call that goes whatever the rule says."""
-        if call.thread is not None and call.seat is None:
-            call.seat = self._seat_for(call, call.thread.pool)
-            call.thread.hold(call.seat)
+        """Put a call that goes whatever the rules say into its pool's table."""
+        request = call.request
+        if request is None or call.parent or call.settings.max_concurrency is not None:
+            return
+        if thread := call.thread or request.pool_thread(call.blocks):
+            call.thread = thread
+            thread.hold(call, self._row_for(call, request, thread, call.must_go()))
 
-    def _seat_for(self, call: Call, pool: Pool) -> Seat:
-        assert call.request is not None  # only a request has a thread of a pool
-        number, timing = number_of(call.operation.name, self.dependency), call.operation.timing
-        if pool.is_shared:
-            pool.table.read_timing(number, timing)
-            pool.table.read_timing(self.dependency, self._operations.unrecorded)
-        if not timing.answers:
-            number, timing = 0, self._operations.unrecorded
-        return Seat(
-            self.dependency,
-            number,
-            number_of(call.request.page),
-            call.must_go,
-            crowding.slow_in_pool_after(timing, pool.threads),
-            crowding.ends_within(timing),
-            pool.clock(),
+    def _row_for(self, call: Call, request: Request, thread: PoolThread, must_go: bool) -> bytes:
+        pool, timings = thread.pool, self.timings
+        operation, slow_after, ends_within = timings.expectation(call.operation, pool)
+        page, sent = request.page_number(), pool.clock()
+        return pack_call(
+            timings.dependency, operation, page, must_go, slow_after, ends_within, sent, False
         )
 
-    # Learning
+    def _passes_queueing(self, now: float, call: Call) -> bool:
+        recent = 2 * self._queueing.timeout
+        sent = sum(now - each.stopwatch.started < recent for each in self._unanswered())
+        if sent < int(self._queueing.limit) or call.must_go():
+            return True
+        self._queueing.needed_at = now
+        return False
 
-    def ended(self, now: float, call: Call, outcome: Outcome) -> None:
+    def _passes_silence(self, now: float, call: Call) -> bool:
+        if call.request is None or call.must_go() or call.is_paced:
+            return True
+        blamed = self._silence.operations
+        is_isolated = len(blamed) == 1
+        is_spared = self._sparing.spares(now, call.operation, self._operations, blamed, is_isolated)
+        if is_spared and not self._sparing.ahead_of(call):
+            self._sparing.on_trial = call
+            return True
+        call.is_paced = self._silence.lets_through(now)
+        return call.is_paced
+
+    def _refuse(self, now: float, call: Call, calls: int, why: str) -> BulkheadFullError:
+        self.has_news |= self.active is None
+        since = self.active.since if self.active else now
+        page = call.request.page if call.request else None
+        self.active = ActiveLimit(calls, why, since, now, call.operation.name, page)
+        return BulkheadFullError(call.gate.name, key=call.gate.key)
+
+    def forget(self, call: Call) -> None:
+        """The call is to be decided anew."""
+        call.free_thread()
+        self._sparing.end_trial(call)
+
+    # After a call
+
+    def ended(self, now: float, call: Call, outcome: Outcome, failure: Failure | None) -> None:
         """Take the real end of a call, whatever it was counted as before."""
-        seconds, failure = call.duration(now), call.failure if outcome is FAILURE else None
-        if self.sparing.on_trial is call:
-            self.sparing.end_trial(call)
+        if call.thread is not None:
+            call.thread.release(call)
+        if self._sparing.on_trial is call:
+            self._sparing.end_trial(call)
             if failure:
-                self.sparing.failed(could_connect=failure.could_connect)
-        is_timed = not (call.is_long_poll or call.parent)
+                self._sparing.failed(could_connect=failure.could_connect)
+        seconds, operation = call.stopwatch.duration(now), call.operation
+        is_timed = not (call.stopwatch.is_long_poll or call.standing.is_part_of_parent)
         if is_timed and seconds > silence.SOONEST:
             self._note_if_hung(now, call)
-        timing = self._operations.timing_of(call.operation)
+        timing = self._operations.timing_of(operation)
         if outcome is SUCCESS:
             self.heard_at = now
             if is_timed:
-                self.queueing.answered(now, seconds, timing)
-                self.time_answer(call, seconds)
+                is_late = self._queueing.answered(now, seconds, timing)
+                if is_late or timing is not operation.timing:
+                    self.timings.answered(operation, seconds)
+                else:
+                    self.timings.answered_promptly(operation, seconds)
         elif failure:
             # Not every timeout says that it is one.
             timed_out = failure.is_timeout or seconds > crowding.slow_after(timing)
             if not timed_out:
                 self.heard_at = now
             if is_timed and timed_out:
-                self.queueing.timed_out(now, seconds, timing)
+                self._queueing.timed_out(now, seconds, timing)
             if is_timed:
-                self._time(call, Timing.failed, seconds)
-
-    def time_answer(self, call: Call, seconds: float) -> None:
-        thread = call.thread
-        if self.queueing or (thread is not None and thread.pool.is_strained_by(self.dependency)):
-            self._time(call, Timing.answered_in_trouble, seconds)
-        else:
-            self._time(call, Timing.answered, seconds)
-
-    def _time(self, call: Call, add: Callable[[Timing, float], None], seconds: float) -> None:
-        """Add a call to its operation's timing. One-thread workers keep theirs in one table."""
-        operation, unrecorded = call.operation, self._operations.unrecorded
-        pool = call.thread.pool if call.thread and call.thread.pool.is_shared else None
-        if pool:
-            number = number_of(operation.name, self.dependency)
-            pool.table.read_timing(number, operation.timing)
-        if not operation.timing.answers:
-            add(unrecorded, seconds)
-            if pool:
-                pool.table.write_timing(self.dependency, unrecorded)
-        add(operation.timing, seconds)
-        if pool:
-            pool.table.write_timing(number, operation.timing)
+                self.timings.failed(operation, seconds)
 
     def _note_if_hung(self, now: float, call: Call) -> None:
         """Note a call that is overdue although the dependency has answered others meanwhile."""
-        timing = call.operation.timing
-        is_overtaken = self.heard_at > call.started + queueing.LATE * timing.usual
-        if is_overtaken and timing.answers and call.duration(now) > crowding.slow_after(timing):
-            self.silence.patchy_at = now
+        timing, stopwatch = call.operation.timing, call.stopwatch
+        is_overtaken = self.heard_at > stopwatch.started + queueing.LATE * timing.usual
+        is_overdue = timing.answers and stopwatch.duration(now) > crowding.slow_after(timing)
+        if is_overtaken and is_overdue:
+            self._silence.patchy_at = now
 
     # Following time
 
-    def follow_time(self, now: float, *, is_flowing: bool) -> None:
-        """`is_flowing` says whether the circuit lets every call through."""
-        if not is_flowing:  # the circuit has taken over, and its probes are the trials
-            self.silence.began, self.queueing.needed_at = math.inf, now
-            self.next_look, self._flows_since = now + silence.QUIET, now
-        self.silence.follow(now, self.heard_at)
-        if now >= self.next_look and not self.silence:
-            self.next_look = self._look_for_silence(now)
-            self.sparing = Sparing(now)
+    @property
+    def steady_until(self) -> float:
+        """Until when only a full pool or bulkhead can keep a call back."""
+        return -math.inf if self._is_limiting else self._next_look
 
-    def review_binding(self, now: float) -> ActiveLimit | None:
-        if binding := self.binding:
-            lasts = {QUEUEING: bool(self.queueing), SILENCE: bool(self.silence)}
-            self.binding = binding if lasts.get(binding.why, not binding.has_ended(now)) else None
-        return self.binding
+    def follow_time(self, now: float, *, is_in_charge: bool) -> None:
+        """Begin or end limits.
+
+        Args:
+            is_in_charge: False if `max_concurrency` is set, or if the circuit has taken over and
+                its probes are trying the dependency.
+        """
+        self.timings.catch_up()
+        if not is_in_charge:
+            self._silence.began, self._queueing.needed_at = math.inf, now
+            self._next_look, self._in_charge_since = now + silence.QUIET, now
+        self._silence.follow(now, self.heard_at)
+        if now >= self._next_look and not self._silence:
+            self._next_look = self._look_for_silence(now)
+            self._sparing = Sparing(now)
+        self._is_limiting = bool(self._silence or self._queueing)
+        self.timings.is_queueing = bool(self._queueing)
+        if active := self.active:
+            lasts = {QUEUEING: bool(self._queueing), SILENCE: bool(self._silence)}
+            self.active = active if lasts.get(active.why, not active.has_ended(now)) else None
+        self.has_news = False
 
     def _look_for_silence(self, now: float) -> float:
+        """Begin a silence if it is time to, and say when to look again."""
         if now - self.heard_at < silence.QUIET:
             return self.heard_at + silence.QUIET
-        since = max(self.heard_at, self._flows_since)
+        since = max(self.heard_at, self._in_charge_since)
         first_calls: dict[object, silence.Unanswered] = {}
         for call in sorted(self._unanswered(), key=lambda each: each.number):
-            operation, request = call.operation, call.request
-            if call.started < since:
+            operation, request, started = call.operation, call.request, call.stopwatch.started
+            if started < since:
                 self._note_if_hung(now, call)
             elif request and not request.done and operation.timing.answers >= SEVERAL:
-                overdue_at = call.started + silence.overdue_after(operation.timing)
-                unanswered = silence.Unanswered(overdue_at, call.started, operation.name)
-                first_calls.setdefault(request, unanswered)
-        return self.silence.look(now, list(first_calls.values()))
+                overdue_at = started + silence.overdue_after(operation.timing)
+                first_calls.setdefault(
+                    request, silence.Unanswered(overdue_at, started, operation.name)
+                )
+        return self._silence.look(now, list(first_calls.values()))
 
     def _unanswered(self) -> Iterable[Call]:
         return (each for each in self._in_flight.placed.copy() if each.is_waiting)

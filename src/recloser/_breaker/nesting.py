@@ -5,14 +5,15 @@ from typing import Any
 
 
 class Scope:
-    """Something in progress that the calls made inside it need to know about.
+    """A call or a request in progress, which the calls that are made inside it need to know about.
 
-    A call stays in its context after it has ended, where it is passed over. That is cheaper than
-    taking it out, and right for the tasks that it started too.
+    A call stays in its context after it has ended, and is then passed over. That is cheaper than
+    taking it out, and is also right for any tasks that it started.
 
     Attributes:
-        outer: What it runs inside in turn.
-        in_call: Whether it is a guarded call, or inside one.
+        outer: The scope that this one is inside.
+        done: Whether it has ended.
+        in_call: Whether it is a guarded call, or is inside one.
         saw_rejection: Whether a breaker rejected a call inside it.
         saw_timeout: Whether a call inside it ran out of `call_timeout`.
     """
@@ -28,11 +29,12 @@ class Scope:
         return self
 
     def enter(self) -> None:
+        """The code that follows is inside it."""
         innermost.set(self)
 
     def leave(self) -> None:
-        """For one that goes on, while the code that follows is no part of it."""
-        if self in open_scopes():
+        """It goes on, but the code that follows is no part of it."""
+        if innermost.get() is self or self in open_scopes():
             innermost.set(self.outer)
 
 
@@ -40,7 +42,7 @@ innermost: ContextVar[Any] = ContextVar("recloser_innermost", default=None)
 
 
 def open_scopes() -> list[Scope]:
-    """What the current code runs inside, innermost first. Those that have ended are unlinked."""
+    """What the current code runs inside, innermost first. Scopes that have ended are unlinked."""
     found: list[Scope] = []
     scope = innermost.get()
     while scope is not None:
@@ -54,17 +56,19 @@ def open_scopes() -> list[Scope]:
     return found
 
 
-class Work(Scope):
+class HelpersWork(Scope):
     """A helper thread's part in a call, which may go on after the call has timed out."""
 
     def __init__(self, call: Scope) -> None:
-        self.outer, self.done, self._owner = call, False, call
+        self.outer, self.done, self._call = call, False, call
 
     @property
     def call(self) -> Scope:
-        return self._owner
+        return self._call
 
 
-def mark_rejection() -> None:
-    for scope in open_scopes():
+def mark_rejection(scope: Scope | None) -> None:
+    """Tell this scope, and those around it, that a call inside them was rejected."""
+    while scope is not None:
         scope.saw_rejection = True
+        scope = scope.outer

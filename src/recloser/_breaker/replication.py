@@ -1,71 +1,36 @@
-"""All that a gate knows about sharing: whom to tell, and how to wait for an answer."""
+"""All that a breaker knows about sharing: what it has to tell the other workers."""
 
-import time
 from typing import Protocol
 
 from .._rules.circuit import Override, Sample
-from .._runtime import event_loops
-from .._runtime.wakeup import Wakeup
-
-
-class Wait:
-    """So many answers from another thread, which nobody waits for past `patience` seconds from now.
-
-    Args:
-        blocks_event_loop: Whether even a blocking call on an event loop has to wait for them.
-    """
-
-    def __init__(
-        self, patience: float, answers: int = 1, *, blocks_event_loop: bool = False
-    ) -> None:
-        self._until, self._is_vital = time.monotonic() + patience, blocks_event_loop
-        self._to_come, self._wakeup = answers, Wakeup()
-
-    @property
-    def answered(self) -> bool:
-        return self._to_come <= 0
-
-    @property
-    def overdue(self) -> bool:
-        return not self.answered and time.monotonic() >= self._until
-
-    def answer(self, answers: int = 1) -> None:
-        self._to_come -= answers
-        if self.answered:
-            self._wakeup.set()
-
-    def block(self) -> None:
-        waits = not self.answered and (self._is_vital or not event_loops.on_event_loop())
-        if waits and self._wakeup.take(self._until - time.monotonic()):
-            self._wakeup.set()  # for the next that waits
-
-    async def sleep(self) -> None:
-        # Polling suits any loop, and the wait is rare and a few milliseconds long.
-        while not (self.answered or self.overdue):
-            await event_loops.sleep(0.001)
+from .waits import Wait
 
 
 class Replication(Protocol):
-    """A gate's side of sharing. Only `join` is called without the gate's lock."""
+    """A breaker's link to the store. Every method but `join` is called under the gate's lock."""
 
     @property
     def joined(self) -> bool:
-        """Whether the gate has stopped waiting for its first word from the store."""
+        """Whether the breaker has stopped waiting for its first answer from the store."""
 
     @property
     def is_cut_off(self) -> bool:
-        """Whether the store is not answering, so that the gate has to decide alone."""
+        """Whether the store is not answering, so that the breaker has to decide alone."""
 
-    def join(self) -> Wait | None: ...
+    def join(self) -> Wait | None:
+        """Start sharing if need be, and give the wait for the store's first answer."""
 
-    def sampled(self, sample: Sample) -> None: ...
+    def sampled(self, sample: Sample) -> None:
+        """The circuit has taken this result."""
 
-    def claim(self, at: float, lease: str, term: float) -> Wait | None:
-        """Ask for a probe's slot. It is refused if, after the answer, the circuit lacks it."""
+    def claim(self, at: float, lease: str, seconds: float) -> Wait | None:
+        """Ask for a probe's slot. It has been refused if the circuit lacks it after the wait."""
 
-    def lapsed(self, at: float) -> None: ...
+    def lapsed(self, at: float) -> None:
+        """The circuit has closed because its evidence was out of date."""
 
-    def forced(self, at: float, override: Override | None) -> None: ...
+    def forced(self, at: float, override: Override | None) -> None:
+        """An operator has given an override, or with None a reset."""
 
     def followed_reset(self) -> None:
-        """A key has carried out its family's reset, which is no order of its own."""
+        """A key has carried out its family's reset, which is not an order of its own."""

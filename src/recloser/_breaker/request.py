@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakMethod
 
+from .._runtime import names
 from .._threads.pool import PoolThread
-from . import names
+from .._threads.pool_table import number_of
 from .nesting import Scope, innermost, open_scopes
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
@@ -18,19 +19,19 @@ class Request(Scope):
         source: What the framework knows the request by.
 
     Attributes:
-        has_written: Whether it has written to a guarded database.
         answered_by: The breakers that have answered one of its calls, and failed none since.
         let_through_by: Those whose gradual return has let it through.
     """
 
     __slots__ = ("_method", "_path", "_source", "_token", "done", "in_call", "outer")
 
-    has_written = False
+    _has_written = False
     answered_by: frozenset[object] = frozenset()
     let_through_by: frozenset[object] = frozenset()
     _transactions: tuple["WeakMethod[Callable[[], bool]]", ...] = ()
     _page: str | None = None
     _route: str | None = None
+    _page_number = 0
 
     def __init__(self, method: str = "GET", path: str = "/", source: Any = None) -> None:
         self._method, self._path, self._source = method, path, source
@@ -69,16 +70,23 @@ class Request(Scope):
             self._page = names.of_request(self._method, self._path)
         return self._page
 
-    @property
-    def route(self) -> str:
-        """Its method and the framework's pattern, in which all slugs are one; or else `page`."""
+    def page_number(self) -> int:
+        """What stands for `page` in a pool's table."""
+        if not self._page_number:
+            self._page_number = number_of(self.page)
+        return self._page_number
+
+    def with_route(self, operation: str) -> str:
+        """The name of an operation that is told apart by the route that it is called from.
+
+        The route is the framework's pattern, in which all slugs are one, or else `page`.
+        """
         if self._route is None and (pattern := self.pattern_of(self._source)):
             self._route = f"{names.of_method(self._method)} {pattern}"
-        return self._route or self.page
+        return f"{operation} in {self._route or self.page}"
 
-    @property
     def changes_things(self) -> bool:
-        if self._method not in SAFE_METHODS or self.has_written:
+        if self._method not in SAFE_METHODS or self._has_written:
             return True
         return bool(self._transactions) and any(map(_is_open, self._transactions))
 
@@ -87,8 +95,8 @@ class Request(Scope):
         if (transaction := WeakMethod(is_open)) not in self._transactions:
             self._transactions = (*filter(_is_open, self._transactions), transaction)
 
-    def must_be_finished_by(self, breaker: object) -> bool:
-        return breaker in self.answered_by and self.changes_things
+    def note_write(self) -> None:
+        self._has_written = True
 
 
 def _is_open(transaction: "WeakMethod[Callable[[], bool]]") -> bool:

@@ -41,14 +41,6 @@ class Counts:
     seconds: float = 0.0
     last_error: tuple[str, str] | None = None  # its type, and its text
 
-    def count(self, outcome: str, calls: int = 1) -> None:
-        self.calls[outcome] = self.calls.get(outcome, 0) + calls
-
-    def time(self, duration: float) -> None:
-        bucket = bisect_left(BOUNDS, duration)
-        self.latency[bucket] = self.latency.get(bucket, 0) + 1
-        self.seconds += duration if duration > 0 else 0.0
-
     def beyond(self, other: Self) -> "Counts":
         """What this has that the other lacks."""
         calls = Counter(self.calls) - Counter(other.calls)
@@ -148,7 +140,7 @@ def _is_recent(at: float, now: float) -> bool:
 class Recorder:
     """Gathers a breaker's or a family's counts, and files them once a step. Not thread-safe."""
 
-    __slots__ = ("_at", "_failing", "_fresh", "offset", "stats", "unsent")
+    __slots__ = ("_at", "_failing", "_fresh", "_step_began", "offset", "stats", "unsent")
 
     def __init__(self) -> None:
         self.renew()
@@ -159,16 +151,31 @@ class Recorder:
         self.unsent = Counts()
         self.offset = 0.0
         self._fresh = Counts()
-        self._at = 0.0
+        self._at = self._step_began = 0.0
         # When a spell of failures began, which the timeline soon forgets, and was last seen.
         self._failing: tuple[float, float] | None = None
 
-    def counts(self, at: float) -> Counts:
-        """Where to count what happened at this time."""
-        if at // STEP != self._at // STEP:
+    def count(self, at: float, outcome: str, seconds: float | None = None) -> None:
+        """Count one call, and how long it took if it was sent."""
+        if not self._step_began <= at < self._step_began + STEP:
             self.file()
-        self._at = at
-        return self._fresh
+            self._step_began = at // STEP * STEP
+        self._at, fresh = at, self._fresh
+        fresh.calls[outcome] = fresh.calls.get(outcome, 0) + 1
+        if seconds is not None:
+            bucket = bisect_left(BOUNDS, seconds)
+            fresh.latency[bucket] = fresh.latency.get(bucket, 0) + 1
+            fresh.seconds += seconds if seconds > 0 else 0.0
+
+    def note_error(self, kind: str, text: str) -> None:
+        """Say what the failure was that has just been counted."""
+        self._fresh.last_error = kind, text
+
+    def adopt(self, now: float, shared: Stats, offset: float) -> None:
+        """Take all the workers' counts from the store, with what it has yet to hear on top."""
+        self.file()
+        self.stats, self.offset = shared.copy(), offset
+        self.stats.add(now + offset, self.unsent)
 
     @property
     def has_unsent(self) -> bool:

@@ -7,10 +7,9 @@ from contextvars import ContextVar
 from types import FrameType, MethodType, TracebackType
 from typing import Any
 
-from .._breaker import names
-from .._breaker.call import Call
-from .._breaker.nesting import innermost
+from .._breaker import Call, innermost
 from .._errors.outcomes import SUCCESS
+from .._runtime import names
 from .timeouts import Deadline
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -118,7 +117,7 @@ def _begin(block: Block | None, breaker: object, call: Call, frame: FrameType) -
         _by_hand_in_context.set((*filter(_by_hand.__contains__, _by_hand_in_context.get()), block))
     block.call = call
     # A generator's mark would take in its consumer's calls too, which only a probe cannot avoid.
-    if not (frame.f_code.co_flags & _GENERATOR and _has_consumer(frame)) or call.lease:
+    if not (frame.f_code.co_flags & _GENERATOR and _has_consumer(frame)) or call.is_probe:
         innermost.set(call)
     return block
 

@@ -1,18 +1,18 @@
 """The breaker as users hold it."""
 
 import functools
-import operator
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
-from .._breaker.call import Clock
+from .._breaker import Clock, Gate
 from .._breaker.controls import Controls, Others, settings_of
-from .._breaker.gate import Gate
+from .._runtime import names
 from .._settings import checks
 from .._settings.settings import Options, Settings
 from . import blocks
 from .decorators import guard, kind_of
+from .functions import call_function
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -31,21 +31,19 @@ class CircuitBreaker(Controls):
         settings: What is set is obeyed exactly; what is left out tunes itself or is off.
     """
 
-    __slots__ = ("__weakref__", "_apply")
-
-    _apply: Callable[..., Any] | None  # a guarded `operator.call`, once `call` has needed one
+    __slots__ = ("__weakref__",)
 
     def __init__(
         self, name: str, *, clock: Clock = time.monotonic, **settings: Unpack[Options]
     ) -> None:
         name = checks.name(name)
         self._gate = Gate(name, settings_of(name, Settings(), settings), checks.clock(clock))
-        self._apply = self._others = None
+        self._others = None
 
     @classmethod
     def _around(cls, gate: Gate, others: Others) -> Self:
         breaker = cls.__new__(cls)
-        breaker._gate, breaker._others, breaker._apply = gate, others, None
+        breaker._gate, breaker._others = gate, others
         return breaker
 
     @property
@@ -86,9 +84,7 @@ class CircuitBreaker(Controls):
         if kind_of(fn):
             result = guard(self._gate, fn)(*args, **kwargs)
         else:
-            if (apply := self._apply) is None:
-                apply = self._apply = guard(self._gate, operator.call)
-            result = apply(fn, *args, **kwargs) if args or kwargs else apply(fn)
+            result = call_function(self._gate, names.of_function(fn), fn, args, kwargs)
         return result
 
     if TYPE_CHECKING:

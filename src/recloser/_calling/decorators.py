@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from .._breaker.gate import Gate
+from .._breaker import Gate
 from .._errors.errors import breaker_error
 from .._errors.outcomes import FAILURE, SUCCESS, judge_error
 from .._runtime import event_loops
@@ -56,7 +56,7 @@ def _falls_back(gate: Gate, error: Exception) -> bool:
     own = breaker_error(error, (gate.name, gate.key)) is not None
     if outcome is FAILURE or (own and outcome is not SUCCESS):
         gate.error_log.report(f"Breaker {gate.name!r} fell back", error)
-        gate.audience.tell("fallback", gate.name, gate.key, error)
+        gate.audience.tell("fallback", error)
         return True
     return False
 

@@ -4,21 +4,17 @@ import inspect
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from operator import call as apply
 from typing import Any
 
-from .._breaker import names
-from .._breaker.call import Call
-from .._breaker.gate import Gate
-from .._breaker.nesting import innermost, open_scopes
-from .._runtime import event_loops
+from .._breaker import Call, Gate, innermost, open_scopes
+from .._runtime import event_loops, names
 from .helper_thread import run_blocking
 from .retry import repeat, repeat_async
 from .timeouts import Deadline
 
 Function = Callable[..., Any]
-# A plain tuple, since every call makes one: the gate, the function, and its arguments.
-Work = tuple[Gate, Function, tuple[Any, ...], dict[str, Any]]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 # The plain methods of these packages only make awaitables, and some need the loop's own thread.
 # Any other may block, whatever its name suggests.
@@ -41,44 +37,46 @@ def is_awaitable(result: object) -> bool:
 
 
 def guard_function(gate: Gate, fn: Function) -> Function:
-    """With `operator.call` for `fn`, it guards whichever function is its first argument."""
-    own_name = names.of_function(fn)
+    operation = names.of_function(fn)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        name = names.of_function(args[0]) if fn is apply and args else own_name
-        call, work = gate.admit(name, by_route=True), (gate, fn, args, kwargs)
-        try:
-            if call.settings.retry is None:
-                return _attempt(call, work)
-            return repeat(gate, call, _attempt, work)
-        except BaseException:
-            call.done = True
-            raise
+        return call_function(gate, operation, fn, args, kwargs)
 
     return guarded
+
+
+def call_function(gate: Gate, operation: str, fn: Function, args: Args, kwargs: Kwargs) -> Any:
+    call = gate.admit(operation, by_route=True)
+    try:
+        if call.settings.retry is None:
+            return _attempt(gate, fn, args, kwargs, call)
+        return repeat(gate, call, partial(_attempt, gate, fn, args, kwargs))
+    except BaseException:
+        call.done = True
+        raise
 
 
 def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
-    name = names.of_function(fn)
+    operation = names.of_function(fn)
 
     async def guarded(*args: Any, **kwargs: Any) -> Any:
-        call = await gate.admit_async(name, by_route=True)
-        return await _call_async(call, (gate, fn, args, kwargs))
+        call = await gate.admit_async(operation, by_route=True)
+        return await _attempts_async(gate, fn, args, kwargs, call)
 
     return guarded
 
 
-def _call_async(call: Call, work: Work) -> Awaitable[Any]:
+def _attempts_async(
+    gate: Gate, fn: Function, args: Args, kwargs: Kwargs, call: Call
+) -> Awaitable[Any]:
     if call.settings.retry is None:
-        return _attempt_async(call, work)
-    return repeat_async(work[0], call, _attempt_async, work)
+        return _attempt_async(gate, fn, args, kwargs, call)
+    return repeat_async(gate, call, partial(_attempt_async, gate, fn, args, kwargs))
 
 
-def _attempt(call: Call, work: Work) -> Any:
-    gate, fn, args, kwargs = work
-    settings = call.settings
+def _attempt(gate: Gate, fn: Function, args: Args, kwargs: Kwargs, call: Call) -> Any:
     try:
-        if settings.call_timeout is None or _makes_awaitables(args[0] if fn is apply else fn):
+        if call.settings.call_timeout is None or _makes_awaitables(fn):
             innermost.set(call)
             result = fn(*args, **kwargs) if kwargs else fn(*args)
         else:
@@ -87,13 +85,12 @@ def _attempt(call: Call, work: Work) -> Any:
         call.raised(error)
         raise
     if type(result) not in _plain_types and is_awaitable(result):
-        return _hand_over(call, result, work)
+        return _hand_over(gate, call, result, partial(fn, *args, **kwargs))
     call.returned(result)
     return result
 
 
-async def _attempt_async(call: Call, work: Work) -> Any:
-    gate, fn, args, kwargs = work
+async def _attempt_async(gate: Gate, fn: Function, args: Args, kwargs: Kwargs, call: Call) -> Any:
     try:
         innermost.set(call)
         if (seconds := call.settings.call_timeout) is None:
@@ -114,16 +111,18 @@ def _makes_awaitables(fn: Function) -> bool:
     return f"{module}.".startswith(_ASYNC_PACKAGES) and event_loops.on_event_loop()
 
 
-def _hand_over(call: Call, awaitable: Any, work: Work) -> Coroutine[Any, Any, Any]:
+def _hand_over(
+    gate: Gate, call: Call, awaitable: Any, make_another: Callable[[], Any]
+) -> Coroutine[Any, Any, Any]:
     """Let the awaitable that a plain function returned decide the call's outcome."""
-    (gate, fn, args, kwargs), unused = work, [awaitable]
+    unused = [awaitable]
 
     async def finish() -> Any:
         call.outer = next(iter(open_scopes()), None)
-        return await _call_async(call, (gate, attempt, (), {}))
+        return await _attempts_async(gate, attempt, (), {}, call)
 
     def attempt() -> Any:
-        return unused.pop() if unused else fn(*args, **kwargs)
+        return unused.pop() if unused else make_another()
 
     call.leave()
     call.free_thread()

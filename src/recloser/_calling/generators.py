@@ -7,11 +7,10 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
-from .._breaker import names
-from .._breaker.call import Call
-from .._breaker.gate import Gate
-from .._breaker.nesting import Scope, innermost
+from .._breaker import Call, Gate, innermost
+from .._breaker.nesting import Scope
 from .._errors.outcomes import SUCCESS
+from .._runtime import names
 from .functions import Function
 from .timeouts import Deadline
 

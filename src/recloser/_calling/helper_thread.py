@@ -8,9 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Generic, TypeVar
 
-from .._breaker.call import Call
-from .._breaker.gate import Gate
-from .._breaker.nesting import Work
+from .._breaker import Call, Gate
+from .._breaker.nesting import HelpersWork
 from .._databases.lending import follow_libraries
 from .._databases.lending.loan import Loan
 from .._errors.errors import CallTimeoutError
@@ -48,13 +47,13 @@ class _HelperThread(Generic[T]):
     def run(self, context: contextvars.Context, error: type[CallTimeoutError]) -> T:
         """Start the call, wait for it until its deadline, and then leave it."""
         call, task, caller = self._call, self._task, self._caller
-        stuck_at = None
+        stuck_at, late_by = None, 0.0
         try:
             self._start(context)
             due = real_time.now() + call.settings.call_timeout
             if not caller.wait(lambda: task.done, call.settings.call_timeout):
-                call.timer_rang(real_time.now() - due)
-                self._see_commit_through(error)
+                late_by = real_time.now() - due
+                self._see_commit_through(error, late_by)
         finally:
             with caller.changed:
                 self._abandoned = not task.done
@@ -67,7 +66,7 @@ class _HelperThread(Generic[T]):
             if self._abandoned:
                 asgiref_locals.give_up_caches()
         if self._abandoned:
-            raise call.timed_out(error).with_traceback(stuck_at)
+            raise call.timed_out(error, late_by).with_traceback(stuck_at)
         return task.outcome()
 
     def _start(self, context: contextvars.Context) -> None:
@@ -82,13 +81,13 @@ class _HelperThread(Generic[T]):
                 )
         raise self._gate.revoke(self._call)
 
-    def _see_commit_through(self, error: type[CallTimeoutError]) -> None:
+    def _see_commit_through(self, error: type[CallTimeoutError], late_by: float) -> None:
         """The caller is better told the truth late than told of a timeout that was committed."""
         with self._caller.changed:
             if not self._loan.is_committing:
                 return
             self._gate.abandon(self._call)
-        self._call.timed_out(error)  # now, so that the circuit can open for the others
+        self._call.timed_out(error, late_by)  # now, so that the circuit can open for the others
         self._caller.wait(lambda: not self._loan.is_committing)
         self._caller.wait(lambda: self._task.done, AFTER_COMMIT)
 
@@ -115,7 +114,7 @@ class _HelperThread(Generic[T]):
     def _work(self) -> None:
         if self._loop:  # for a function that only makes an awaitable
             sys.modules["asyncio"].set_event_loop(self._loop)
-        (work := Work(self._call)).enter()
+        (work := HelpersWork(self._call)).enter()
         try:
             asgiref_locals.move_here()
             with self._loan:
@@ -161,5 +160,5 @@ def may_risk_a_thread(gate: Gate) -> bool:
         return len(own) < MOST_ABANDONED
     # From here on a key gets one thread, so that the keys that hang cannot shut out the others.
     hung = {call.gate.key for call in all_keys.copy()}
-    has_answered = gate.update(lambda _now: gate.circuit.evidence.last_success > -math.inf)
+    has_answered = gate.update(lambda _now: gate.circuits.own.evidence.last_success > -math.inf)
     return gate.key not in hung and len(hung) < MOST_ABANDONED_IN_FAMILY * (1 + has_answered)

@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import TypeVar
 
-from .._breaker.call import Call
-from .._breaker.gate import Gate
+from .._breaker import Call, Gate
 from .._databases.lending import follow_libraries
 from .._databases.lending.loan import Loan
 from .._errors.errors import BreakerError
@@ -14,88 +13,104 @@ from .._rules.backoff import wait_before_retry
 from .._rules.circuit import CLOSED
 from .._runtime import event_loops
 
-A = TypeVar("A")
 T = TypeVar("T")
 
+# The attempts that are running now, and may be repeated. The calls inside them then need not be.
+_running: set[Call] = set()
 
-def repeat(gate: Gate, call: Call, attempt: Callable[[Call, A], T], work: A) -> T:
-    """Call `attempt(call, work)`, which settles the call, and again while that is due.
 
-    The caller gets the last attempt's own ending, never "not attempted". An interruption is never
-    followed by another attempt, whatever it counts as, and nor is work that a loan shows to have
-    been inside a database transaction.
+def repeat(gate: Gate, call: Call, attempt: Callable[[Call], T]) -> T:
+    """Run `attempt`, which settles the call that it is given, and run it again while that is due.
+
+    The caller gets the last attempt's own ending, and never a rejection in its place. Nothing is
+    repeated after an interruption, or if it was part of a database transaction that goes on.
     """
+    attempts = _Attempts(gate, call)
     try:
         while True:
-            call.retries, loan = True, Loan(timed=False) if follow_libraries() else None
             try:
-                if loan is None:  # `nullcontext` would be a tenth of the call's cost
-                    result = attempt(call, work)
-                else:
-                    with loan:
-                        result = attempt(call, work)
+                attempts.begin()
+                result = attempt(attempts.latest)
             except Exception:
-                if not (another := _another(gate, call, loan)):
+                if not attempts.admit_another():
                     raise
             else:
-                if not (call.failure and (another := _another(gate, call, loan))):
+                if not (attempts.latest.failure and attempts.admit_another()):
                     return result
-            call = another
     except BaseException:
-        call.done = True
+        attempts.latest.done = True
         raise
+    finally:
+        attempts.end()
 
 
-async def repeat_async(
-    gate: Gate, call: Call, attempt: Callable[[Call, A], Awaitable[T]], work: A
-) -> T:
-    while True:
-        call.retries, loan = True, Loan(timed=False) if follow_libraries() else None
-        try:
-            with loan or nullcontext():
-                result = await attempt(call, work)
-        except Exception:
-            if not (another := await _another_async(gate, call, loan)):
-                raise
-        else:
-            if not (call.failure and (another := await _another_async(gate, call, loan))):
-                return result
-        call = another
+async def repeat_async(gate: Gate, call: Call, attempt: Callable[[Call], Awaitable[T]]) -> T:
+    attempts = _Attempts(gate, call)
+    try:
+        while True:
+            try:
+                attempts.begin()
+                result = await attempt(attempts.latest)
+            except Exception:
+                if not await attempts.admit_another_async():
+                    raise
+            else:
+                if not (attempts.latest.failure and await attempts.admit_another_async()):
+                    return result
+    finally:
+        attempts.end()
 
 
-def _wait_for_another(gate: Gate, call: Call, loan: Loan | None) -> float | None:
-    """The seconds before the next attempt, or None if there is to be none."""
-    if not call.failure or call.inside_retry or (loan and loan.holds_transaction()):
-        return None
-    wait = wait_before_retry(call.settings.retry, call.attempt, call.failure.retry_after)
-    if wait is None:
-        return None
+class _Attempts:
+    """The attempts at one call."""
 
-    def may_spend(now: float) -> bool:
-        flowing = gate.deciding().shown is CLOSED or gate.settings.shadow
-        return flowing and gate.budget.spend(now)
+    _made = 0
+    _loan: Loan | None = None
 
-    if not gate.update(may_spend):
-        return None
-    return 0.0 if (gate.family or gate).skips_waits else wait
+    def __init__(self, gate: Gate, first: Call) -> None:
+        self._gate, self.latest = gate, first
 
+    def begin(self) -> None:
+        call = self.latest
+        self._made += 1
+        self._is_inner = call.standing.is_part_of_parent and call.parent in _running
+        _running.add(call)
+        if follow_libraries():
+            self._loan = Loan(timed=False).__enter__()
 
-def _another(gate: Gate, call: Call, loan: Loan | None) -> Call | None:
-    if (wait := _wait_for_another(gate, call, loan)) is not None:
-        time.sleep(wait)
-        with suppress(BreakerError):
-            return _following(call, gate.admit(call.name))
-    return None
+    def end(self) -> None:
+        _running.discard(self.latest)
+        if self._loan is not None and not self._loan.over:
+            self._loan.__exit__()
 
+    def admit_another(self) -> bool:
+        if (wait := self._wait_for_another()) is not None:
+            time.sleep(wait)
+            with suppress(BreakerError):
+                self.latest = self._gate.admit(self.latest.operation.name)
+                return True
+        return False
 
-async def _another_async(gate: Gate, call: Call, loan: Loan | None) -> Call | None:
-    if (wait := _wait_for_another(gate, call, loan)) is not None:
-        await event_loops.sleep(wait)
-        with suppress(BreakerError):
-            return _following(call, await gate.admit_async(call.name))
-    return None
+    async def admit_another_async(self) -> bool:
+        if (wait := self._wait_for_another()) is not None:
+            await event_loops.sleep(wait)
+            with suppress(BreakerError):
+                self.latest = await self._gate.admit_async(self.latest.operation.name)
+                return True
+        return False
 
+    def _wait_for_another(self) -> float | None:
+        """End the latest attempt. Give the seconds before the next, or None if there is none."""
+        self.end()
+        gate, failure = self._gate, self.latest.failure
+        if not failure or self._is_inner or (self._loan and self._loan.holds_transaction()):
+            return None
+        wait = wait_before_retry(self.latest.settings.retry, self._made, failure.retry_after)
+        if wait is None or not gate.update(self._spend_budget):
+            return None
+        return 0.0 if (gate.family or gate).skips_waits else wait
 
-def _following(last: Call, call: Call) -> Call:
-    call.attempt = last.attempt + 1
-    return call
+    def _spend_budget(self, now: float) -> bool:
+        gate = self._gate
+        is_flowing = gate.circuits.deciding().shown is CLOSED or gate.settings.shadow
+        return is_flowing and gate.retry_budget.spend(now)

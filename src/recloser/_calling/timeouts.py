@@ -6,8 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
-from .._breaker.call import Call
-from .._breaker.gate import Gate
+from .._breaker import Call, Gate
 from .._errors.errors import CallTimeoutError
 from .._runtime import event_loops, real_time
 from .shared_timer import RealTimer, SharedTimer
@@ -17,8 +16,13 @@ _timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the l
 
 
 class Deadline:
-    """Cancels the async code inside it after `seconds`, and raises the call's timeout."""
+    """Cancels the async code inside it after `seconds`, and raises the call's timeout.
 
+    Attributes:
+        late_by: How many seconds after the deadline its timer went off.
+    """
+
+    late_by = 0.0
     _expired = False
     _timer: SharedTimer | None = None
     _scope: Any = None
@@ -29,7 +33,7 @@ class Deadline:
         call: Call,
         seconds: float | None,
         error: type[CallTimeoutError] = CallTimeoutError,
-        on_expiry: Callable[[], object] | None = None,
+        on_expiry: Callable[[float], object] | None = None,
     ) -> None:
         self._gate, self._call = gate, call
         self._seconds = seconds
@@ -58,16 +62,15 @@ class Deadline:
         self._note_trios_lateness()
 
     def _note_trios_lateness(self) -> None:
-        self._call.timer_rang(sys.modules["trio"].current_time() - self._due)
+        self.late_by = self.late_by or sys.modules["trio"].current_time() - self._due
 
     def expire(self, late_by: float) -> None:
-        self._call.timer_rang(late_by)
-        self._expired = True
+        self._expired, self.late_by = True, late_by
         if self._on_expiry:
-            self._on_expiry()
+            self._on_expiry(late_by)
         self._task.cancel()
         # Some code outlasts its cancellation, as anyio does until a thread ends. Count it anyway.
-        if not self._call.was_held_up:
+        if not self._call.was_held_up(late_by):
             self._gate.watch_overrun(self._call)
 
     def lift(self) -> None:
@@ -97,7 +100,7 @@ class Deadline:
             ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)
         else:
             return self.lift()
-        timeout = self._call.timed_out(self._error)
+        timeout = self._call.timed_out(self._error, self.late_by)
         # The caller's own cancellation, and an exit, outrank the timeout.
         if ours or error is None or isinstance(error, Exception):
             raise timeout from error

@@ -46,8 +46,7 @@ class CircuitOpenError(BreakerError):
     last_error: str | None = None
 
     def __init__(self, name: str, retry_after: float = 0.0, *, key: str | None = None) -> None:
-        super().__init__(name, key=key)
-        self.retry_after = retry_after
+        self.name, self.key, self.retry_after = name, key, retry_after
         self.args = name, retry_after  # all that Celery's JSON keeps
 
     def __str__(self) -> str:

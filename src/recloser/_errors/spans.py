@@ -5,10 +5,16 @@ from contextlib import suppress
 
 from .errors import BreakerError, CallTimeoutError
 
+_TRACE = "opentelemetry.trace"
+
+
+def is_tracing() -> bool:
+    return _TRACE in sys.modules
+
 
 def annotate_span(error: BreakerError) -> None:
     """No lock of ours may be held. The span's status is left to whoever made the span."""
-    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+    if (trace := sys.modules.get(_TRACE)) is None:
         return
     # Another thread may still be importing it, and a tracer's fault must not become the call's.
     with suppress(Exception):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from types import EllipsisType
 from typing import Any, TypedDict
 
-from .._breaker.controls import gate_of
+from .._breaker import gate_of
 from .._errors.error_log import ErrorLog
 from .._errors.errors import BreakerError
 from .._registry import config
@@ -95,7 +95,7 @@ class AdapterOptions:
         self.log_timeout(raised, error)
         fallback = self._fallbacks.get(error.name, self._fallbacks.get(ANY))
         if fallback is not None and error.name in self.registry:
-            gate_of(self.registry[error.name]).audience.tell("fallback", error.name, None, error)
+            gate_of(self.registry[error.name]).audience.tell("fallback", error)
         try:
             yield fallback, refusal(error, accept)
         except Exception as fault:

@@ -1,6 +1,6 @@
 """What the response of a guarded route says about the dependency."""
 
-from .._breaker.call import Call
+from .._breaker import Call
 from .._errors.errors import breaker_error
 from .._errors.outcomes import FAILURE, IGNORED, SUCCESS
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from .._breaker.gate import Gate
+from .._breaker import Gate
 from .._settings import checks
 
 # Starlette's {name:type} and Flask's <type:name>.

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from uuid import UUID
 
+from .._breaker import Gate
 from .._breaker.controls import Controls
-from .._breaker.gate import Gate
 from .._breaker.reporting.snapshot import Snapshot, read, tripped_circuits
 from .._breaker.stats import Stats
 from .._calling.circuit_breaker import CircuitBreaker
@@ -39,7 +39,7 @@ class _Retirement:
         self._gate = gate
 
     def __del__(self) -> None:
-        self._gate.replica = None
+        self._gate.share_through(None)
 
 
 class Family(Controls):
@@ -51,14 +51,14 @@ class Family(Controls):
 
     __slots__ = ("_alive", "_coded_max_keys", "_max_keys", "_membership", "_ranks")
 
-    def __init__(self, head: Gate, max_keys: int, membership: Membership) -> None:
-        self._gate, self._coded_max_keys, self._membership = head, max_keys, membership
+    def __init__(self, family: Gate, max_keys: int, membership: Membership) -> None:
+        self._gate, self._coded_max_keys, self._membership = family, max_keys, membership
         self._others = membership
         self._max_keys = 0  # until `_resize`
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
         self._alive: weakref.WeakValueDictionary[str, _Member] = weakref.WeakValueDictionary()
-        head.members = partial(_gates_of, self._alive)
+        family.members = partial(_gates_of, self._alive)
 
     def __getitem__(self, key: Key) -> CircuitBreaker:
         """The key's breaker. A number or a UUID is the same key as its text."""
@@ -67,21 +67,15 @@ class Family(Controls):
                 takes = "text, an int or a UUID"
                 raise TypeError(f"a key of family {self.name!r} is {takes}, not {key!r}")
             key = _text(key)
-        has_entered = False
-        try:
-            with self._gate.lock.mutex:
-                has_entered = True
-                if (breaker := (recent := self._ranks[IDLE]).get(key)) is not None:
-                    recent.move_to_end(key)
-                    return breaker
-        finally:
-            if not has_entered:
-                self._gate.lock.undo_entry()
-        if len(key) > LONGEST_KEY:
-            raise ValueError(f"a key of family {self.name!r} has at most {LONGEST_KEY} characters")
         return self._gate.lock.run(self._bring_forward, key)
 
     def _bring_forward(self, key: str) -> CircuitBreaker:
+        """Make the key the most recently used, and make its breaker if it has none."""
+        if (breaker := self._ranks[IDLE].get(key)) is not None:
+            self._ranks[IDLE].move_to_end(key)
+            return breaker
+        if len(key) > LONGEST_KEY:
+            raise ValueError(f"a key of family {self.name!r} has at most {LONGEST_KEY} characters")
         for rank in self._ranks:
             if (breaker := rank.pop(key, None)) is not None:
                 break
@@ -98,8 +92,9 @@ class Family(Controls):
         return True
 
     def __contains__(self, key: object) -> bool:
-        with self._gate.lock.mutex:
-            return isinstance(key, Key) and any(_text(key) in rank for rank in self._ranks)
+        if not isinstance(key, Key):
+            return False
+        return self._gate.lock.run(any, (_text(key) in rank for rank in self._ranks))
 
     __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
 
@@ -119,8 +114,8 @@ class Family(Controls):
             self._evict()
 
     def _make(self, key: str) -> CircuitBreaker:
-        head = self._gate
-        gate = Gate(head.name, head.settings, head.clock, head, key)
+        family = self._gate
+        gate = Gate(family.name, family.settings, family.clock, family, key)
         member = self._alive[key] = _Member._around(gate, self._membership)
         member.retirement = _Retirement(gate)
         self._membership.add_member(gate)
@@ -150,17 +145,17 @@ class Family(Controls):
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         gates = self._gate.members()
         for gate in gates:
-            if gate.successes or gate.has_late_call or gate.limit.binding:
+            if gate.circuits.successes or gate.has_late_call or gate.limit.active:
                 gate.refresh()
-        head = read(self._gate, shared)
+        family = read(self._gate, shared)
         now = self._gate.clock()
-        troubled = [gate for gate in gates if not gate.circuit.is_running(CLOSED)]
+        troubled = [gate for gate in gates if not gate.circuits.own.is_running(CLOSED)]
         tripped = tripped_circuits(troubled, now)
         began = [each.since if each.state is CLOSED else each.tripped_at for each in tripped]
         return replace(
-            head,
-            members=tuple(read(gate, head.stats) for gate in troubled if with_keys),
-            keys_tripped_at=min(began) - now + head.at if began else None,
+            family,
+            members=tuple(read(gate, family.stats) for gate in troubled if with_keys),
+            keys_tripped_at=min(began) - now + family.at if began else None,
         )
 
 
@@ -173,12 +168,12 @@ def _text(key: Key) -> str:
 
 
 def _rank(gate: Gate, now: float) -> int:
-    circuit = gate.circuit
+    circuit = gate.circuits.own
     if circuit.override and (circuit.override.until is None or now < circuit.override.until):
         return FORCED
     if circuit.state is CLOSED:
         # Failures that are adding up count too, or a new key could never trip in a full family.
-        is_failing = circuit.evidence.run and not gate.successes
+        is_failing = circuit.evidence.run and not gate.circuits.successes
         in_window = any(failures for _start, _calls, failures in circuit.evidence.window)
         troubled_at = circuit.evidence.last_failure if is_failing or in_window else -math.inf
     else:

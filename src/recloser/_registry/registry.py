@@ -5,11 +5,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
-from .._breaker.call import Clock
+from .._breaker import Clock, Gate, Wait
 from .._breaker.controls import settings_of
 from .._breaker.events import Audience, Kind, Listener, Observable
-from .._breaker.gate import Gate
-from .._breaker.replication import Wait
 from .._breaker.reporting.snapshot import Snapshot
 from .._calling.circuit_breaker import CircuitBreaker
 from .._errors.error_log import sum_up_all
@@ -81,7 +79,8 @@ class Registry(Observable):
                 breaker._use(self._settings(name, settings))
                 if breaker.name != name:  # whoever holds it already keeps the same breaker
                     self._remove(breaker)
-                    breaker._gate.name, self._entries[name] = name, breaker
+                    breaker._gate.rename(name)
+                    self._entries[name] = breaker
                     self._membership.add(breaker._gate)
             else:
                 breaker = self._add(name, settings)
@@ -147,8 +146,7 @@ class Registry(Observable):
     def _new_gate(self, name: str, options: Mapping[str, Any]) -> Gate:
         if name in self._entries:
             raise ValueError(f"a breaker is already registered as {name!r}")
-        gate = Gate(name, self._settings(name, options), self._clock)
-        gate.audience.wider = self._audience
+        gate = Gate(name, self._settings(name, options), self._clock, registry=self._audience)
         gate.skips_waits = self._skips_waits
         return gate
 

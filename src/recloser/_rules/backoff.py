@@ -21,17 +21,25 @@ def wait_before_retry(retry: Retry, made: int, retry_after: float | None) -> flo
 
 
 @dataclass(slots=True)
-class Budget:
-    """Keeps retries a small share of calls, so that they cannot swamp a struggling dependency."""
+class RetryBudget:
+    """Keeps retries a small share of calls, so that they cannot swamp a struggling dependency.
+
+    Attributes:
+        at: When a retry was last asked for.
+        calls: How many first attempts have ended since then.
+        saved: How many retries were left then.
+    """
 
     at: float
-    calls: int = 0  # first attempts since then
+    calls: int = 0
     saved: float = MOST_SAVED
 
     def spend(self, now: float) -> bool:
+        """Take one retry, if there is one to take."""
         earned = self.calls * EARNED_PER_CALL + (now - self.at) * EARNED_PER_SECOND
         self.saved, self.at, self.calls = min(MOST_SAVED, self.saved + earned), now, 0
         if self.saved < 1:
             return False
         self.saved -= 1
+        self.calls = -1  # The retry will be counted as a call too, but it must earn nothing.
         return True

@@ -56,7 +56,7 @@ class Sample(NamedTuple):
 
     Attributes:
         calls: How many. With 0, it is a probe from before the last change, and only ends its lease.
-        hint: The dependency's own `Retry-After`.
+        retry_after: The dependency's own `Retry-After`.
         lease: The slot of the probe that this was.
         error: The name of a failure's class.
         operation: The name of the operation that failed.
@@ -69,7 +69,7 @@ class Sample(NamedTuple):
     at: float
     outcome: Outcome
     calls: int = 1
-    hint: float | None = None
+    retry_after: float | None = None
     lease: str | None = None
     error: str | None = None
     operation: str | None = None
@@ -167,12 +167,12 @@ class Circuit:
             lease: ends for lease, ends in self.leases.items() if now < ends + WRITTEN_OFF_AFTER
         }
 
-    def lease_term(self, now: float, settings: Settings) -> float:
+    def lease_length(self, now: float, settings: Settings) -> float:
         return settings.call_timeout or open_wait(settings, now - self.outage_began)
 
-    def lend(self, lease: str, now: float, term: float) -> None:
+    def lend(self, lease: str, now: float, seconds: float) -> None:
         """Give a probe its slot. The slot expires, but a probe that outlives it still counts."""
-        self.leases = self._running_probes(now) | {lease: now + term}
+        self.leases = self._running_probes(now) | {lease: now + seconds}
 
     def take(self, sample: Sample, settings: Settings) -> bool:
         """Weigh a sample, and say whether it had any bearing."""
@@ -254,13 +254,13 @@ class Circuit:
         self._enter(HALF_OPEN if waited else self.state, now, Cause(Reason.OVERRIDE_ENDED))
 
     def _open(self, sample: Sample, cause: Cause, settings: Settings) -> None:
-        now, hint, self.error = sample.at, sample.hint, sample.error or self.error
+        now, retry_after, self.error = sample.at, sample.retry_after, sample.error or self.error
         self._enter(OPEN, now, cause)
         if sample.is_cheap and 0 < self.changes[-1].probes <= CHEAP_PROBES:
             outage, least = 0.0, self.evidence.wait_after_cheap_probe()
         else:
             outage, least = now - self.outage_began, self.evidence.first_wait(now)
-        self.probe_at = now + open_wait(settings, outage, least, hint)
+        self.probe_at = now + open_wait(settings, outage, least, retry_after)
 
     def _enter(self, state: State, now: float, cause: Cause) -> None:
         self.state, self.since = state, now

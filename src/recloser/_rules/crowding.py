@@ -29,7 +29,7 @@ class Verdict(Enum):
 GO, WAIT, REFUSE = Verdict
 
 
-class Seat(NamedTuple):
+class PooledCall(NamedTuple):
     """A call that holds a thread, or wants one. Names are numbers, so that workers can share it.
 
     Attributes:
@@ -73,24 +73,24 @@ class Crowd(NamedTuple):
     """
 
     threads: int
-    seats: list[Seat]
+    calls: list[PooledCall]
     queued_for: float | None
     refused_at: float
     waits_paid_at: float
 
 
-def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
+def judge(now: float, call: PooledCall, waited: float, crowd: Crowd) -> Verdict:
     """What becomes of a call that has waited for so many seconds."""
-    if len(crowd.seats) < free_threads(crowd.threads) or crowd.threads == 1:
+    if len(crowd.calls) < free_threads(crowd.threads) or crowd.threads == 1:
         return GO
-    is_last_thread = len(crowd.seats) >= crowd.threads - 1
+    is_last_thread = len(crowd.calls) >= crowd.threads - 1
     is_refusing = now - crowd.refused_at < HOLD
-    own = [seat for seat in crowd.seats if seat.dependency == call.dependency]
-    slow = [seat for seat in own if seat.is_slow(now)]
-    is_stuck = any(now - seat.sent > STUCK * seat.ends_within for seat in slow)
+    own = [each for each in crowd.calls if each.dependency == call.dependency]
+    slow = [each for each in own if each.is_slow(now)]
+    is_stuck = any(now - each.sent > STUCK * each.ends_within for each in slow)
 
     if against := _counting_against(call, slow, own):
-        youngest = now - max(seat.sent for seat in against)
+        youngest = now - max(each.sent for each in against)
         if youngest > LOST and not is_last_thread:
             return GO
         if is_refusing and (is_stuck or crowd.queued_for is not None):
@@ -104,7 +104,7 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
 
     # A hang can fill the pool before any call is slow, and a call that is sent cannot be taken
     # back. So the last thread is kept while calls are about to be slow, and would then count.
-    is_undecided = any(seat.is_undecided(now) for seat in own)
+    is_undecided = any(each.is_undecided(now) for each in own)
     if not (is_last_thread and is_undecided and _counting_against(call, own, own)):
         return GO
     if is_refusing or is_stuck:
@@ -113,27 +113,29 @@ def judge(now: float, call: Seat, waited: float, crowd: Crowd) -> Verdict:
     return WAIT if waited < SHORT_WAIT and not is_busy else GO
 
 
-def _counting_against(call: Seat, slow: list[Seat], own: list[Seat]) -> list[Seat]:
+def _counting_against(
+    call: PooledCall, slow: list[PooledCall], own: list[PooledCall]
+) -> list[PooledCall]:
     """Those of a dependency's slow calls that are a reason to hold this one back."""
     # They must be most of its calls, also once this one has joined the others.
     if len(slow) < len(own) and len(slow) <= (len(own) + 1) / 2:
         return []
-    operations = {seat.operation for seat in slow}
+    operations = {each.operation for each in slow}
     # A call that must go can be kept back only by stopping its request at an earlier call. If an
     # operation that has a record is slow in such calls on several pages, any page may lead to it.
-    pages = {seat.page for seat in slow if seat.must_go and seat.operation != 0}
+    pages = {each.page for each in slow if each.must_go and each.operation != 0}
     if len(operations) > 1 or len(pages) > 1:
         return slow
-    return [seat for seat in slow if seat.operation == call.operation or seat.page == call.page]
+    return [each for each in slow if each.operation == call.operation or each.page == call.page]
 
 
-def _are_stragglers(now: float, slow: list[Seat]) -> bool:
+def _are_stragglers(now: float, slow: list[PooledCall]) -> bool:
     """Whether they are a few everyday long calls, to wait for which would back the queue up.
 
     If the oldest is about to outlast every answer, a moment's wait will tell.
     """
-    ends_within = max(seat.ends_within for seat in slow)
-    time_left = min(seat.sent for seat in slow) + ends_within - now
+    ends_within = max(each.ends_within for each in slow)
+    time_left = min(each.sent for each in slow) + ends_within - now
     return len(slow) <= FEW and BACKED_UP < ends_within < LONGEST_WAIT and time_left > BRIEF
 
 

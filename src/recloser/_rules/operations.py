@@ -12,6 +12,7 @@ CONNECTING = "connecting"
 SLOWER = 3  # times its operation's usual time, for a call to be slow
 SEVERAL = 3  # answers, which are enough to go by
 REMEMBERED_FOR = 600.0  # seconds after its last answer, for which an operation counts as working
+TIMER_GRAIN = 0.01  # Timers cannot tell times apart that differ by fewer seconds than this.
 
 # Each figure of a `Timing` covers about this many of the latest calls.
 USUAL_CALLS, BATCH, LATELY_CALLS = 1000, 200, 20
@@ -39,31 +40,31 @@ class Timing:
     def failed(self, seconds: float) -> None:
         self.lately += (seconds - self.lately) / LATELY_CALLS
 
-    def answered(self, seconds: float) -> None:
-        self._add_to_latest(seconds)
-        self._add_to_usual(seconds)
+    def answered(self, answers: list[float], *, in_trouble: bool) -> None:
+        """Add the times of some answers.
 
-    def answered_in_trouble(self, seconds: float) -> None:
-        """An answer that filled a pool or a queue must not make the trouble usual.
-
-        But a pool that is busy from its start has to learn too, so the first few count a little.
+        Args:
+            in_trouble: Whether they filled a pool or a queue. They must not make that usual. But a
+                pool that is busy from its start has to learn too, so its first few count a little.
         """
-        self._add_to_latest(seconds)
-        if self.answers < LATELY_CALLS:
-            self._add_to_usual(min(seconds, SLOWER * self.usual) if self.answers else seconds)
+        count, mean = len(answers), sum(answers) / len(answers)
+        self.lately += (mean - self.lately) * (1 - (1 - 1 / LATELY_CALLS) ** count)
+        self._add_to_longest(max(answers), count)
+        if not in_trouble or not self.answers:
+            self._add_to_usual(mean, count)
+        elif self.answers < LATELY_CALLS:
+            self._add_to_usual(min(mean, SLOWER * self.usual), count)
 
-    def _add_to_latest(self, seconds: float) -> None:
-        self.lately += (seconds - self.lately) / LATELY_CALLS
+    def _add_to_longest(self, seconds: float, count: int) -> None:
         if self.in_batch >= BATCH:
             self.longest, self.longest_in_batch, self.in_batch = self.longest_in_batch, 0.0, 0
-        self.in_batch += 1
+        self.in_batch += count
         if seconds > self.longest_in_batch:
             self.longest, self.longest_in_batch = max(self.longest, seconds), seconds
 
-    def _add_to_usual(self, seconds: float) -> None:
-        if self.answers < USUAL_CALLS:
-            self.answers += 1
-        self.usual += (seconds - self.usual) / self.answers
+    def _add_to_usual(self, mean: float, count: int) -> None:
+        self.answers = min(self.answers + count, USUAL_CALLS)
+        self.usual += (mean - self.usual) * count / self.answers
 
 
 @dataclass(slots=True, eq=False)
@@ -82,13 +83,17 @@ class Operation:
     answered_at: float = -math.inf
     failed_at: float = -math.inf
 
-    def answered(self, now: float) -> None:
+    def succeeded(self, now: float, is_probe: bool) -> None:
+        self.successes += 1
+        if is_probe:  # If probes made it count as working, its next call would be spared instead.
+            return
         if now - self.answered_at > REMEMBERED_FOR:
             self.streak = 0
         self.streak += 1
         self.answered_at = now
 
     def failed(self, now: float) -> None:
+        self.failures += 1
         self.streak, self.failed_at = 0, now
 
     def is_working(self, now: float) -> bool:
@@ -107,15 +112,22 @@ class Operations:
     __slots__ = ("_by_name", "_most", "unrecorded")
 
     def __init__(self, most: int) -> None:
+        self._most = most
+        self.renew()
+
+    def renew(self) -> None:
         self._by_name: dict[str, Operation] = {}
-        self._most, self.unrecorded = most, Timing()
+        self.unrecorded = Timing()
 
     def named(self, name: str, now: float) -> Operation:
-        if (operation := self._by_name.get(name := name[:LONGEST_NAME])) is None:
+        """The operation with this name, which is made if it is new."""
+        if (operation := self._by_name.get(name)) is not None:
+            return operation
+        if (name := name[:LONGEST_NAME]) not in self._by_name:
             if len(self._by_name) >= self._most:
                 self._forget_a_quarter(now)
-            operation = self._by_name[name] = Operation(name)
-        return operation
+            self._by_name[name] = Operation(name)
+        return self._by_name[name]
 
     def all(self) -> list[Operation]:
         return list(self._by_name.values())
@@ -139,6 +151,9 @@ class Operations:
         """How long it usually takes, or if it has no record, how long the quickest does."""
         known = [operation] if operation.timing.answers else self.all()
         return min((each.timing.usual for each in known if each.timing.answers), default=0.0)
+
+    def is_sooner_than_usual(self, operation: Operation, seconds: float) -> bool:
+        return seconds + TIMER_GRAIN < self.usual_or_quickest(operation)
 
     def _forget_a_quarter(self, now: float) -> None:
         """A flood of names that are each used once must not push out the everyday ones."""

@@ -46,12 +46,15 @@ class Queueing:
     def __bool__(self) -> bool:
         return self.limit < math.inf
 
-    def answered(self, now: float, duration: float, timing: Timing) -> None:
+    def answered(self, now: float, duration: float, timing: Timing) -> bool:
+        """Take an answer, and say whether it was late enough to have been in a queue."""
         if _is_late(duration, timing):
-            return self._answered_late(now, duration)
+            self._answered_late(now, duration)
+            return True
         self._slow_share *= MEMORY
         self._longest *= LONGEST_MEMORY
-        self._raise_limit(now, rise=1)
+        self._raise_limit(now, 1)
+        return False
 
     def _answered_late(self, now: float, duration: float) -> None:
         self._slow_share += (1 - self._slow_share) * (1 - MEMORY)

@@ -2,23 +2,25 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from .operations import CONNECTING, Operation, Operations
 
 MOST_FAILURES = 3  # of spared calls, with no answer between
 
 
-class Call(Protocol):
-    started: float
-    operation: Operation
+class Trial(Protocol):
+    """A spared call that is going by itself."""
 
     @property
     def is_waiting(self) -> bool: ...
 
 
+C = TypeVar("C", bound=Trial)
+
+
 @dataclass(slots=True)
-class Sparing:
+class Sparing(Generic[C]):
     """How the spared calls of one outage, or of one silence, have gone.
 
     Attributes:
@@ -29,7 +31,7 @@ class Sparing:
     began: float
     failures: int = 0
     is_answering: bool = False
-    on_trial: Call | None = None
+    on_trial: C | None = None
 
     def answered(self) -> None:
         self.failures, self.is_answering = 0, True
@@ -38,17 +40,14 @@ class Sparing:
         self.failures = self.failures + 1 if could_connect else MOST_FAILURES
         self.is_answering = False
 
-    def ahead_of(self, call: Call) -> Call | None:
+    def ahead_of(self, call: C) -> C | None:
         """The call on trial, if this one has to let it end first."""
         trial = self.on_trial
         return trial if trial is not None and trial is not call and trial.is_waiting else None
 
-    def end_trial(self, call: Call) -> bool:
-        """Says whether this was the call on trial."""
-        was_on_trial = self.on_trial is call
-        if was_on_trial:
+    def end_trial(self, call: C) -> None:
+        if self.on_trial is call:
             self.on_trial = None
-        return was_on_trial
 
     def spares(
         self,
@@ -56,7 +55,6 @@ class Sparing:
         operation: Operation,
         operations: Operations,
         blamed: Collection[str | None],
-        *,
         is_isolated: bool,
     ) -> bool:
         """Whether this operation's calls may go.
@@ -66,13 +64,12 @@ class Sparing:
             is_isolated: Whether the trouble looks like one operation's own, as a 429 does. Then
                 the others need no record.
         """
-
-        def is_spared(each: Operation) -> bool:
-            is_untroubled = is_isolated and each.failed_at < self.began
-            return each.name not in blamed and (each.is_working(now) or is_untroubled)
-
-        if self.failures >= MOST_FAILURES or not is_spared(operation):
+        if self.failures >= MOST_FAILURES or operation.name in blamed:
             return False
-        if operation.name == CONNECTING:  # a connection is of use only if a statement may follow
-            return any(is_spared(each) for each in operations.all() if each is not operation)
-        return True
+        if not (operation.is_working(now) or (is_isolated and operation.failed_at < self.began)):
+            return False
+        if operation.name != CONNECTING:
+            return True
+        # A connection is of use only if a statement may follow.
+        statements = (each for each in operations.all() if each is not operation)
+        return any(self.spares(now, each, operations, blamed, is_isolated) for each in statements)

@@ -2,69 +2,58 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 class Lock:
-    """A critical section, and the work that must wait until it ends.
+    """Runs work in a critical section, and puts off other work until that section has ended.
 
-    It is no context manager, because a signal handler can raise as a Python `__exit__` begins.
-    It is re-entrant, because the collector can end a guarded generator in the middle of anything.
+    It is not a context manager, because a signal handler can raise just as a Python `__exit__`
+    begins, which would leave it locked. It is re-entrant, because the garbage collector can end a
+    guarded generator in the middle of any other work.
+
+    Attributes:
+        is_held: Says whether this thread is inside the critical section.
     """
 
-    __slots__ = ("_later", "mutex")
+    __slots__ = ("_later", "_mutex", "is_held")
 
     def __init__(self) -> None:
         self.renew()
 
     def renew(self) -> None:
-        self.mutex = threading.RLock()
-        self._later: list[Callable[[], object]] | None = None  # a list while it is held
+        self._mutex = threading.RLock()
+        # `threading.Condition` relies on this method, so gevent's lock has it too.
+        self.is_held: Callable[[], bool] = self._mutex._is_owned  # type: ignore[attr-defined]
+        self._later: list[Callable[[], object]] | None = None
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        later: list[Callable[[], object]] = []
-        has_entered = False
+        if self.is_held():
+            return work(*arguments)
+        mutex, later = self._mutex, None
         try:
-            with self.mutex:
-                has_entered = True
-                if self._later is not None:
-                    return work(*arguments)
-                try:
-                    self._later = later
-                    return work(*arguments)
-                finally:
-                    self._later = None
+            mutex.acquire()
+            try:
+                return work(*arguments)
+            finally:
+                later = self._later
+                self._later = None
         finally:
-            if not has_entered:
-                self.undo_entry()
+            # Nothing may be called before this, since a signal handler can raise in any call.
+            try:  # noqa: SIM105
+                mutex.release()
+            except RuntimeError:  # A signal handler raised while this thread waited for the lock.
+                pass
             while later:
                 later.pop(0)()
 
-    def run_unnested(self, work: Callable[..., object], *arguments: Any) -> None:
-        """`run`, but if this thread is inside a critical section, only once that has ended."""
-        if self._later is None:
-            self.run(work, *arguments)
-        else:
-            self.afterwards(partial(self.run, work, *arguments))
-
     def afterwards(self, work: Callable[[], object]) -> None:
         """Do the work once this thread has let go of the lock, or now if it does not hold it."""
-        has_entered = False
-        try:
-            with self.mutex:
-                has_entered = True
-                if self._later is not None:
-                    return self._later.append(work)
-        finally:
-            if not has_entered:
-                self.undo_entry()
-        work()
-
-    def undo_entry(self) -> None:
-        """On Python 3.14 a signal handler can raise between `__enter__` and the block."""
-        with suppress(RuntimeError):  # it was still waiting for the lock
-            self.mutex.release()
+        if not self.is_held():
+            work()
+        elif self._later is None:
+            self._later = [work]
+        else:
+            self._later.append(work)

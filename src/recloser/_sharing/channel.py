@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
-from .._breaker.gate import Gate
-from .._breaker.replication import Wait
+from .._breaker import Gate, Wait
 from .._errors.outcomes import SUCCESS
 from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
 from .._rules.fleet import Fleet, settings_for
@@ -72,11 +71,13 @@ class Channel(ABC, Generic[R]):
     def _adopt(self, now: float, record: R, lead: float) -> None: ...
 
     def has_news(self) -> bool:
-        with self._gate.lock.mutex:
-            if self.is_pressing or self._batch or not all(map(is_routine, self.journal)):
-                return True
-            # A family's key has no record until it has trouble.
-            return (self._gate.family is None or self.last is not None) and self._has_routine_news()
+        return self._gate.lock.run(self._has_news)
+
+    def _has_news(self) -> bool:
+        if self.is_pressing or self._batch or not all(map(is_routine, self.journal)):
+            return True
+        # A family's key has no record until it has trouble.
+        return (self._gate.family is None or self.last is not None) and self._has_routine_news()
 
     @property
     def is_awaited(self) -> bool:
@@ -98,7 +99,7 @@ class Channel(ABC, Generic[R]):
             self.is_pressing = self.is_due = False
 
         if self._batch is None:
-            if self._gate.successes:
+            if self._gate.circuits.successes:
                 self._gate.refresh()
             self._gate.lock.run(step)
         return [self._key] if self.last else [self._key, self._keys.fleet, self._keys.version_1]
@@ -106,19 +107,17 @@ class Channel(ABC, Generic[R]):
     def merge(self, stored: Stored, me: Sender) -> Swap | None:
         """The write that puts the batch into the record, if one is needed."""
         gate, old, self._merged = self._gate, stored[self._key], None
-        with gate.lock.mutex:
-            batch, orders, now = self._batch, self._orders.latest(me.lead), gate.clock() + me.lead
+        batch, orders = gate.lock.run(lambda: (self._batch, self._orders.latest(me.lead)))
+        now = gate.clock() + me.lead
         assert batch is not None
         try:
             found = self._read(old, now, is_forcing=orders.override is not None)
         except NotOursError:
-            with gate.lock.mutex:
-                gate.recorder.unsent.add(batch.counts)
-                self.last = None
+            gate.lock.run(self._keep_for_later, batch)
             return None
         if (record := found) is None:
             imported = self._version_1(stored)
-            has_orders = self._orders.known.number or gate.circuit.override
+            has_orders = self._orders.known.number or gate.circuits.own.override
             has_trouble = has_orders or not all(map(is_routine, batch.entries))
             has_calls = gate.family is None and (batch.entries or batch.counts.calls)
             is_damaged = old is not None and gate.family is None
@@ -131,6 +130,10 @@ class Channel(ABC, Generic[R]):
             return None
         record.written = now
         return Swap(self._key, old, encoding.encode(record), record.life, announce or not found)
+
+    def _keep_for_later(self, batch: Batch) -> None:
+        self._gate.recorder.unsent.add(batch.counts)
+        self.last = None
 
     def arrived(self, lead: float) -> bool:
         """Adopt the record that the batch went into. Says whether more is waiting to go."""
@@ -212,21 +215,18 @@ class HostChannel(Channel[HostRecord]):
     def _first_record(self, imported: Imported, now: float) -> HostRecord:
         gate, entries = self._gate, self._batch.entries if self._batch else []
         # It begins before its first entries, or a reset from before them would overtake them.
-        since = min([gate.circuit.since, *(entry.at for entry in entries)])
+        since = min([gate.circuits.own.since, *(entry.at for entry in entries)])
         circuit = Circuit(since=min(now, since + now - gate.clock()))
         return imported[0] if imported else HostRecord(key=gate.key, written=now, circuit=circuit)
 
     def _adopt(self, now: float, record: HostRecord, lead: float) -> None:
-        gate, own, shared = self._gate, self._gate.circuit, shifted(record.circuit, -lead)
+        gate, own, shared = self._gate, self._gate.circuits.own, shifted(record.circuit, -lead)
         self._obey(shared, record.obeyed, now, lead)
         replay(self.journal, shared, gate.settings, 0.0)
         shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
         # The others' failures trip it by way of the store, which knows if their run has ended.
         shared.evidence.run = min(shared.evidence.run, self.own_run)
-        is_same = (shared.state, shared.shown) == (own.state, own.shown)
-        is_same = is_same and (shared.override is None) == (own.override is None)
-        shared.generation = own.generation + (not is_same)
-        gate.circuit = shared
+        gate.circuits.adopt(shared)
 
 
 class FleetChannel(Channel[FleetRecord]):
@@ -258,20 +258,19 @@ class FleetChannel(Channel[FleetRecord]):
     def _adopt(self, now: float, record: FleetRecord, lead: float) -> None:
         gate, orders = self._gate, self._orders
         orders.known = orders.latest(lead).merged(record.orders)
-        self._obey(gate.circuit, orders.obeyed, now, lead)  # its host's record may not be its own
+        self._obey(
+            gate.circuits.own, orders.obeyed, now, lead
+        )  # its host's record may not be its own
         is_open = record.circuit.state is not CLOSED and not gate.settings.shadow
-        gate.fleet = self._still_open(record.fleet, lead) if is_open else None
+        gate.circuits.follow_fleet(self._still_open(record.fleet, lead) if is_open else None)
         if gate.family is None:
-            recorder = gate.recorder
-            recorder.file()
-            recorder.stats, recorder.offset = record.stats.copy(), lead
-            recorder.stats.add(now + lead, recorder.unsent)
+            gate.recorder.adopt(now, record.stats, lead)
 
     def _still_open(self, stored: Fleet, lead: float) -> Circuit | None:
         """The fleet's circuit, unless a success that the store has yet to hear of closes it."""
         failing = {host: at - lead for host, at in stored.failing.items()}
         fleet = Fleet(shifted(stored.circuit, -lead), failing)
-        last_success = self._gate.circuit.evidence.last_success
+        last_success = self._gate.circuits.own.evidence.last_success
         if last_success > min(failing.values(), default=math.inf):
             self.journal.append(Sample(last_success, SUCCESS))
             self.is_pressing = True

@@ -13,9 +13,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._breaker.call import Clock
-from .._breaker.gate import Gate
-from .._breaker.replication import Wait
+from .._breaker import Clock, Gate, Wait
 from .._breaker.reporting.snapshot import Snapshot, activity_of
 from .._breaker.stats import Stats
 from .._rules.circuit import CLOSED
@@ -86,14 +84,18 @@ class Membership:
         self._sync_loop.look_again()
 
     def add_member(self, gate: Gate) -> None:
-        gate.belong_to(self._namespace or self._birthplace)
+        self._identify(gate)
         if self._may_share:
             self._replicate(gate)
 
     def remove(self, gate: Gate) -> None:
         with self._lock:
             self._gates.pop(Keys.of(gate.name), None)
-        gate.replica = None
+        gate.share_through(None)
+
+    def _identify(self, gate: Gate) -> None:
+        """In a pool's table, tell it from another registry's breaker that has the same name."""
+        gate.limit.identify_as((self._namespace or self._birthplace, gate.name, gate.key))
 
     def _all_gates(self) -> list[Gate]:
         with self._lock:
@@ -107,8 +109,9 @@ class Membership:
 
         def link(_now: float) -> None:
             replica = Replica(gate, keys, self._sync_loop, self.start) if self._may_share else None
-            gate.replica, gate.fleet = replica, None
-            gate.belong_to(self._namespace or self._birthplace)
+            gate.share_through(replica)
+            gate.circuits.follow_fleet(None)
+            self._identify(gate)
             if gate.family is None:  # its counts are a parent process's, or from before this store
                 gate.recorder.take_unsent()
 
@@ -140,11 +143,15 @@ class Membership:
         for gate in list(self._gates.values()):
             if isinstance(replica := gate.replica, Replica):
                 heard += replica.orders.known.number
-            circuit, in_flight = gate.circuit, gate.in_flight
+            circuit, in_flight = gate.circuits.own, gate.in_flight
             is_busy = in_flight.placed or in_flight.abandoned or gate.members is not tuple
-            is_tripped = circuit.state is not CLOSED or circuit.override or gate.fleet
-            if is_busy or is_tripped or gate.limit.binding:
-                state = CLOSED if gate.settings.shadow else gate.deciding().shown_at(gate.clock())
+            is_tripped = circuit.state is not CLOSED or circuit.override or gate.circuits.fleet
+            if is_busy or is_tripped or gate.limit.active:
+                state = (
+                    CLOSED
+                    if gate.settings.shadow
+                    else gate.circuits.deciding().shown_at(gate.clock())
+                )
                 noted[gate.name] = state, activity_of(gate)
         self._orders_heard = heard  # here, since a reader cannot afford to look at every gate
         return noted

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from .._breaker.gate import Gate
-from .._breaker.replication import Wait
+from .._breaker import Gate, Wait
 from .._errors.outcomes import FAILURE, SUCCESS
 from .._rules import fleet
 from .._rules.circuit import CLOSED, Override, Sample
@@ -41,8 +40,8 @@ class Replica:
         self.gate, self._syncer, self._start, self.orders = gate, syncer, start, OrderBook()
         if isinstance(before := gate.replica, Replica):  # in the parent process, or another store
             self.orders = before.orders
-        elif override := gate.circuit.override:  # as one made at import, under `--preload`
-            self.orders.give(gate.circuit.since, override)
+        elif override := gate.circuits.own.override:  # as one made at import, under `--preload`
+            self.orders.give(gate.circuits.own.since, override)
         if gate.family and isinstance(family := gate.family.replica, Replica):
             self.orders.family = family.orders
         self.fleet = FleetChannel(gate, keys, self.orders, partial(_reset_keys, gate))
@@ -82,16 +81,20 @@ class Replica:
         self._probes.pop(sample.lease or "", None)
         host.own_run = 0 if is_success else host.own_run + (sample.outcome is FAILURE)
         # A spared call's success changes the state by closing it, and any other by opening it.
-        is_change = sample.lease is not None or (gate.circuit.state is CLOSED) is sample.is_spared
+        is_change = (
+            sample.lease is not None or (gate.circuits.own.state is CLOSED) is sample.is_spared
+        )
         self._note(host, sample, is_change or self._may_hurry(sample))
         if not self._syncer.has_fleet or gate.settings.shadow:
             return
-        if report := journal.for_fleet(sample, gate.circuit, gate.fleet):
-            self._note(self.fleet, report, gate.fleet is not None or not is_routine(report))
+        if report := journal.for_fleet(sample, gate.circuits.own, gate.circuits.fleet):
+            self._note(
+                self.fleet, report, gate.circuits.fleet is not None or not is_routine(report)
+            )
             if is_success:
-                gate.fleet = None
-            elif gate.fleet:
-                gate.fleet.take(report, fleet.settings_for(gate.settings))
+                gate.circuits.follow_fleet(None)
+            elif gate.circuits.fleet:
+                gate.circuits.fleet.take(report, fleet.settings_for(gate.settings))
 
     def claim(self, at: float, lease: str, term: float) -> Wait | None:
         self._probes[lease] = at, at + term
@@ -105,7 +108,7 @@ class Replica:
         return wait
 
     def lapsed(self, at: float) -> None:
-        for channel in self.channels if self.gate.fleet else [self.host]:
+        for channel in self.channels if self.gate.circuits.fleet else [self.host]:
             self._note(channel, Claim(at), True)
 
     def forced(self, at: float, override: Override | None) -> None:
@@ -120,20 +123,20 @@ class Replica:
         self._ask(None, self.channels)
 
     def _forget(self) -> None:
-        self.gate.fleet = None
+        self.gate.circuits.follow_fleet(None)
         for channel in self.channels:
             channel.forget()
 
     def _probed_channels(self) -> list[Channel[Any]]:
-        probed = self.gate.half_open_circuits()
-        return [self.fleet if each is self.gate.fleet else self.host for each in probed]
+        probed = self.gate.circuits.half_open()
+        return [self.fleet if each is self.gate.circuits.fleet else self.host for each in probed]
 
     def _may_hurry(self, sample: Sample) -> bool:
         """Whether it may begin, lengthen or end a run in the store, and one more may go at once."""
         payer = self.gate.family.replica if self.gate.family else self
         if not isinstance(payer, Replica) or not payer._allowance:
             return False
-        if self.gate.circuit.evidence.expects_runs(self.gate.settings):
+        if self.gate.circuits.own.evidence.expects_runs(self.gate.settings):
             return False
         is_pressing = sample.outcome is FAILURE or self.host.sees_run
         payer._allowance -= is_pressing
@@ -169,7 +172,7 @@ class Replica:
             to_read: Whether to give those with no news too, unless this is a family's key.
             to_restore: Whether to give any that has seen a record, which the store may have lost.
         """
-        if self.gate.successes:
+        if self.gate.circuits.successes:
             self.gate.refresh()
         is_read = to_read and self.gate.family is None
         due = [x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()]
@@ -180,7 +183,7 @@ class Replica:
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
         gate = self.gate
-        is_wanted = gate.successes and (self.host.sees_run or gate.fleet)
+        is_wanted = gate.circuits.successes and (self.host.sees_run or gate.circuits.fleet)
         if self._probes:
             gate.update(self._renew_leases)
         elif is_wanted or gate.has_late_call:
@@ -200,8 +203,8 @@ class Replica:
         """The store cannot be used."""
         if (joining := self._joining) is not None:
             joining.answer(len(self.channels))
-        if self.gate.fleet is not None:
-            self.gate.update(lambda _now: setattr(self.gate, "fleet", None))
+        if self.gate.circuits.fleet is not None:
+            self.gate.update(lambda _now: self.gate.circuits.follow_fleet(None))
 
 
 def _reset_keys(head: Gate, number: float, lead: float) -> None:
@@ -210,7 +213,7 @@ def _reset_keys(head: Gate, number: float, lead: float) -> None:
     def reset(key: Gate) -> None:
         if isinstance(replica := key.replica, Replica):
             is_new = number > max(replica.orders.latest(lead).number, replica.orders.obeyed)
-            if is_new and is_reset_by(key.circuit, number - lead):
+            if is_new and is_reset_by(key.circuits.own, number - lead):
                 key.follow_reset()
 
     for key in head.members():

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from .._breaker.call import Clock
+from .._breaker import Clock, Wait
 from .._breaker.events import delegate
-from .._breaker.replication import Wait
 from .._runtime.log import log, tracebacks
 from .._runtime.wakeup import Wakeup
 from . import presence

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
-from .._breaker.replication import Wait
+from .._breaker import Wait
 from .._breaker.reporting.status import describe
 from .._http.accept import OPENMETRICS, preferred_format
 from .._http.options import AdapterOptions

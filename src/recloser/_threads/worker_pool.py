@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from . import servers
 from .pool import Pool
-from .pool_table import MOST_SEATS, SIZE, PoolTable
+from .pool_table import MOST_THREADS, SIZE, PoolTable
 
 _PID = struct.Struct("q")  # one for each index, after the table
-_PIDS = struct.Struct(f"{MOST_SEATS}q")
+_PIDS = struct.Struct(f"{MOST_THREADS}q")
 RECOUNT_EVERY = 0.25  # seconds
 
 
@@ -29,42 +29,42 @@ class WorkerPool(Pool):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         size = SIZE + _PIDS.size
         # A write to a hole in a mapped file kills the process if the disk is full.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, MOST_SEATS)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, MOST_THREADS)
         try:
             have = os.fstat(descriptor).st_size
             if have < size and os.pwrite(descriptor, bytes(size - have), have) < size - have:
                 raise OSError(f"there is no room for {path}")
         finally:
-            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, MOST_SEATS)
+            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, MOST_THREADS)
         self._memory = mmap.mmap(descriptor, size)
-        for index in range(MOST_SEATS):
+        for index in range(MOST_THREADS):
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
             except (BlockingIOError, PermissionError):
                 continue
             _PID.pack_into(self._memory, SIZE + index * _PID.size, os.getpid())
             super().__init__(1, queued, PoolTable(self._memory), [index])
-            self.table.vacate(index)
+            self.table.clear_call(index)
             self._counted_at = -math.inf
             return
         raise OSError(f"{path} has no free index")
 
-    def held(self) -> int:
+    def follow_size(self) -> None:
         if (now := self.clock()) - self._counted_at > RECOUNT_EVERY:
             self._counted_at = now
             self._count_workers()
-        return super().held()
 
     def _count_workers(self) -> None:
-        """It also frees the seats of workers that were killed in a call."""
+        """It also clears the rows of workers that were killed in a call."""
         pids = {index: pid for index, pid in enumerate(self._pids()) if pid}
         alive = [index for index, pid in pids.items() if _is_alive(pid)]
         for index in pids.keys() - alive:
             if self._pids()[index] == pids[index]:  # else a new worker has just taken its index
-                self.table.vacate(index)
+                self.table.clear_call(index)
                 _PID.pack_into(self._memory, SIZE + index * _PID.size, 0)
         self.resize(len(alive))
-        self.indexes_used = MOST_SEATS  # one may join at any index before the next count
+        # Workers that join before the next count take the lowest indexes that are free.
+        self.indexes_used = min(self.indexes_used + max(alive, default=0), MOST_THREADS)
 
     def _pids(self) -> tuple[int, ...]:
         return _PIDS.unpack_from(self._memory, SIZE)

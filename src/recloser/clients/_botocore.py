@@ -14,7 +14,7 @@ from botocore.response import StreamingBody  # type: ignore[import-untyped]
 from urllib3 import HTTPResponse
 from urllib3.exceptions import HTTPError, ProtocolError, ReadTimeoutError
 
-from .._breaker.controls import gate_of
+from .._breaker import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
 from .._databases.drivers import shut_down
 from .._runtime.alarm import Alarm

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-from .._breaker.call import Call
-from .._breaker.gate import Gate
+from .._breaker import Call, Gate
 from .._calling.retry import repeat, repeat_async
 from .._calling.timeouts import Deadline
 from .._errors.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
@@ -115,8 +114,7 @@ class ClientCall:
             raise blend(refusal, self.errors.refusal, self.request) from None
         told = attempt.done and isinstance(error, CallTimeoutError)
         if deadline.left() == 0 and isinstance(error, Exception) and not told:
-            deadline.note_lateness()
-            raise attempt.timed_out(deadline.error) from error
+            raise deadline.timed_out() from error
         self.broke(error)
         try:
             raise error
@@ -170,7 +168,7 @@ class ClientCall:
             attempt = self.admit()
         try:
             if attempt.settings.retry and self.repeatable:
-                return repeat(self.gate, attempt, lambda each, _: self._attempt(each), None)
+                return repeat(self.gate, attempt, self._attempt)
             return self._attempt(attempt)
         except BaseException:
             attempt.done = True
@@ -185,9 +183,7 @@ class ClientCall:
             attempt = await self.admit_async()
         try:
             if attempt.settings.retry and self.repeatable:
-                return await repeat_async(
-                    self.gate, attempt, lambda each, _: self._attempt_async(each), None
-                )
+                return await repeat_async(self.gate, attempt, self._attempt_async)
             return await self._attempt_async(attempt)
         except BaseException:
             if self._result is not None:

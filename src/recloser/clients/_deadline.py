@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
-from .._breaker.call import Call
-from .._breaker.gate import Gate
+from .._breaker import Call, Gate
 from .._calling.helper_thread import may_risk_a_thread, run_blocking
 from .._errors.errors import BreakerError, CallTimeoutError
 from .._errors.outcomes import IGNORED
@@ -34,6 +33,7 @@ class CallDeadline:
 
     refusal: BreakerError | None = None
     _queued_since: float | None = None
+    _late_by: float | None = None
     _queued_for = 0.0
     _for_each_wait = False
 
@@ -98,9 +98,14 @@ class CallDeadline:
         self._queued_since = real_time.now() if queued else None
         self.attempt.excuse(math.inf if queued else self._queued_for)
 
-    def note_lateness(self) -> None:
-        """The wait that the deadline was to end has just ended."""
-        self.attempt.timer_rang(self.age - (self.seconds or 0))
+    def timer_rang(self, late_by: float) -> None:
+        """Say how long after the deadline a timer of the client's adapter went off."""
+        self._late_by = late_by
+
+    def timed_out(self) -> CallTimeoutError:
+        """Count the timeout, as the wait that the deadline was to end ends. Gives the error."""
+        late_by = self.age - (self.seconds or 0) if self._late_by is None else self._late_by
+        return self.attempt.timed_out(self.error, late_by)
 
     def note_answer(self) -> None:
         if self.gate.settings.call_timeout is not None:

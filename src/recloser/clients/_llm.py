@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
-from .._breaker.controls import gate_of
+from .._breaker import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
 from ._call import ClientCall
 from ._deadline import current, shorten

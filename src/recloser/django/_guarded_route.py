@@ -7,8 +7,7 @@ from typing import Self
 
 from django.http import HttpRequest, HttpResponseBase
 
-from .._breaker.call import Call
-from .._breaker.gate import Gate
+from .._breaker import Call, Gate
 from .._errors.errors import breaker_error
 from .._errors.outcomes import SUCCESS
 from .._http import route_outcomes

@@ -6,8 +6,7 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from .._breaker.gate import Gate
-from .._breaker.request import Request
+from .._breaker import Gate, Request
 from .._errors.errors import BreakerError, breaker_error
 from .._http.wsgi.request import BlockingRequest
 from .._status.route import StatusRoute, status_route

@@ -12,8 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
-from .._breaker.controls import gate_of
-from .._breaker.gate import Gate
+from .._breaker import Gate, gate_of
 from .._http import app_settings
 from .._http.options import ANY, AdapterOptions, as_dict
 from .._registry.family import Family

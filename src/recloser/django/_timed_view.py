@@ -18,8 +18,7 @@ from asgiref.sync import (
 )
 from django.http import HttpRequest, HttpResponseBase
 
-from .._breaker.call import Call
-from .._breaker.gate import Gate
+from .._breaker import Call, Gate
 from .._calling.helper_thread import run_blocking
 from .._databases.lending.loan import open_loans
 from .._errors.errors import CallTimeoutError

@@ -57,8 +57,12 @@ IDLE = Activity()
 
 def tripped_circuits(members: Iterable[Gate], now: float) -> list[Circuit]:
     """Those of a family's keys that are open or half-open. It takes no key's lock."""
-    troubled = (gate for gate in members if not gate.circuit.is_running(State.CLOSED))
-    return [gate.circuit for gate in troubled if gate.deciding().shown_at(now) is not State.CLOSED]
+    troubled = (gate for gate in members if not gate.circuits.own.is_running(State.CLOSED))
+    return [
+        gate.circuits.own
+        for gate in troubled
+        if gate.circuits.deciding().shown_at(now) is not State.CLOSED
+    ]
 
 
 def activity_of(gate: Gate) -> Activity:
@@ -68,15 +72,19 @@ def activity_of(gate: Gate) -> Activity:
     if gate.members is not tuple:
         activity = Activity(keys=len(members), tripped=len(tripped_circuits(members, now)))
     for each in (gate, *members):
-        if (binding := each.limit.binding) and not binding.has_ended(now):
-            activity = activity.plus(Activity(limit=binding.calls, why=binding.why))
-            began = min(began, binding.since)
+        if (limit := each.limit.active) and not limit.has_ended(now):
+            activity = activity.plus(Activity(limit=limit.calls, why=limit.why))
+            began = min(began, limit.since)
         if each.in_flight.placed:
             calls = each.in_flight.placed.copy()
             waiting = [call for call in calls if call.is_waiting]
-            oldest = max((round((now - call.started) * 1000) for call in waiting), default=None)
+            oldest = max(
+                (round((now - call.stopwatch.started) * 1000) for call in waiting), default=None
+            )
             activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
-            began = min([began, *(call.started for call in waiting if _is_hung(each, call, now))])
+            began = min(
+                [began, *(call.stopwatch.started for call in waiting if _is_hung(each, call, now))]
+            )
     abandoned, lasted = len(gate.in_flight.abandoned), _length_of_spell(gate, began, now)
     if abandoned or lasted is not None:
         activity = activity.plus(Activity(abandoned, held_up_for=lasted))
@@ -85,7 +93,7 @@ def activity_of(gate: Gate) -> Activity:
 
 def _is_hung(gate: Gate, call: Call, now: float) -> bool:
     """It goes by the usual time. By the longest, the first slow answer would excuse the rest."""
-    age = now - call.started
+    age = now - call.stopwatch.started
     if age < max(HUNG_AFTER, gate.settings.slow_call or gate.settings.call_timeout or 0):
         return False
     usual = gate.operations.usual_or_quickest(call.operation)
@@ -183,7 +191,7 @@ def read(gate: Gate, stats: Stats | None = None) -> Snapshot:
 
 
 def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
-    circuit, settings = gate.deciding(), gate.settings
+    circuit, settings = gate.circuits.deciding(), gate.settings
     gate.recorder.file()
     to_unix = time.time() - now
     due, override = circuit.next_change, circuit.override

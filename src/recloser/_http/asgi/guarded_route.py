@@ -10,8 +10,7 @@ from contextlib import nullcontext
 from types import TracebackType
 from typing import Any
 
-from ..._breaker.call import Call
-from ..._breaker.gate import Gate
+from ..._breaker import Call, Gate
 from ..._calling.decorators import kind_of
 from ..._calling.timeouts import Deadline
 from ..._calling.watchdog import Watchdog
@@ -48,7 +47,7 @@ class GuardedRoute:
         self._call, self._tracker, self._deliver = call, tracker, tracker.deliver
         self._gate, seconds = gate, call.settings.call_timeout
         self._due = math.inf if seconds is None else real_time.now() + seconds
-        self._deadline = Deadline(gate, call, seconds, on_expiry=self._expire)
+        self._deadline = Deadline(gate, call, seconds, on_expiry=lambda _late_by: self._expire())
 
     @classmethod
     async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
@@ -88,7 +87,7 @@ class GuardedRoute:
             return
         self._gate.abandon(call)
         self._expire()
-        self._timeout = call.timed_out()
+        self._timeout = call.timed_out(late_by=self._deadline.late_by)
         self._locate(self._timeout, scope)
         tracker.drop_held()
         self._abandoned = tracker.committed = True
@@ -106,7 +105,7 @@ class GuardedRoute:
         except BaseException as error:
             if not tracker.client_left:
                 call.raised(error)
-            if call.expired and not self._abandoned:
+            if call.has_timed_out and not self._abandoned:
                 self._locate(self._timeout or error, scope)
             if self._timeout and isinstance(error, Exception):
                 raise self._timeout from None  # whatever the app has made of it
@@ -133,7 +132,7 @@ class GuardedRoute:
     async def _send_in_time(self, message: Any) -> None:
         # Code that blocks, or is shielded, outlives its cancellation and answers all the same.
         if real_time.now() >= self._due and not self._tracker.answered:
-            self._timeout = self._call.timed_out()
+            self._timeout = self._call.timed_out(late_by=self._deadline.late_by)
         if self._timeout is not None:
             raise self._timeout
         await self._tracker.send(message)
@@ -148,7 +147,7 @@ class GuardedRoute:
             call.settle(IGNORED)
         elif kind in _STARTS:
             route_outcomes.responded(call, message["status"], sys.exception())
-            if call.lease is not None:
+            if call.is_probe:
                 self._ends_at_first_chunk = route_outcomes.is_endless(_content_type(message))
         is_last = kind in _BODIES and (self._ends_at_first_chunk or not message.get("more_body"))
         if is_last or kind.startswith("websocket."):

@@ -6,11 +6,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from ..._breaker.request import Request
+from ..._breaker import Request
 from ..._calling.decorators import kind_of
 from ..._runtime import event_loops
 from ..._threads.pool import Pool, PoolThread
-from ..._threads.pool_table import MOST_SEATS
+from ..._threads.pool_table import MOST_THREADS
 
 
 class AnyioPool(Pool):
@@ -23,11 +23,13 @@ class AnyioPool(Pool):
             self._waiting_tasks = self._limiter.statistics().tasks_waiting
         return self._waiting_tasks
 
+    def follow_size(self) -> None:
+        if (threads := min(self._limiter.total_tokens, 2 * MOST_THREADS)) != self.threads:
+            self.resize(int(threads))
+
     def held(self) -> int:
         """Threads under a limiter of the app's own are anyio's too, but no part of this pool."""
-        if (threads := min(self._limiter.total_tokens, 2 * MOST_SEATS)) != self.threads:
-            self.resize(int(threads))
-        # A guarded route takes its seat just before its thread.
+        # A guarded route writes its row just before it takes its thread.
         return min(super().held(), int(self._limiter.borrowed_tokens) + 1)
 
 
@@ -71,8 +73,10 @@ class AsyncRequest(Request):
         if not blocks:
             expected, self._expected = self._expected, None
             return expected
-        is_pooled = self._pool is not None and _is_anyios_thread()
-        return self._thread_for(threading.get_ident()) if is_pooled else None
+        ident = threading.get_ident()
+        if self._threads and ident in self._threads:
+            return self._threads[ident]
+        return self._thread_for(ident) if self._pool and _is_anyios_thread() else None
 
     def _thread_for(self, ident: int | None) -> PoolThread | None:
         if self._pool is None:
@@ -86,4 +90,5 @@ class AsyncRequest(Request):
 
 def _is_anyios_thread() -> bool:
     """anyio fills this in while a thread works for it. The names differ between its releases."""
-    return bool(vars(import_module("anyio.from_thread").threadlocals))
+    from_thread = sys.modules.get("anyio.from_thread") or import_module("anyio.from_thread")
+    return bool(vars(from_thread.threadlocals))

@@ -7,9 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..._breaker.call import Call
-from ..._breaker.gate import Gate
-from ..._breaker.nesting import innermost
+from ..._breaker import Call, Gate, innermost
 from ..._calling.helper_thread import run_blocking
 from ..._errors.outcomes import IGNORED, SUCCESS
 from .. import route_outcomes
@@ -81,7 +79,7 @@ class BodyJudge:
 
     def __init__(self, call: Call, content_type: str) -> None:
         self._call = call
-        is_probe = call.lease is not None
+        is_probe = call.is_probe
         self._ends_at_first_chunk = is_probe and route_outcomes.is_endless(content_type)
 
     def __enter__(self) -> None:

@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from ..._breaker.request import Request
+from ..._breaker import Request
 from ..._threads.pool import Pool, PoolThread
 from ..._threads.serving import servers_pool
 

@@ -10,7 +10,7 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 from grpc import aio
 
-from ..._breaker.controls import gate_of
+from ..._breaker import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._calling.timeouts import Deadline
 from ..._errors.errors import CallTimeoutError

@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
-from ..._breaker.controls import gate_of
+from ..._breaker import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.errors import REJECTIONS
 from ..._runtime import real_time
@@ -171,8 +171,7 @@ class _Stream(_Call):
     next = __next__
 
     def _expire(self, due: float) -> None:
-        self._rpc.attempt.timer_rang(real_time.now() - due)
-        self._error = self._rpc.timed_out()
+        self._error = self._rpc.timed_out(real_time.now() - due)
         self._call.cancel()
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
-from ..._breaker.gate import Gate
+from ..._breaker import Gate
 from ..._errors.errors import CallTimeoutError
 from .rpc import RpcMethod
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
-from ..._breaker.gate import Gate
+from ..._breaker import Gate
 from ..._errors.outcomes import IGNORED, SUCCESS, judge_result
 from .._call import ClientCall
 
@@ -87,9 +87,9 @@ class Rpc(ClientCall):
         with self._ending:
             self.closed() if self._answered else self.settle(IGNORED, cause)
 
-    def timed_out(self) -> BaseException:
+    def timed_out(self, late_by: float) -> BaseException:
         with self._ending:
-            return self.attempt.timed_out(self.deadline.error)
+            return self.attempt.timed_out(self.deadline.error, late_by)
 
     def error_for(self, error: BaseException) -> BaseException:
         """Count the error of a call with one response, and give the one for its caller."""
@@ -97,8 +97,7 @@ class Rpc(ClientCall):
             if self._error is None:  # a future may be asked again, long after its deadline
                 self._error = error
                 if isinstance(error, grpc.RpcError) and self.deadline.left() == 0:
-                    self.deadline.note_lateness()
-                    self._error = self.timed_out()
+                    self._error = self.deadline.timed_out()
                     self._error.__cause__ = error
                 self.broke(error)
             return self._error

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..._breaker import names
-from ..._breaker.controls import gate_of
+from ..._breaker import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_result, judge_status
 from ..._registry.family import LONGEST_KEY, Family
+from ..._runtime import names
 from .._call import ClientCall
 
 Breaker = CircuitBreaker | Family

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from ..._breaker.controls import gate_of
+from ..._breaker import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.outcomes import FAILURE
 from .._call import ClientCall

@@ -6,8 +6,7 @@ from typing import Any
 
 from sqlalchemy.pool import Pool, QueuePool
 
-from ..._breaker.controls import gate_of
-from ..._breaker.gate import Gate
+from ..._breaker import Gate, gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._calling.timeouts import Deadline
 from ..._databases.private_names import RELEASES

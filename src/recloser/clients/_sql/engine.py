@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import event
 
-from ..._breaker.controls import gate_of
+from ..._breaker import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._databases.private_names import RELEASES, require_private_names
 from ..._errors.errors import BreakerError, CallTimeoutError

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import exc
 from sqlalchemy.util import await_only, greenlet_spawn
 
-from ..._breaker.gate import Gate
+from ..._breaker import Gate
 from ..._errors.known_errors import meaning_of
 from ..._errors.outcomes import Outcome
 from .._call import ClientCall
@@ -46,7 +46,7 @@ class SqlOperation(ClientCall):
         """From now on it waits on this driver's connection, or on None."""
         if self._cutoff is not None and not self._cutoff.cancel():
             self._was_cut = True
-            self.attempt.timer_rang(self._cutoff.late_by)
+            self.deadline.timer_rang(self._cutoff.late_by)
         left = None if connection is None else self.deadline.left()
         self._cutoff = cut_after(left, self.dialect, connection)
 

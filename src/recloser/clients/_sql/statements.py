@@ -5,10 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..._breaker.call import Call
-from ..._breaker.gate import Gate
-from ..._breaker.nesting import innermost, open_scopes
-from ..._breaker.request import serving_request
+from ..._breaker import Call, Gate, innermost, open_scopes, serving_request
 from ..._errors.errors import CallTimeoutError
 from ..._errors.outcomes import IGNORED
 from ..._runtime.alarm import Alarm
@@ -45,16 +42,15 @@ def blocking_time_of(kind: str | None) -> float:
 def tell_request(statement: Statement, in_transaction: Callable[[], bool]) -> None:
     """A request that writes, or that holds a transaction, changes things whatever its method."""
     if request := serving_request(innermost.get()):
-        request.has_written |= statement.writes
+        if statement.writes:
+            request.note_write()
         if in_transaction():
             request.hold_transaction(in_transaction)
 
 
 def count_timeout(gate: Gate, operation: str, late_by: float) -> CallTimeoutError:
     """For something that is no call unless it times out, such as a rollback."""
-    attempt = gate.admit(operation, refusable=False)
-    attempt.timer_rang(late_by)
-    return attempt.timed_out()
+    return gate.admit(operation, refusable=False).timed_out(late_by=late_by)
 
 
 class BegunCall:

@@ -7,8 +7,7 @@ from typing import Any
 
 from sqlalchemy import exc
 
-from ..._breaker.call import Call
-from ..._breaker.gate import Gate
+from ..._breaker import Call, Gate
 from ..._errors.errors import CallTimeoutError
 from .._hooks import Method
 from . import names

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from django.db import Error
 
-from ..._breaker.gate import Gate
+from ..._breaker import Gate
 from ..._databases.lending.django import in_use
 from ..._errors.errors import CallTimeoutError
 from ..._rules.operations import CONNECTING

@@ -6,8 +6,7 @@ from typing import Any
 
 from django.db import Error, OperationalError
 
-from ..._breaker.call import Call
-from ..._breaker.gate import Gate
+from ..._breaker import Call, Gate
 from ..._databases import drivers
 from ..._databases.lending.django import in_use
 from ..._errors.outcomes import IGNORED, Outcome
@@ -64,7 +63,7 @@ class DatabaseOperation(ClientCall):
         """From now on it waits on this driver's connection, or on None."""
         if self._alarm is not None and not self._alarm.cancel():
             self.was_cut = True
-            self.attempt.timer_rang(self._alarm.late_by)
+            self.deadline.timer_rang(self._alarm.late_by)
         self._alarm = None if connection is None else cut_after(self.deadline.left(), connection)
 
     def conclude(self, result: Any) -> Any:

@@ -1,7 +1,7 @@
 """Names for routes and operations. They go into the log, so what looks like an id is folded."""
 
 import re
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,6 +15,11 @@ def of_request(method: str, path: str) -> str:
     """Such as `GET /orders/*/items`. The path must have no query."""
     if len(path) > LONGEST_PATH:
         path = path[:LONGEST_PATH].rpartition("/")[0]  # or the start of a secret could be a word
+    return _of_request(method[:LONGEST_PATH], path)
+
+
+@lru_cache(maxsize=1024)
+def _of_request(method: str, path: str) -> str:
     return f"{of_method(method)} {_NOT_A_WORD.sub('*', path) or '/'}"
 
 
@@ -29,7 +34,7 @@ def of_function(fn: Any) -> str:
         fn, name = type(fn), type(fn).__qualname__
     if name.endswith("<lambda>") and isinstance(code := getattr(fn, "__code__", None), CodeType):
         name = f"{name}:{code.co_firstlineno}"
-    return _within(getattr(fn, "__module__", None), name)
+    return _within(str(getattr(fn, "__module__", None) or ""), name)
 
 
 def of_block(frame: FrameType) -> str:
@@ -37,7 +42,8 @@ def of_block(frame: FrameType) -> str:
     return _within(frame.f_globals.get("__name__"), frame.f_code.co_qualname)
 
 
-def _within(module: object, name: str) -> str:
-    """The end is kept, which tells functions apart, and room is left for a route."""
+@lru_cache(maxsize=1024)
+def _within(module: str | None, name: str) -> str:
+    """The end is kept, because it tells functions apart. That leaves room for a route too."""
     name = name.replace("<locals>.", "")
     return (f"{module}.{name}" if module else name)[-60:]
