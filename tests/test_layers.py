@@ -1,6 +1,8 @@
 """What import-linter's contracts in pyproject.toml cannot say about the source's layout."""
 
+import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,3 +51,17 @@ def test_a_rule_has_no_lock_clock_or_io(imports):
 def test_no_folder_holds_more_than_15_files():
     folders = {each.parent for each in PACKAGE.rglob("*.py")}
     assert [each.name for each in folders if len(list(each.glob("*.*"))) > 15] == []
+
+
+def test_clients_adapters_and_sharing_assign_nothing_of_a_breakers():
+    inside = {"_breaker", "_calling", "_registry", "testing.py"}
+    outside = [x for x in PACKAGE.rglob("*.py") if x.relative_to(PACKAGE).parts[0] not in inside]
+    of_a_breaker = re.compile(r"(^|\.)_?(gate|attempt|call|circuits|recorder|audience)\.")
+    assigned = [
+        f"{path.name}: {ast.unparse(node)}"
+        for path in outside
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if of_a_breaker.search(ast.unparse(node))
+    ]
+    assert assigned == []

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from harness.servers import HOST, serve
-from recloser._http.asgi.request import AnyioPool
+from recloser._threads.anyio_pool import AnyioPool
 from recloser._threads.listen_queue import UNCOUNTED, unaccepted
 
 VISITORS = 60

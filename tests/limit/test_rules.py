@@ -22,7 +22,11 @@ class Visit:
         method, path = (line or f"GET /{operation}").split()
         self.context, self.breaker = Context(), breaker
         self.request = self.context.run(BlockingRequest, method, path, pool=pool)
-        self.call(operation)
+        try:
+            self.call(operation)
+        except BulkheadFullError:
+            self.context.run(self.request.end)
+            raise
 
     def call(self, operation):
         self.latest = self.context.run(gate_of(self.breaker).admit, operation)

@@ -132,6 +132,12 @@ def test_threads_that_churn_keys_keep_the_bound_and_exact_totals(registry, famil
     assert (len(family), calls(registry)) == (3, {"success": 1600})
 
 
+def test_a_key_that_is_dropped_loses_none_of_its_counts(registry, family):
+    for key in range(10):
+        use(family, [key] * 5)
+    assert calls(registry) == {"success": 50}
+
+
 def test_each_key_has_a_bulkhead_of_its_own(family):
     family.configure(max_concurrency=1)
     running = Call(family["a"])

@@ -13,7 +13,7 @@ a breaker only by calling its methods. A call goes like this:
 """
 
 from .call import Call, Clock
-from .controls import gate_of
+from .controls import Controls, gate_of
 from .gate import Gate
 from .nesting import innermost, open_scopes
 from .request import Request, serving_request
@@ -22,6 +22,7 @@ from .waits import Wait
 __all__ = [
     "Call",
     "Clock",
+    "Controls",
     "Gate",
     "Request",
     "Wait",

@@ -13,9 +13,9 @@ from .._errors.spans import annotate_span
 from .._rules.operations import Operation
 from .._settings.settings import Settings
 from .._threads.pool import PoolThread
+from .lateness import Lateness
 from .nesting import Scope, innermost, open_scopes
-from .request import Request, serving_request
-from .stopwatch import Stopwatch
+from .request import Request
 
 Clock = Callable[[], float]
 
@@ -69,27 +69,39 @@ class Call(Scope):
         thread: The thread of a server's pool that it runs on.
         number: Its place in the order in which its gate's calls were sent.
         is_paced: Whether it has been chosen as one of the few calls that a rule lets through.
+        started: When it was sent, or until then, when it asked to be admitted.
+        prompt_until: A success before this time is no news. See `Tally`.
+        connected_in: For a database call, the seconds that it took to get its connection.
+        answered_at: When a stream had its first answer. The rest goes at its reader's pace.
+        is_long_poll: Whether it is meant to block, so that its wait is no sign of trouble.
+        holder: A weak reference to what it is tied to.
         outcome: What the gate has counted it as. A late call has one before it is done.
         failure: What its holder said went wrong, whatever the gate counted it as.
         has_timed_out: Whether it ran out of `call_timeout`.
     """
 
     operation: Operation
+    refusable: bool
     standing = Standing(generation=-1)
-    parent: "Call | None" = None
-    thread: PoolThread | None = None
     number = -1
-    outcome: Outcome | None = None
+    prompt_until = -math.inf
+    connected_in = 0.0
+    answered_at: float | None = None
     failure: Failure | None = None
-    is_paced = has_timed_out = False
-    _holder: object = None
+    is_paced = is_long_poll = has_timed_out = False
+    holder: object = None
 
-    def __init__(self, gate: CallsGate, interruptible: bool, refusable: bool, blocks: bool) -> None:
+    def __init__(self, gate: CallsGate, interruptible: bool, blocks: bool) -> None:
         self.gate = gate
         self.settings = settings = gate.settings
-        self.refusable, self.blocks, self.done = refusable, blocks, False
-        allowed = settings.slow_call or (None if interruptible else settings.call_timeout)
-        self.stopwatch = Stopwatch(gate.clock(), allowed or math.inf)
+        self.blocks = blocks
+        self.done = False
+        self.outcome: Outcome | None = None
+        self.parent: Call | None = None
+        self.thread: PoolThread | None = None
+        self.started = gate.clock()
+        allowed = settings.slow_call or (not interruptible and settings.call_timeout)
+        self.lateness = Lateness(self.started, allowed) if allowed else None
 
         outer = innermost.get()
         if outer is not None and outer.done:
@@ -97,7 +109,7 @@ class Call(Scope):
         if outer is not None and outer.in_call:
             outer = self._find_parent()
         self.outer = outer
-        self.request: Request | None = serving_request(outer)
+        self.request: Request | None = None if outer is None else outer.serving_request()
 
     def _find_parent(self) -> Scope | None:
         """Set `parent`, and give the innermost scope that is still open."""
@@ -116,8 +128,11 @@ class Call(Scope):
     @property
     def is_waiting(self) -> bool:
         """Whether the dependency owes it an answer."""
-        stopwatch = self.stopwatch
-        return stopwatch.answered_at is None and not (stopwatch.is_long_poll or self.done)
+        return self.answered_at is None and not (self.is_long_poll or self.done)
+
+    def duration(self, now: float) -> float:
+        """The seconds until its first answer, or until now if there has been none."""
+        return (now if self.answered_at is None else self.answered_at) - self.started
 
     def must_go(self) -> bool:
         """Whether self-tuned rules must let it go, as the rest of a request that changes things.
@@ -173,38 +188,46 @@ class Call(Scope):
 
     def tie_to(self, holder: object) -> None:
         """Settle it as ignored if `holder` is collected first."""
-        self._holder = weakref.ref(holder, self._dropped)
+        self.holder = weakref.ref(holder, self._dropped)
 
     def _dropped(self, _holder: object) -> None:
         self.settle(IGNORED)
-
-    def let_go_of_others(self) -> None:
-        """An ended call stays in its context, and must not keep a chain of others alive."""
-        self._holder = self.parent = None
 
     # Streams and other calls that go on
 
     def answered(self) -> None:
         """Say that the dependency has answered, and the rest goes at the reader's pace."""
-        is_first = self.stopwatch.answered_at is None
-        self.stopwatch.answered(now := self.gate.clock())
-        if is_first:
+        now = self.gate.clock()
+        if self.lateness is not None:
+            self.lateness.answered(now)
+        if self.answered_at is None:
+            self.answered_at, self.prompt_until = now, -math.inf
             self.tell_request(SUCCESS)
             self.free_thread()
         self.gate.note_answer(now)
 
     def asked_again(self) -> None:
         """Say that the reader of a stream is waiting for its next item."""
-        self.stopwatch.asked_again(self.gate.clock())
+        if self.lateness is not None:
+            self.lateness.asked_again(self.gate.clock())
 
     def mark_long_poll(self) -> None:
-        """Say that it is meant to block, so that its wait is no sign of trouble."""
-        self.stopwatch.is_long_poll = True
+        """Say that it is meant to block. It is then never late."""
+        self.is_long_poll, self.lateness, self.prompt_until = True, None, -math.inf
         self.free_thread()
 
     def excuse(self, seconds: float) -> None:
-        """Leave this much of its time out of `slow_call`."""
-        self.stopwatch.excused = seconds
+        """Leave this much of its wait for a first answer out of `slow_call`."""
+        if self.lateness is not None and self.answered_at is None:
+            self.lateness.wait_from(self.started + seconds)
+
+    def restart(self, now: float) -> None:
+        """It is being sent after a wait, which is no part of its time."""
+        started = now - self.connected_in
+        self.prompt_until += started - self.started
+        if self.lateness is not None:
+            self.lateness.at += started - self.started
+        self.started = started
 
     def free_thread(self) -> None:
         """Say that no thread of a pool is waiting for it any longer."""
@@ -218,7 +241,7 @@ class Call(Scope):
         if outcome is SUCCESS:
             if self.gate not in request.answered_by:
                 request.answered_by |= {self.gate}
-            if self.thread is not None and request.changes_things():
-                self.thread.reserve(self)
+            if request.may_change_things and self.thread and request.changes_things():
+                self.thread.reserve(self, request)
         elif outcome is FAILURE:
             request.answered_by -= {self.gate}

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeVar, get_args, overload
 
-from .._errors.errors import BreakerError, with_error
-from .._errors.spans import annotate_span, is_tracing
+from .._errors.errors import with_error
 from .._rules.causes import Cause, Reason
 from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, State
 from .._runtime.lock import Lock
@@ -62,15 +61,28 @@ class Audience:
 
     Args:
         wider: The listeners of its family or its registry, who hear everything too.
+
+    Attributes:
+        kinds_heard: Nobody in its registry has ever listened for a kind of event that is not here.
     """
 
-    __slots__ = ("_announced", "_is_limited", "_key", "_lock", "_own", "_wider", "name")
+    __slots__ = (
+        "_announced",
+        "_is_limited",
+        "_key",
+        "_lock",
+        "_own",
+        "_wider",
+        "kinds_heard",
+        "name",
+    )
 
     def __init__(
         self, lock: Lock, name: str = "", key: str | None = None, wider: "Audience | None" = None
     ) -> None:
         self._lock, self.name, self._key, self._wider = lock, name, key, wider
         self._own: dict[Kind, tuple[Listener, ...]] = {}
+        self.kinds_heard: set[Kind] = wider.kinds_heard if wider else set()
         self.renew()
 
     def renew(self) -> None:
@@ -83,27 +95,18 @@ class Audience:
             others = tuple(other for other in self._own.get(kind, ()) if other != listener)
             self._own[kind] = (*others, listener) if wanted else others
 
+        self.kinds_heard.add(kind)
         self._lock.run(replace)
 
     def _listeners(self, kind: Kind) -> tuple[Listener, ...]:
-        listeners: tuple[Listener, ...] = ()
-        audience: Audience | None = self
-        while audience is not None:
-            if kind in audience._own:
-                listeners += audience._own[kind]
-            audience = audience._wider
-        return listeners
+        own = self._own.get(kind, ())
+        return own + self._wider._listeners(kind) if self._wider else own
 
     def tell(self, kind: Kind, error: BaseException | None, duration: float | None = None) -> None:
         """Tell of something that happened to one call."""
-        if listeners := self._listeners(kind):
+        if kind in self.kinds_heard and (listeners := self._listeners(kind)):
             event = Event(kind, self.name, self._key, None, error, duration)
             self._lock.afterwards(partial(publish, event, listeners))
-
-    def tell_rejection(self, error: BreakerError) -> None:
-        if is_tracing():
-            self._lock.afterwards(partial(annotate_span, error))
-        self.tell("reject", error)
 
     def announce(self, circuit: Circuit) -> None:
         """Tell of the circuit's state, if that is news."""

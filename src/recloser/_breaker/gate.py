@@ -9,22 +9,23 @@ from typing import Any, Self, TypeVar
 
 from .._errors.error_log import ErrorLog
 from .._errors.errors import BreakerError, BulkheadFullError
-from .._errors.failures import SLOW_CALL, Failure
-from .._errors.outcomes import FAILURE, IGNORED, SUCCESS, Outcome
-from .._rules.backoff import RetryBudget
+from .._errors.outcomes import SUCCESS, Outcome
+from .._errors.spans import annotate_span
 from .._rules.circuit import CLOSED, Override, State
-from .._rules.operations import CONNECTING, MOST_FOR_A_KEY, MOST_OPERATIONS, Operations
+from .._rules.operations import MOST_FOR_A_KEY, MOST_OPERATIONS, Operations
 from .._runtime.lock import Lock
 from .._settings.settings import Settings
-from .admission import Admission
 from .call import OVERRUN, Call, Clock, Standing
-from .circuits import Circuits
+from .circuit.admission import Admission
+from .circuit.circuits import Circuits
+from .circuit.replication import Replication
 from .events import Audience
-from .in_flight import InFlight
-from .limit import Limit
+from .lateness import Lateness
+from .limits.in_flight import InFlight
+from .limits.limit import Limit
 from .nesting import mark_rejection
-from .replication import Replication
 from .stats import Recorder
+from .tally import Tally
 from .waits import Pause, Wait
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Gate:
         skips_waits: Whether retries go at once, as in a test.
     """
 
-    skips_waits = False
+    skips_waits = _is_retired = False
 
     def __init__(
         self,
@@ -76,9 +77,12 @@ class Gate:
         familys_circuits = family.circuits if family else None
         self.circuits: Circuits = Circuits(now, settings, self.audience, familys_circuits)
         self.operations = Operations(MOST_FOR_A_KEY if family else MOST_OPERATIONS)
-        self.in_flight, self.retry_budget = InFlight(), RetryBudget(now)
+        self.in_flight = InFlight()
         self.limit = Limit((name, key), self.operations, self.in_flight)
         self._admission = Admission(self.circuits, self.operations)
+        self.tally = Tally(
+            now, self.recorder, self.audience, self.operations, self.circuits, self.limit
+        )
         self._calls_sent = 0
         self._keys_override: Override | None = None  # A family's keys have been told of this one.
         self._review_at = -math.inf
@@ -94,6 +98,7 @@ class Gate:
         by_route: bool = False,
         interruptible: bool = True,
         refusable: bool = True,
+        connected: Call | None = None,
     ) -> Call:
         """Admit a blocking call, or raise its refusal. The call may have to wait here.
 
@@ -102,43 +107,21 @@ class Gate:
             by_route: Whether the route that is being served is part of the operation.
             interruptible: If false, `call_timeout` only makes it late, as `slow_call` does.
             refusable: If false, the call is counted, but is never refused or made to wait.
+            connected: A database call that has its connection, and now goes on to a statement.
         """
-        call = Call(self, interruptible, refusable, True)
+        call = connected or Call(self, interruptible, True)
+        call.refusable = refusable
         if by_route and call.request is not None:
             operation = call.request.with_route(operation)
-        return self._wait_for_verdict(call, operation, self._decide)
-
-    async def admit_async(
-        self, operation: str, *, by_route: bool = False, interruptible: bool = True
-    ) -> Call:
-        """The same as `admit`, but a wait leaves the event loop free."""
-        call = Call(self, interruptible, True, False)
-        if by_route and call.request is not None:
-            operation = call.request.with_route(operation)
-        return await self._await_verdict(call, operation, self._decide)
-
-    def connected(self, call: Call) -> None:
-        """Note that a call that was admitted as `CONNECTING` has its connection."""
-        self.lock.run(self._count_connection, call)
-
-    def admit_statement(self, call: Call, operation: str, *, refusable: bool) -> Call:
-        """Let such a call go on to its first statement, or raise its refusal."""
-        call.refusable = refusable
-        return self._wait_for_verdict(call, operation, self._decide_statement)
-
-    async def admit_statement_async(self, call: Call, operation: str, *, refusable: bool) -> Call:
-        call.refusable = refusable
-        return await self._await_verdict(call, operation, self._decide_statement)
-
-    def _wait_for_verdict(
-        self, call: Call, operation: str, decide: Callable[[Call, str], Obstacle]
-    ) -> Call:
         try:
-            if call.stopwatch.arrived >= self._review_at and call.refusable:
-                self.join()
-            obstacle = self.lock.run(decide, call, operation)
+            if call.started >= self._review_at and (joining := self._joining(call)):
+                joining.block()
+                call.restart(self.clock())
+            decide = self._decide if connected is None else self._decide_statement
+            obstacle = self.lock.run(decide, call.started, call, operation)
             while obstacle is not None:
                 if isinstance(obstacle, BreakerError):
+                    annotate_span(obstacle)
                     raise obstacle
                 obstacle.block()
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
@@ -149,16 +132,29 @@ class Gate:
             self._give_up(call)
             raise
 
-    async def _await_verdict(
-        self, call: Call, operation: str, decide: Callable[[Call, str], Obstacle]
+    async def admit_async(
+        self,
+        operation: str,
+        *,
+        by_route: bool = False,
+        interruptible: bool = True,
+        refusable: bool = True,
+        connected: Call | None = None,
     ) -> Call:
+        """The same as `admit`, but a wait leaves the event loop free."""
+        call = connected or Call(self, interruptible, False)
+        call.refusable = refusable
+        if by_route and call.request is not None:
+            operation = call.request.with_route(operation)
         try:
-            is_due = call.stopwatch.arrived >= self._review_at and call.refusable
-            if is_due and self.replica and (joining := self.replica.join()):
+            if call.started >= self._review_at and (joining := self._joining(call)):
                 await joining.sleep()
-            obstacle = self.lock.run(decide, call, operation)
+                call.restart(self.clock())
+            decide = self._decide if connected is None else self._decide_statement
+            obstacle = self.lock.run(decide, call.started, call, operation)
             while obstacle is not None:
                 if isinstance(obstacle, BreakerError):
+                    annotate_span(obstacle)
                     raise obstacle
                 await obstacle.sleep()
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
@@ -169,84 +165,89 @@ class Gate:
             self._give_up(call)
             raise
 
-    def _decide(self, call: Call, operation: str, may_probe: bool = True) -> Obstacle:
+    def _joining(self, call: Call) -> Wait | None:
+        """The wait for the store's first answer, if that has yet to come."""
+        return self.replica.join() if self.replica and call.refusable else None
+
+    def _decide(self, now: float, call: Call, operation: str, may_probe: bool = True) -> Obstacle:
         """Ask the circuit and then the limit, and send the call if neither objects."""
-        if (now := self.clock()) >= self._review_at:
-            self._review(now)
+        if now >= self._review_at:
+            self._review(now := self.clock())
         call.operation = self.operations.named(operation, now)
-        call.stopwatch.started = now - call.stopwatch.connected_in
         call.standing = self.circuits.usual_standing
-        if (parent := call.parent) is not None and self._admission.takes_in(parent):
-            generation, affects_state = call.standing.generation, parent.standing.affects_state
-            call.standing = Standing(generation, affects_state, is_part_of_parent=True)
+        if call.parent is not None and self._admission.takes_into_parent(call, call.parent):
             self.in_flight.unplaced.add(call)
             return None
+        if not self._is_calm and (obstacle := self._admission.ask(now, call, may_probe)):
+            return self._hold_back(now, call, obstacle)
+        if call.parent is not None or not call.refusable:
+            return self._send_without_place(now, call)
+        is_routine = self._is_calm or self.circuits.deciding().is_running(CLOSED)
+        if (limit := self.limit.ask(now, call, is_routine)) is not None:
+            return self._hold_back(now, call, limit)
+        self.in_flight.placed.add(call)
+        return self._send(now, call)
 
-        obstacle: Obstacle = None if self._is_calm else self._admission.ask(now, call, may_probe)
-        is_placed = obstacle is None and call.refusable and parent is None
-        if is_placed:
-            is_routine = self._is_calm or self.circuits.deciding().is_running(CLOSED)
-            obstacle = self.limit.ask(now, call, is_routine)
-        if obstacle is None:
-            obstacle = self._send(now, call, is_placed)
-        elif isinstance(obstacle, BreakerError):
-            obstacle = self._refuse(now, call, obstacle)
-        if now >= self._review_at:
-            self._review(now)
-        return obstacle
+    def _send_without_place(self, now: float, call: Call) -> Wait | None:
+        self.in_flight.unplaced.add(call)
+        self.limit.take_thread(call)
+        return self._send(now, call)
 
-    def _send(self, now: float, call: Call, is_placed: bool) -> Wait | None:
+    def _send(self, now: float, call: Call) -> Wait | None:
         self._calls_sent = call.number = self._calls_sent + 1
-        if is_placed:
-            self.in_flight.placed.add(call)
-        else:
-            self.in_flight.unplaced.add(call)
-            self.limit.take_thread(call)
         if self._is_calm:
+            call.prompt_until = call.started + call.operation.prompt_within
             return None
         wait = self._admission.send(now, call)
         if call.is_probe:
             self.in_flight.look_for_late_calls_soon()
+        if now >= self._review_at:  # Its admission may have changed the state.
+            self._review(now)
         return wait
 
-    def _refuse(self, now: float, call: Call, error: BreakerError) -> Obstacle:
+    def _hold_back(self, now: float, call: Call, obstacle: BreakerError | Pause) -> Obstacle:
+        if isinstance(obstacle, Pause):
+            return obstacle
         if self.limit.has_news:
-            self._review_at = -math.inf
+            self._review(now)
         if not self.settings.shadow:
-            return self._count_rejection(now, call, error)
+            return self._count_rejection(now, call, obstacle)
         self.recorder.count(now, "would_reject")
         call.standing = Standing(call.standing.generation, affects_state=False)
-        return self._send(now, call, is_placed=False)
+        return self._send_without_place(now, call)
 
     def _count_rejection(self, now: float, call: Call, error: BreakerError) -> BreakerError:
         self.recorder.count(now, "rejected")
-        self.audience.tell_rejection(error)
+        self.audience.tell("reject", error)
         mark_rejection(call.outer)
         return error
 
     def _decide_again(self, call: Call, waited_for: Pause | Wait) -> Obstacle:
+        now, obstacle = self.clock(), None
         if isinstance(waited_for, Pause):
-            return self._decide(call, call.operation.name)
-        self._review(now := self.clock())
-        if self._admission.confirm_probe(call, waited_for.answered):
-            call.stopwatch.started = now - call.stopwatch.connected_in
-            return None
-        self._withdraw(now, call)
-        return self._decide(call, call.operation.name, may_probe=False)
+            obstacle = self._decide(now, call, call.operation.name)
+        elif not self.update(self._admission.confirm_probe, call, waited_for.answered):
+            self._withdraw(now, call)
+            obstacle = self._decide(now, call, call.operation.name, may_probe=False)
+        if obstacle is None:
+            call.restart(now)
+        return obstacle
 
-    def _decide_statement(self, call: Call, operation: str) -> Obstacle:
+    def _decide_statement(self, _started: float, call: Call, operation: str) -> Obstacle:
         """A database call was admitted to connect. Now that its statement is known, judge that."""
         now = self.clock()
         if call in self.in_flight.placed and not call.is_probe and call.outcome is None:
             self._withdraw(now, call)
-            return self._decide(call, operation)
-        call.operation = self.operations.named(operation, now)
+            call.restart(now)
+            return self._decide(now, call, operation)
+        call.operation, call.prompt_until = self.operations.named(operation, now), -math.inf
         call.free_thread()
         self.limit.take_thread(call)
         return None
 
     def _withdraw(self, now: float, call: Call) -> None:
         """Undo the admission of a call that has not been sent after all."""
+        call.prompt_until = -math.inf
         self.in_flight.remove(call)
         self.circuits.end_lease(now, call)
         self._admission.forget(call)
@@ -263,97 +264,39 @@ class Gate:
         """Turn a call that cannot be started after all into a rejection."""
         call.done = True
         self._give_up(call)
-        return self.update(self._count_rejection, call, BulkheadFullError(self.name, key=self.key))
+        annotate_span(error := BulkheadFullError(self.name, key=self.key))
+        return self.update(self._count_rejection, call, error)
 
     # After a call
 
     def settle(self, call: Call, outcome: Outcome, error: BaseException | None) -> None:
         if call.done:
             return
-        call.done = True
+        call.done, call.holder = True, None
         if self.lock.is_held():  # The garbage collector has ended it, in the middle of other work.
             self.lock.afterwards(partial(self.lock.run, self._end, call, outcome, error))
         else:
             self.lock.run(self._end, call, outcome, error)
 
     def _end(self, call: Call, outcome: Outcome, error: BaseException | None) -> None:
-        """Free the call's place, count it, and tell the circuit and the limit how it went."""
+        """Free the call's place, and count it."""
         if (now := self.clock()) >= self._review_at:
             self._review(now)
         self.in_flight.remove(call)
-        if is_late := call.stopwatch.late_at() <= now:
-            self._count_late(call)
-        if call.has_timed_out:
-            self.audience.tell("timeout", error, now - call.stopwatch.started)
-        failure = self._evidence_in(now, call) if outcome is FAILURE else None
-        if outcome is FAILURE and failure is None:
-            outcome = IGNORED
-        if call.outcome is None:
-            self._count(now, call, outcome, error, failure)
-        elif outcome is SUCCESS and not is_late:
-            self.circuits.release_successes(now, call)
-        self.limit.ended(now, call, outcome, failure)
+        is_still_calm = self._is_calm and call.standing is self.circuits.usual_standing
+        if outcome is SUCCESS and is_still_calm and self.tally.takes_as_prompt(now, call):
+            return
+        self.tally.count_end(now, call, outcome, error)
         self._admission.forget(call)
-        call.let_go_of_others()
-        if outcome is not SUCCESS or is_late or not self._is_calm:
+        call.parent = None  # An ended call stays in its context, and must keep no others alive.
+        if call.outcome is not SUCCESS or not self._is_calm:
             self._review(now)
 
-    def _evidence_in(self, now: float, call: Call) -> Failure | None:
-        """The call's failure, unless that is a client's timeout that was too short to succeed."""
-        failure = call.failure
-        if failure and call.operation.name == CONNECTING:
-            return failure._replace(could_connect=False)
-        if failure is None or call.has_timed_out or call.stopwatch.answered_at is not None:
-            return failure
-        is_clients_timeout = failure.is_timeout and failure.could_connect
-        seconds = call.stopwatch.duration(now)
-        if is_clients_timeout and self.operations.is_sooner_than_usual(call.operation, seconds):
-            return None
-        return failure
-
-    def _count_late(self, call: Call) -> None:
-        if call.outcome is None:
-            self._count(call.stopwatch.late_at(), call, FAILURE, None, SLOW_CALL)
-
-    def _count(
-        self,
-        now: float,
-        call: Call,
-        outcome: Outcome,
-        error: BaseException | None,
-        failure: Failure | None,
-    ) -> None:
-        call.outcome = outcome
-        call.tell_request(outcome)
-        parent = call.parent if call.standing.is_part_of_parent else None
-        if parent is not None and (parent.outcome is FAILURE or not parent.done):
-            if failure and parent.outcome is None:
-                self._count(now, parent, outcome, error, failure)
-            return
-        seconds = call.stopwatch.duration(now)
-        self.retry_budget.calls += 1
-        if outcome is SUCCESS:
-            self.recorder.count(now, outcome, seconds)
-            call.operation.succeeded(now, call.standing.lease is not None)
-            self.audience.tell("success", None, seconds)
-        elif failure:
-            # A timeout is raised just past its limit, which would put it in the next bucket up.
-            self.recorder.count(now, outcome, min(seconds, call.settings.call_timeout or seconds))
-            self.recorder.note_error(failure.kind, failure.text)
-            call.operation.failed(now)
-            self.audience.tell("failure", error, seconds)
-        else:
-            self.recorder.count(now, outcome)
-        self.circuits.weigh(now, call, outcome, failure)
-
-    def _count_connection(self, call: Call) -> None:
-        """Connecting is an operation of its own, but is no answer: a busy database connects too."""
-        now = self.clock()
-        call.stopwatch.connected_in = seconds = now - call.stopwatch.started
-        call.operation.succeeded(now, is_probe=False)
-        self.limit.timings.answered(call.operation, seconds)
-
     # While a call runs
+
+    def note_connection(self, call: Call) -> None:
+        """A database call that was admitted as `CONNECTING` has its connection."""
+        self.lock.run(self.tally.count_connection, self.clock(), call)
 
     def note_answer(self, now: float) -> None:
         """A stream has had an item. Any thread may say so, without the lock."""
@@ -361,8 +304,8 @@ class Gate:
 
     def watch_overrun(self, call: Call) -> None:
         """Have a call that is past its deadline count as late, unless it ends in a moment."""
-        stopwatch = call.stopwatch
-        stopwatch.allowed = min(stopwatch.allowed, self.clock() - stopwatch.started + OVERRUN)
+        if call.lateness is None and not call.is_long_poll:
+            call.lateness = Lateness(self.clock(), OVERRUN)
         self.in_flight.look_for_late_calls_soon()
         self.refresh()
 
@@ -395,6 +338,11 @@ class Gate:
         self.lock.run(lambda: self._review(self.clock()))
 
     @property
+    def has_fresh_successes(self) -> bool:
+        """Whether the circuit and the counts will hear of some at the next `refresh`."""
+        return bool(self.tally.pending or self.circuits.successes)
+
+    @property
     def has_late_call(self) -> bool:
         """Whether `refresh` may find one. It needs no lock."""
         return bool(self.in_flight) and self.clock() >= self.in_flight.next_late
@@ -403,9 +351,10 @@ class Gate:
         """Apply what time has brought about, and work out for how long the result will hold."""
         self._review_at, self._is_calm = -math.inf, False
         circuits, limit = self.circuits, self.limit
+        self.tally.count_pending()
         circuits.begin_review(now)
         for call in self.in_flight.take_late(now, self.settings):
-            self._count_late(call)
+            self.tally.count_late(call)
         self._admission.pass_streaming_probes(now)
         circuits.follow_time(now)
         is_in_charge = self.settings.max_concurrency is None and circuits.own.state is CLOSED
@@ -420,7 +369,8 @@ class Gate:
         is_closed = circuits.deciding().is_running(CLOSED)
         if is_closed:
             until = min(until, limit.steady_until)
-        self._review_at, self._is_calm = until, is_closed and now < until
+        self._review_at = -math.inf if self._is_retired else until
+        self._is_calm = is_closed and now < self._review_at
 
     # Orders and settings
 
@@ -439,6 +389,7 @@ class Gate:
 
     def follow_reset(self) -> None:
         """For a key, under the lock: carry out its family's reset, if it has things to forget."""
+        self.tally.count_pending()
         if is_late := self.has_late_call:
             self.refresh()
         circuits = self.circuits
@@ -461,6 +412,16 @@ class Gate:
 
         self.update(step)
 
+    def retire(self) -> None:
+        """For a key that its family has dropped. Nobody will review it, so it puts nothing off."""
+
+        def step() -> None:
+            self._is_retired, self._review_at = True, -math.inf
+            self.tally.count_pending()
+
+        self.share_through(None)
+        self.lock.afterwards(partial(self.lock.run, step))
+
     def rename(self, name: str) -> None:
         self.name = self.audience.name = name
 
@@ -472,7 +433,7 @@ class Gate:
                 part.renew()
             self.circuits.renew(now)
             self.in_flight.clear()
-            self.retry_budget = RetryBudget(now)
+            self.tally.renew(now)
             self._admission = Admission(self.circuits, self.operations)
 
         self.update(step)

@@ -28,6 +28,10 @@ class Scope:
         """The call that it stands for."""
         return self
 
+    def serving_request(self) -> Any:
+        """The `Request` that is waiting for what runs inside this scope, if there is one."""
+        return None if self.outer is None else self.outer.serving_request()
+
     def enter(self) -> None:
         """The code that follows is inside it."""
         innermost.set(self)

@@ -6,7 +6,6 @@ from weakref import WeakMethod
 
 from .._runtime import names
 from .._threads.pool import PoolThread
-from .._threads.pool_table import number_of
 from .nesting import Scope, innermost, open_scopes
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
@@ -19,23 +18,22 @@ class Request(Scope):
         source: What the framework knows the request by.
 
     Attributes:
+        may_change_things: If this is false, so is `changes_things()`.
         answered_by: The breakers that have answered one of its calls, and failed none since.
         let_through_by: Those whose gradual return has let it through.
     """
-
-    __slots__ = ("_method", "_path", "_source", "_token", "done", "in_call", "outer")
 
     _has_written = False
     answered_by: frozenset[object] = frozenset()
     let_through_by: frozenset[object] = frozenset()
     _transactions: tuple["WeakMethod[Callable[[], bool]]", ...] = ()
-    _page: str | None = None
     _route: str | None = None
-    _page_number = 0
 
     def __init__(self, method: str = "GET", path: str = "/", source: Any = None) -> None:
         self._method, self._path, self._source = method, path, source
         self.outer, self.done, self.in_call = None, False, False
+        self.may_change_things = method not in SAFE_METHODS
+        self._page: str | None = None
         outer = innermost.get()
         if outer is not None and (outer.outer or not outer.done) and (around := open_scopes()):
             self.outer, self.in_call = around[0], around[0].in_call
@@ -49,10 +47,8 @@ class Request(Scope):
         except ValueError:  # its coroutine is being collected unfinished, in some other context
             pass
 
-    @property
-    def answered(self) -> bool:
-        """Whether its response has begun, so that the work that is left keeps no visitor."""
-        return False
+    def serving_request(self) -> "Request | None":
+        return None if self.done else self
 
     def pool_thread(self, blocks: bool) -> PoolThread | None:
         """The thread of a pool that a call made now will hold. An async call does not block."""
@@ -63,18 +59,11 @@ class Request(Scope):
         """The pattern that the framework has matched the path to, if it has yet."""
         return None
 
-    @property
     def page(self) -> str:
         """Its method and folded path, which are known even to calls that come before routing."""
         if self._page is None:
             self._page = names.of_request(self._method, self._path)
         return self._page
-
-    def page_number(self) -> int:
-        """What stands for `page` in a pool's table."""
-        if not self._page_number:
-            self._page_number = number_of(self.page)
-        return self._page_number
 
     def with_route(self, operation: str) -> str:
         """The name of an operation that is told apart by the route that it is called from.
@@ -83,7 +72,7 @@ class Request(Scope):
         """
         if self._route is None and (pattern := self.pattern_of(self._source)):
             self._route = f"{names.of_method(self._method)} {pattern}"
-        return f"{operation} in {self._route or self.page}"
+        return f"{operation} in {self._route or self.page()}"
 
     def changes_things(self) -> bool:
         if self._method not in SAFE_METHODS or self._has_written:
@@ -94,17 +83,17 @@ class Request(Scope):
         """Count as changing things while this method says so. Its connection may be collected."""
         if (transaction := WeakMethod(is_open)) not in self._transactions:
             self._transactions = (*filter(_is_open, self._transactions), transaction)
+            self.may_change_things = True
 
     def note_write(self) -> None:
-        self._has_written = True
+        self._has_written = self.may_change_things = True
 
 
 def _is_open(transaction: "WeakMethod[Callable[[], bool]]") -> bool:
     return (is_open := transaction()) is not None and is_open()
 
 
-def serving_request(scope: Scope | None) -> Request | None:
-    """The request that is waiting for what runs inside this, if there is one."""
-    while scope is not None and not isinstance(scope, Request):
-        scope = scope.outer
-    return None if scope is None or scope.done or scope.answered else scope
+def serving_request() -> Request | None:
+    """The request that is waiting for the current code, if there is one."""
+    scope = innermost.get()
+    return None if scope is None else scope.serving_request()

@@ -1,7 +1,7 @@
 """The counts and latencies that a breaker reports. None of them trips it."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -140,7 +140,7 @@ def _is_recent(at: float, now: float) -> bool:
 class Recorder:
     """Gathers a breaker's or a family's counts, and files them once a step. Not thread-safe."""
 
-    __slots__ = ("_at", "_failing", "_fresh", "_step_began", "offset", "stats", "unsent")
+    __slots__ = ("_at", "_failing", "_fresh", "offset", "stats", "unsent")
 
     def __init__(self) -> None:
         self.renew()
@@ -151,21 +151,26 @@ class Recorder:
         self.unsent = Counts()
         self.offset = 0.0
         self._fresh = Counts()
-        self._at = self._step_began = 0.0
+        self._at = 0.0
         # When a spell of failures began, which the timeline soon forgets, and was last seen.
         self._failing: tuple[float, float] | None = None
 
-    def count(self, at: float, outcome: str, seconds: float | None = None) -> None:
-        """Count one call, and how long it took if it was sent."""
-        if not self._step_began <= at < self._step_began + STEP:
+    def count(self, at: float, outcome: str, calls: int = 1) -> None:
+        if at // STEP != self._at // STEP:
             self.file()
-            self._step_began = at // STEP * STEP
-        self._at, fresh = at, self._fresh
-        fresh.calls[outcome] = fresh.calls.get(outcome, 0) + 1
-        if seconds is not None:
-            bucket = bisect_left(BOUNDS, seconds)
-            fresh.latency[bucket] = fresh.latency.get(bucket, 0) + 1
-            fresh.seconds += seconds if seconds > 0 else 0.0
+        self._at, counts = at, self._fresh.calls
+        counts[outcome] = counts.get(outcome, 0) + calls
+
+    def count_sent(self, at: float, outcome: str, times: list[float]) -> None:
+        """Count calls that took these numbers of seconds."""
+        self.count(at, outcome, len(times))
+        self._fresh.seconds += max(sum(times), 0.0)
+        latency, times, counted = self._fresh.latency, sorted(times), 0
+        while counted < len(times):
+            bucket = bisect_left(BOUNDS, times[counted])
+            end = bisect_right(times, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(times)
+            latency[bucket] = latency.get(bucket, 0) + end - counted
+            counted = end
 
     def note_error(self, kind: str, text: str) -> None:
         """Say what the failure was that has just been counted."""

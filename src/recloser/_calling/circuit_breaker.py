@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from inspect import CO_COROUTINE
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from .._breaker import Clock, Gate
@@ -12,7 +13,7 @@ from .._settings import checks
 from .._settings.settings import Options, Settings
 from . import blocks
 from .decorators import guard, kind_of
-from .functions import call_function
+from .functions import call_coroutine_function, call_function
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -81,10 +82,12 @@ class CircuitBreaker(Controls):
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` through the breaker. If that gives an awaitable, its outcome is what counts."""
         result: T
-        if kind_of(fn):
-            result = guard(self._gate, fn)(*args, **kwargs)
-        else:
+        if not (kind := kind_of(fn)):
             result = call_function(self._gate, names.of_function(fn), fn, args, kwargs)
+        elif kind == CO_COROUTINE:
+            result = call_coroutine_function(self._gate, fn, args, kwargs)  # type: ignore[assignment]
+        else:
+            result = guard(self._gate, fn)(*args, **kwargs)
         return result
 
     if TYPE_CHECKING:

@@ -66,6 +66,11 @@ def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
     return guarded
 
 
+async def call_coroutine_function(gate: Gate, fn: Function, args: Args, kwargs: Kwargs) -> Any:
+    call = await gate.admit_async(names.of_function(fn), by_route=True)
+    return await _attempts_async(gate, fn, args, kwargs, call)
+
+
 def _attempts_async(
     gate: Gate, fn: Function, args: Args, kwargs: Kwargs, call: Call
 ) -> Awaitable[Any]:

@@ -113,4 +113,4 @@ class _Attempts:
     def _spend_budget(self, now: float) -> bool:
         gate = self._gate
         is_flowing = gate.circuits.deciding().shown is CLOSED or gate.settings.shadow
-        return is_flowing and gate.retry_budget.spend(now)
+        return is_flowing and gate.tally.retry_budget.spend(now)

@@ -26,6 +26,8 @@ SUCCESS, FAILURE, IGNORED = Outcome
 
 
 def judge_status(status: int, response: object) -> Outcome:
+    if status < 400:
+        return SUCCESS
     if status == 403 and is_throttling_403(response):  # the others' headers need not be read
         return FAILURE
     # No standard has a status above 599, so it is no answer either.

@@ -39,7 +39,7 @@ class _Retirement:
         self._gate = gate
 
     def __del__(self) -> None:
-        self._gate.share_through(None)
+        self._gate.retire()
 
 
 class Family(Controls):
@@ -145,7 +145,7 @@ class Family(Controls):
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         gates = self._gate.members()
         for gate in gates:
-            if gate.circuits.successes or gate.has_late_call or gate.limit.active:
+            if gate.has_fresh_successes or gate.has_late_call or gate.limit.active:
                 gate.refresh()
         family = read(self._gate, shared)
         now = self._gate.clock()
@@ -173,7 +173,7 @@ def _rank(gate: Gate, now: float) -> int:
         return FORCED
     if circuit.state is CLOSED:
         # Failures that are adding up count too, or a new key could never trip in a full family.
-        is_failing = circuit.evidence.run and not gate.circuits.successes
+        is_failing = circuit.evidence.run and not gate.has_fresh_successes
         in_window = any(failures for _start, _calls, failures in circuit.evidence.window)
         troubled_at = circuit.evidence.last_failure if is_failing or in_window else -math.inf
     else:

@@ -139,9 +139,9 @@ class Circuit:
 
     def blocked_for(self, now: float, settings: Settings) -> float | None:
         """Seconds until a call may go, or None if one may go now."""
-        if self.shown is OPEN:
-            return LONGEST_WAIT if self.next_change is None else self.next_change - now
-        if self.shown is HALF_OPEN:
+        if (state := self.shown) is OPEN:
+            return LONGEST_WAIT if (due := self.next_change) is None else due - now
+        if state is HALF_OPEN:
             held = [expiry - now for expiry in self.leases.values() if expiry > now]
             if len(held) >= settings.half_open_calls:
                 return min(*held, SHORTEST_WAIT)

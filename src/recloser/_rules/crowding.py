@@ -50,8 +50,8 @@ class PooledCall(NamedTuple):
     must_go: bool
     slow_after: float
     ends_within: float
+    is_between_calls: bool
     sent: float
-    is_between_calls: bool = False
 
     def is_slow(self, now: float) -> bool:
         return not self.is_between_calls and now - self.sent >= self.slow_after

@@ -73,6 +73,7 @@ class Operation:
 
     Attributes:
         streak: How many of its calls have been answered since one last failed.
+        prompt_within: The seconds within which an answer is no news, once it has a record.
     """
 
     name: str
@@ -82,14 +83,15 @@ class Operation:
     streak: int = 0
     answered_at: float = -math.inf
     failed_at: float = -math.inf
+    prompt_within: float = -math.inf
 
-    def succeeded(self, now: float, is_probe: bool) -> None:
-        self.successes += 1
+    def succeeded(self, now: float, calls: int, *, is_probe: bool = False) -> None:
+        self.successes += calls
         if is_probe:  # If probes made it count as working, its next call would be spared instead.
             return
         if now - self.answered_at > REMEMBERED_FOR:
             self.streak = 0
-        self.streak += 1
+        self.streak += calls
         self.answered_at = now
 
     def failed(self, now: float) -> None:

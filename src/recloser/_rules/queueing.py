@@ -19,8 +19,9 @@ UNUSED_FOR = 10.0  # seconds without binding, after which the limit goes
 MOST_CUTS, CALM, REST = 3, 20, 300.0
 
 
-def _is_late(seconds: float, timing: Timing) -> bool:
-    return seconds > SHORTEST_LATE and seconds > LATE * timing.usual and timing.answers > 0
+def late_after(timing: Timing) -> float:
+    """The seconds after which an answer is taken to have been in a queue."""
+    return max(SHORTEST_LATE, LATE * timing.usual) if timing.answers else math.inf
 
 
 @dataclass(slots=True)
@@ -46,15 +47,13 @@ class Queueing:
     def __bool__(self) -> bool:
         return self.limit < math.inf
 
-    def answered(self, now: float, duration: float, timing: Timing) -> bool:
-        """Take an answer, and say whether it was late enough to have been in a queue."""
-        if _is_late(duration, timing):
-            self._answered_late(now, duration)
-            return True
-        self._slow_share *= MEMORY
-        self._longest *= LONGEST_MEMORY
-        self._raise_limit(now, 1)
-        return False
+    def answered(self, now: float, times: list[float], timing: Timing) -> None:
+        """Take one answer, or several that came in their usual time."""
+        if len(times) == 1 and times[0] > late_after(timing):
+            return self._answered_late(now, times[0])
+        self._slow_share *= MEMORY ** len(times)
+        self._longest *= LONGEST_MEMORY ** len(times)
+        self._raise_limit(now, rise=len(times), answers=len(times))
 
     def _answered_late(self, now: float, duration: float) -> None:
         self._slow_share += (1 - self._slow_share) * (1 - MEMORY)
@@ -67,14 +66,14 @@ class Queueing:
         is_worth_a_try = self._answers % TRY_MORE_AFTER == TRY_MORE_AFTER - 1
         self._raise_limit(now, rise=1 / self.limit if has_headroom else is_worth_a_try)
 
-    def _raise_limit(self, now: float, rise: float) -> None:
-        self._timeouts, self._answers = 0, self._answers + 1
+    def _raise_limit(self, now: float, rise: float, answers: int = 1) -> None:
+        self._timeouts, self._answers = 0, self._answers + answers
         if self._answers >= CALM:
             self._cuts = 0
         self.limit = math.inf if now - self.needed_at > UNUSED_FOR else self.limit + rise
 
     def timed_out(self, now: float, duration: float, timing: Timing) -> None:
-        if not _is_late(duration, timing):
+        if duration <= late_after(timing):
             return
         self._answers = 0
         if now - duration < self._cut_at:  # it was sent under the old limit

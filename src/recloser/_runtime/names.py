@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache, partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 LONGEST_PATH = 200
@@ -28,12 +28,18 @@ def of_method(method: str) -> str:
 
 
 def of_function(fn: Any) -> str:
-    while isinstance(fn, partial):
-        fn = fn.func
+    try:
+        module, name = fn.__module__, fn.__qualname__
+        return _within(module, f"{name}:{fn.__code__.co_firstlineno}" if name[-1] == ">" else name)
+    except (AttributeError, TypeError, IndexError):  # It is not a function or a method.
+        return _of_callable(fn)
+
+
+def _of_callable(fn: Any) -> str:
+    if isinstance(fn, partial):
+        return of_function(fn.func)
     if not isinstance(name := getattr(fn, "__qualname__", None), str):
         fn, name = type(fn), type(fn).__qualname__
-    if name.endswith("<lambda>") and isinstance(code := getattr(fn, "__code__", None), CodeType):
-        name = f"{name}:{code.co_firstlineno}"
     return _within(str(getattr(fn, "__module__", None) or ""), name)
 
 

@@ -99,7 +99,7 @@ class Channel(ABC, Generic[R]):
             self.is_pressing = self.is_due = False
 
         if self._batch is None:
-            if self._gate.circuits.successes:
+            if self._gate.has_fresh_successes:
                 self._gate.refresh()
             self._gate.lock.run(step)
         return [self._key] if self.last else [self._key, self._keys.fleet, self._keys.version_1]

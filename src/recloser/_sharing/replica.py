@@ -172,7 +172,7 @@ class Replica:
             to_read: Whether to give those with no news too, unless this is a family's key.
             to_restore: Whether to give any that has seen a record, which the store may have lost.
         """
-        if self.gate.circuits.successes:
+        if self.gate.has_fresh_successes:
             self.gate.refresh()
         is_read = to_read and self.gate.family is None
         due = [x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()]
@@ -183,7 +183,7 @@ class Replica:
     def look_in(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
         gate = self.gate
-        is_wanted = gate.circuits.successes and (self.host.sees_run or gate.circuits.fleet)
+        is_wanted = gate.has_fresh_successes and (self.host.sees_run or gate.circuits.fleet)
         if self._probes:
             gate.update(self._renew_leases)
         elif is_wanted or gate.has_late_call:

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from .._breaker.controls import Controls
+from .._breaker import Controls
 from .._breaker.reporting.snapshot import Snapshot
 from .._registry import config
 from .._runtime.log import log

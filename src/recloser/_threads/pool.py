@@ -1,13 +1,12 @@
 """The threads that serve requests, and the calls that hold them."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 
 from .._rules import crowding
 from .._rules.crowding import GO, HOLD, REFUSE, WAIT, Crowd, Verdict
 from .._rules.queue_wait import QueueWait
-from .pool_table import MOST_THREADS, PoolTable, between_calls, unpack_call
+from .pool_table import MOST_THREADS, PoolTable, as_call, between_calls
 
 
 class Pool:
@@ -24,6 +23,8 @@ class Pool:
         indexes_used: Only the first so many rows of the table can be in use.
     """
 
+    indexes_used = 0
+
     def __init__(
         self,
         threads: int,
@@ -35,15 +36,30 @@ class Pool:
     ) -> None:
         self.table, self.is_shared = table or PoolTable(), table is not None
         self.queued, self.sleep, self.clock = queued, sleep, clock
-        self.free_indexes, self.queue_wait = list(indexes), QueueWait()
+        self._unused_indexes, self.queue_wait = list(indexes), QueueWait()
+        self.idle_threads: list[PoolThread] = []
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
         self.threads, self.free_threads = threads, crowding.free_threads(threads)
-        self.indexes_used = min(4 * threads, MOST_THREADS)
+        self.indexes_used = max(self.indexes_used, min(threads, MOST_THREADS))
 
     def follow_size(self) -> None:
         """Look whether the server has added threads or taken some away."""
+
+    def take_thread(self) -> "PoolThread | None":
+        """A thread with a row of its own, until it is closed. None if there are no rows left."""
+        self.follow_size()
+        try:
+            return self.idle_threads.pop()
+        except IndexError:
+            pass
+        try:
+            index = self._unused_indexes.pop()
+        except IndexError:
+            return None
+        self.indexes_used = max(self.indexes_used, index + 1)
+        return PoolThread(self, index)
 
     def held(self) -> int:
         """How many of its threads are in guarded calls."""
@@ -60,112 +76,96 @@ class Pool:
 
 
 class PoolThread:
-    """One thread, for one request. It has a row in the pool's table while it is in a call.
+    """One thread of a pool. Its row in the pool's table describes the call that it is in.
 
-    Calls can be inside each other, and then the row describes the innermost. It has a lock, because
-    a timer's thread can end one of those calls.
+    Calls can be inside each other, and then the row describes the innermost. Another thread may end
+    one of them, as a timer does. That needs no lock: at worst the row is wrong for one call.
     """
 
-    __slots__ = ("_index", "_lock", "_may_reserve", "_reserved", "_rows", "_waits_since", "pool")
+    def __init__(self, pool: Pool, index: int) -> None:
+        self.pool, self._index, self._table = pool, index, pool.table.buffer
+        self._description, self._sent = pool.table.row(index)
+        # The description of each call and when it was sent, innermost last.
+        self._calls: dict[object, tuple[bytes, float]] = {}
+        self._reserved: tuple[bytes, float] | None = None  # The row shows this between calls.
+        self._reserved_for: object = None
+        self._waiting: object = None  # This call has been told to wait.
+        self._waits_since = 0.0
 
-    def __init__(self, pool: Pool) -> None:
-        pool.follow_size()
-        self.pool, self._lock = pool, threading.RLock()
-        self._index: int | None = None
-        self._rows: dict[object, bytes] = {}  # by call, innermost last
-        self._reserved: bytes | None = None  # This is its row between the calls of its request.
-        self._may_reserve = True
-        self._waits_since: float | None = None
-
-    def ask(self, call: object, row: bytes) -> Verdict:
-        """Have the call hold this thread, if the limit on threads allows it.
+    def hold(self, call: object, description: bytes) -> bool:
+        """Have the call hold this thread. Unless this gives True, `ask` whether it may keep it.
 
         Nothing locks the table, so a call writes its row first and counts afterwards. Of two calls
         that want the last place, at least one then sees the other.
         """
-        if self._waits_since is None:
-            pool = self.pool
-            self.hold(call, row)
-            if pool.table.taken(pool.indexes_used) <= pool.free_threads:
-                return GO
-            self.release(call)
-        return self._ask_in_a_crowd(call, row)
+        pool = self.pool
+        self._sent[0] = sent = pool.clock()
+        self._description[:] = description
+        self._calls[call] = description, sent
+        self._table[self._index] = 1
+        has_room = self._table[: pool.indexes_used].count(1) <= pool.free_threads
+        return has_room and self._waiting is None
 
-    def _ask_in_a_crowd(self, call: object, row: bytes) -> Verdict:
-        pool, table, wanted = self.pool, self.pool.table, unpack_call(row)
+    def ask(self, call: object, description: bytes) -> Verdict:
+        """Put a call to the rule for a crowded pool. It holds the thread only if it may go."""
+        pool, table, now = self.pool, self.pool.table, self.pool.clock()
         pool.follow_size()
-        now = wanted.sent
-        began = now if self._waits_since is None else self._waits_since
-        if self._waits_since is None and self._hold_within(call, row, pool.free_threads):
+        waited = now - self._waits_since if self._waiting is call else 0.0
+        self._waiting = None
+        if waited == 0 and pool.held() <= pool.free_threads:
             return GO
+        self.release(call)
+        wanted = as_call(description, now)
         others = [each for index, each in table.calls().items() if index != self._index]
         # A thread between calls is spoken for only by the dependency that must finish its request.
         calls = [x for x in others if not x.is_between_calls or x.dependency == wanted.dependency]
         queued_for, refused_at = pool.queued_for(now), table.refused_at(wanted.dependency)
         crowd = Crowd(pool.threads, calls, queued_for, refused_at, table.waits_paid_at)
-        verdict = crowding.judge(now, wanted, now - began, crowd)
+        verdict = crowding.judge(now, wanted, waited, crowd)
         if verdict is REFUSE:
             table.note_refusal(wanted.dependency, now)
-        elif verdict is GO:
-            if self._hold_within(call, row, max(len(others) + 1, pool.free_threads)):
-                table.waits_paid_at = crowding.paid_at_after(now, now - began, table.waits_paid_at)
-            else:
-                verdict = WAIT
-        self._waits_since = began if verdict is WAIT else None
-        return verdict
-
-    def _hold_within(self, call: object, row: bytes, most_held: int) -> bool:
-        self.hold(call, row)
-        if self.pool.held() <= most_held:
-            return True
-        self.release(call)
-        return False
+            return REFUSE
+        if verdict is GO:
+            self.hold(call, description)
+            if pool.held() <= max(len(others) + 1, pool.free_threads):
+                table.waits_paid_at = crowding.paid_at_after(now, waited, table.waits_paid_at)
+                return GO
+            self.release(call)  # Another call came in between.
+        self._waiting, self._waits_since = call, now - waited
+        return WAIT
 
     def waited(self) -> float:
-        """For how many seconds its call has been told to wait."""
-        return 0.0 if self._waits_since is None else self.pool.clock() - self._waits_since
-
-    def hold(self, call: object, row: bytes) -> None:
-        """Have the call hold this thread, whatever the limit says."""
-        with self._lock:
-            self._waits_since = None
-            if self._index is None:
-                try:
-                    self._index = self.pool.free_indexes.pop()
-                except IndexError:
-                    return
-            self._rows[call] = row
-            self.pool.table.write_call(self._index, row)
+        """For how many seconds the call that was last told to wait has waited."""
+        return self.pool.clock() - self._waits_since
 
     def release(self, call: object) -> None:
-        with self._lock:
-            self._waits_since = None
-            if self._rows.pop(call, None) is not None:
-                self._show_innermost()
-
-    def _show_innermost(self) -> None:
-        if (index := self._index) is None:
+        if self._calls.pop(call, None) is None:
             return
-        row = next(reversed(self._rows.values())) if self._rows else self._reserved
-        if row is None:
-            self._index = None
-            self.pool.table.clear_call(index)
-            self.pool.free_indexes.append(index)
+        if self._calls or self._reserved:
+            self._show_what_is_left()
         else:
-            self.pool.table.write_call(index, row)
+            self._table[self._index] = 0
 
-    def reserve(self, call: object) -> None:
+    def _show_what_is_left(self) -> None:
+        if shown := [self._reserved, *self._calls.values()][-1]:
+            self._description[:], self._sent[0] = shown
+        self._table[self._index] = shown is not None
+
+    def reserve(self, call: object, request: object) -> None:
         """Keep the thread's row when this call ends, for the next call of its request."""
-        if self._may_reserve and (row := self._rows.get(call)) is not None:
-            self._reserved = between_calls(row, self.pool.clock())
+        if (held := self._calls.get(call)) is not None:
+            self._reserved = between_calls(held[0]), self.pool.clock()
+            self._reserved_for = request
 
-    def end_reservation(self) -> None:
-        """The request is over. A call that runs on behind it keeps its row."""
-        with self._lock:
-            self._may_reserve, self._reserved = False, None
-            self._show_innermost()
+    def end_reservation(self, request: object) -> None:
+        """The request is over. A call that runs on behind it keeps the row."""
+        if self._reserved_for is request:
+            self._reserved = self._reserved_for = None
+            self._show_what_is_left()
 
-    def release_all(self) -> None:
-        with self._lock:
-            self._rows.clear()
-            self.end_reservation()
+    def close(self) -> None:
+        """Go back to the pool, whatever calls are left."""
+        self._calls.clear()
+        self._reserved = self._reserved_for = self._waiting = None
+        self._table[self._index] = 0
+        self.pool.idle_threads.append(self)

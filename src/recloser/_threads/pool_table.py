@@ -18,9 +18,8 @@ MOST_THREADS = 1024
 # These are found by a number's remainder. If two numbers meet, the later one has the row.
 REFUSAL_ROWS, TIMING_ROWS = 256, 4096
 
-_CALL = struct.Struct("3I?3d?7x")
-_CALL_SIZE = _CALL.size
-_CALLS_END = struct.Struct("d?7x")  # a call's last two fields
+# A row holds the fields of a `PooledCall`. Its description is all of them but the last, `sent`.
+_CALL, _DESCRIPTION = struct.Struct("3I?2d?7xd"), struct.Struct("3I?2d?7x")
 _REFUSAL = struct.Struct("2d")  # a dependency's number, and a time
 _TIMING = struct.Struct(f"{1 + len(Timing.__match_args__)}d")  # an operation's number comes first
 _figures_of = attrgetter(*Timing.__match_args__)
@@ -39,47 +38,46 @@ def number_of(name: str, within: int = 0) -> int:
     return zlib.crc32(name.encode(errors="replace"), within) or 1
 
 
-# Makes a row of the fields of a `PooledCall`, which is quicker than making one of those.
-pack_call = _CALL.pack
+def describe_call(
+    dependency: int, operation: int, page: int, must_go: bool, slow_after: float, ends_within: float
+) -> bytes:
+    return _DESCRIPTION.pack(dependency, operation, page, must_go, slow_after, ends_within, False)
 
 
-def unpack_call(row: bytes) -> PooledCall:
-    return PooledCall(*_CALL.unpack(row))
+def between_calls(description: bytes) -> bytes:
+    """The same call's description once it has ended, in a request that must be finished."""
+    return description[:-8] + b"\1" + description[-7:]
 
 
-def between_calls(row: bytes, now: float) -> bytes:
-    """The row of a thread whose call has just ended, in a request that must be finished."""
-    return row[: -_CALLS_END.size] + _CALLS_END.pack(now, True)
+def as_call(description: bytes, sent: float) -> PooledCall:
+    return PooledCall._make((*_DESCRIPTION.unpack(description), sent))
 
 
 class PoolTable:
-    __slots__ = ("_bytes", "_floats", "_view")
+    __slots__ = ("_floats", "buffer")
 
     def __init__(self, buffer: bytearray | mmap.mmap | None = None) -> None:
-        self._bytes = bytearray(SIZE) if buffer is None else buffer
-        self._view = memoryview(self._bytes)
-        self._floats = self._view.cast("d")
+        self.buffer = bytearray(SIZE) if buffer is None else buffer
+        self._floats = memoryview(self.buffer).cast("d")
 
     def _write(self, start: int, packed: bytes) -> None:
         # `pack_into` would clear the bytes first, and another worker could read them then.
-        self._bytes[start : start + len(packed)] = packed
+        self.buffer[start : start + len(packed)] = packed
 
-    def write_call(self, index: int, row: bytes) -> None:
-        start = _CALLS + index * _CALL_SIZE
-        self._view[start : start + _CALL_SIZE] = row
-        self._bytes[index] = 1
-
-    def clear_call(self, index: int) -> None:
-        self._bytes[index] = 0
+    def row(self, index: int) -> "tuple[memoryview, memoryview[float]]":
+        """Views of a thread's description of its call, and of when that was sent."""
+        start = _CALLS + index * _CALL.size
+        row = memoryview(self.buffer)[start : start + _CALL.size]
+        return row[: _DESCRIPTION.size], row[_DESCRIPTION.size :].cast("d")
 
     def taken(self, indexes: int = MOST_THREADS) -> int:
         """How many of the first so many indexes."""
-        return self._bytes[:indexes].count(1)
+        return self.buffer[:indexes].count(1)
 
     def calls(self) -> dict[int, PooledCall]:
         found, index = {}, -1
-        while (index := self._bytes.find(b"\1", index + 1, MOST_THREADS)) >= 0:
-            found[index] = PooledCall(*_CALL.unpack_from(self._bytes, _CALLS + index * _CALL.size))
+        while (index := self.buffer.find(b"\1", index + 1, MOST_THREADS)) >= 0:
+            found[index] = PooledCall(*_CALL.unpack_from(self.buffer, _CALLS + index * _CALL.size))
         return found
 
     @property
@@ -100,7 +98,7 @@ class PoolTable:
 
     def refused_at(self, dependency: int) -> float:
         start = _REFUSALS + dependency % REFUSAL_ROWS * _REFUSAL.size
-        owner, at = _REFUSAL.unpack_from(self._bytes, start)
+        owner, at = _REFUSAL.unpack_from(self.buffer, start)
         return float(at) if owner == dependency else -math.inf
 
     def note_refusal(self, dependency: int, now: float) -> None:
@@ -110,7 +108,7 @@ class PoolTable:
     def read_timing(self, operation: int, into: Timing) -> None:
         """Bring a timing up to date with the other workers', if the table has it."""
         start = _TIMINGS + operation % TIMING_ROWS * _TIMING.size
-        owner, *figures = _TIMING.unpack_from(self._bytes, start)
+        owner, *figures = _TIMING.unpack_from(self.buffer, start)
         if owner == operation:
             Timing.__init__(into, *figures)
 

@@ -57,9 +57,9 @@ def _find_pool() -> Pool | None:
 def _pool_of(threads: int, queued: Callable[[], int]) -> Pool | None:
     try:
         return Pool(threads, queued) if threads > 1 else WorkerPool(queued)
-    except OSError:
+    except OSError as error:
         log.warning("Slow calls may fill every worker, because the workers cannot share a table")
-        tracebacks.warning("Could not open the workers' table of threads", exc_info=True)
+        tracebacks.warning("Could not open the workers' table of threads: %s", error)
         return None
 
 

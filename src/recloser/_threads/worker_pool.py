@@ -44,7 +44,7 @@ class WorkerPool(Pool):
                 continue
             _PID.pack_into(self._memory, SIZE + index * _PID.size, os.getpid())
             super().__init__(1, queued, PoolTable(self._memory), [index])
-            self.table.clear_call(index)
+            self.table.buffer[index] = 0
             self._counted_at = -math.inf
             return
         raise OSError(f"{path} has no free index")
@@ -60,11 +60,11 @@ class WorkerPool(Pool):
         alive = [index for index, pid in pids.items() if _is_alive(pid)]
         for index in pids.keys() - alive:
             if self._pids()[index] == pids[index]:  # else a new worker has just taken its index
-                self.table.clear_call(index)
+                self.table.buffer[index] = 0
                 _PID.pack_into(self._memory, SIZE + index * _PID.size, 0)
         self.resize(len(alive))
         # Workers that join before the next count take the lowest indexes that are free.
-        self.indexes_used = min(self.indexes_used + max(alive, default=0), MOST_THREADS)
+        self.indexes_used = min(max(alive, default=0) + 1 + 4 * len(alive), MOST_THREADS)
 
     def _pids(self) -> tuple[int, ...]:
         return _PIDS.unpack_from(self._memory, SIZE)

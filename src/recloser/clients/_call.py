@@ -2,9 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._breaker import Call, Gate
@@ -31,6 +29,7 @@ class ClientCall:
         cancellable: False if its adapter has a better way to end it than cancelling its task.
         blocks_for: The seconds for which it is meant to block, which it gets on top of its time.
         request: The client's own request, for our errors to carry as the client's do.
+        connected: The call that got its connection, if this is a database's first statement.
         attempt: The attempt of the latest attempt.
         deadline: That attempt's deadline.
     """
@@ -40,6 +39,7 @@ class ClientCall:
     refusable = interruptible = cancellable = True
     blocks_for = 0.0
     request: Any = None
+    connected: Call | None = None
     attempt: Call
     deadline: CallDeadline
     _result: Any = None  # of the latest attempt, until the caller has it
@@ -84,7 +84,7 @@ class ClientCall:
     # Ending
 
     def settle(self, outcome: Outcome, cause: object = None) -> None:
-        if outcome is SUCCESS and not self.attempt.done:
+        if outcome is SUCCESS and self.attempt.settings.call_timeout and not self.attempt.done:
             self.deadline.note_answer()
         self.attempt.settle(outcome, cause)
 
@@ -153,25 +153,22 @@ class ClientCall:
 
     # Calling
 
-    def admit(self) -> Call:
-        return self.gate.admit(
-            self.name, interruptible=self.interruptible, refusable=self.refusable
-        )
-
-    async def admit_async(self) -> Call:
-        if not self.refusable:
-            return self.admit()
-        return await self.gate.admit_async(self.name, interruptible=self.interruptible)
-
     def call(self) -> Any:
-        with self._in_their_terms():
-            attempt = self.admit()
+        try:
+            attempt = self.gate.admit(
+                self.name,
+                interruptible=self.interruptible,
+                refusable=self.refusable,
+                connected=self.connected,
+            )
+        except REJECTIONS as error:
+            raise blend(error, self.errors.refusal, self.request) from None
         try:
             if attempt.settings.retry and self.repeatable:
                 return repeat(self.gate, attempt, self._attempt)
             return self._attempt(attempt)
         except BaseException:
-            attempt.done = True
+            attempt.settle(IGNORED)  # This does nothing, unless a signal handler has broken in.
             if self._result is not None:
                 self.discard(self._take_result())
             raise
@@ -179,8 +176,15 @@ class ClientCall:
             self._result = None
 
     async def call_async(self) -> Any:
-        with self._in_their_terms():
-            attempt = await self.admit_async()
+        try:
+            attempt = await self.gate.admit_async(
+                self.name,
+                interruptible=self.interruptible,
+                refusable=self.refusable,
+                connected=self.connected,
+            )
+        except REJECTIONS as error:
+            raise blend(error, self.errors.refusal, self.request) from None
         try:
             if attempt.settings.retry and self.repeatable:
                 return await repeat_async(self.gate, attempt, self._attempt_async)
@@ -197,12 +201,16 @@ class ClientCall:
         return result
 
     def _attempt(self, attempt: Call) -> Any:
-        self._begin(attempt)
+        deadline = self._begin(attempt)
         try:
             if self._result is not None:
                 self.discard(self._take_result())
-            with self._inside():
-                self._result = self.run()
+            attempt.enter()
+            try:
+                with deadline:
+                    self._result = self.run()
+            finally:
+                attempt.leave()
             self._result = self.conclude(self._result)
         except BaseException as error:
             self.fail(error)
@@ -214,8 +222,12 @@ class ClientCall:
         try:
             if self._result is not None:
                 await self.discard_async(self._take_result())
-            with Deadline(self.gate, attempt, seconds, deadline.error), self._inside():
-                self._result = await self.run_async()
+            attempt.enter()
+            try:
+                with Deadline(self.gate, attempt, seconds, deadline.error), deadline:
+                    self._result = await self.run_async()
+            finally:
+                attempt.leave()
             self._result = self.conclude(self._result)
         except BaseException as error:
             self.fail(error)
@@ -227,22 +239,6 @@ class ClientCall:
         limit = attempt.settings.call_timeout
         timed = self.interruptible and self.blocks_for < math.inf
         seconds = limit + self.blocks_for if limit is not None and timed else None
-        dress = partial(blend, theirs=self.errors.timeout, request=self.request)
-        self.attempt, self.deadline = attempt, CallDeadline(self.gate, attempt, seconds, dress)
+        self.attempt = attempt
+        self.deadline = CallDeadline(self.gate, attempt, seconds, self.errors.timeout, self.request)
         return self.deadline
-
-    @contextmanager
-    def _inside(self) -> Iterator[None]:
-        self.attempt.enter()
-        try:
-            with self.deadline.in_force():
-                yield
-        finally:
-            self.attempt.leave()
-
-    @contextmanager
-    def _in_their_terms(self) -> Iterator[None]:
-        try:
-            yield
-        except REJECTIONS as error:
-            raise blend(error, self.errors.refusal, self.request) from None

@@ -3,8 +3,8 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
@@ -14,6 +14,7 @@ from .._errors.errors import BreakerError, CallTimeoutError
 from .._errors.outcomes import IGNORED
 from .._runtime import real_time
 from .._runtime.caller_thread import Task
+from ._errors import blend
 
 T = TypeVar("T")
 
@@ -25,6 +26,10 @@ _last_answers: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDiction
 
 class CallDeadline:
     """The deadline of one attempt, in real time.
+
+    Args:
+        theirs: The client's own class for a timeout, which ours is made a subclass of.
+        request: The client's own request, for that error to carry.
 
     Attributes:
         seconds: What the attempt has in all, or once it streams, for each wait.
@@ -42,9 +47,11 @@ class CallDeadline:
         gate: Gate,
         attempt: Call,
         seconds: float | None,
-        dress: Callable[[CallTimeoutError], CallTimeoutError],
+        theirs: type[Exception],
+        request: object,
     ) -> None:
-        self.gate, self.attempt, self.seconds, self._dress = gate, attempt, seconds, dress
+        self.gate, self.attempt, self.seconds = gate, attempt, seconds
+        self._theirs, self._request = theirs, request
         self._began = real_time.now()
 
     # The time
@@ -76,14 +83,13 @@ class CallDeadline:
     def age(self) -> float:
         return real_time.now() - self._began
 
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        outer = current.get()
+    def __enter__(self) -> None:
+        """It is in force for the sockets and pools that are used in the block."""
+        self._outer = current.get()
         current.set(self)
-        try:
-            yield
-        finally:
-            current.set(outer)
+
+    def __exit__(self, _kind: object, _error: object, _traceback: object) -> None:
+        current.set(self._outer)
 
     # Whose fault a timeout is
 
@@ -108,8 +114,7 @@ class CallDeadline:
         return self.attempt.timed_out(self.error, late_by)
 
     def note_answer(self) -> None:
-        if self.gate.settings.call_timeout is not None:
-            _last_answers[self.gate] = real_time.now()
+        _last_answers[self.gate] = real_time.now()
 
     @property
     def error(self) -> type[CallTimeoutError]:
@@ -121,7 +126,7 @@ class CallDeadline:
         squeezed = self._queued_for > _QUEUED_SHARE * (self.attempt.settings.call_timeout or 0)
         if self.queued or (squeezed and _last_answers.get(self.gate, 0) > self._began):
             self.attempt.settle(IGNORED)
-        return self._dress(CallTimeoutError(*args, **kwargs))
+        return blend(CallTimeoutError(*args, **kwargs), self._theirs, self._request)
 
     # Work that no socket's timeout can interrupt
 

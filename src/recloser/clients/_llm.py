@@ -7,6 +7,7 @@ from typing import Any
 
 from .._breaker import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
+from .._runtime import names
 from ._call import ClientCall
 from ._deadline import current, shorten
 from ._errors import Errors
@@ -14,7 +15,7 @@ from ._hooks import Method, guard_copies, guard_result, guarded, hook, hook_clie
 from ._http.event_stream import watch_for_errors
 from ._http.httpcore import fit, keeps_time, time_pool_wait
 from ._http.httpx_body import follow_body, httpx_of
-from ._http.request import name_of
+from ._http.request import path_of
 from ._libraries import library_of
 from ._timed import time_part, timed
 
@@ -66,7 +67,7 @@ def _request(
 
 def _name_of(options: Any, is_streamed: object) -> str:
     """A stream is timed to its first answer, so it is another operation than a whole completion."""
-    name, body = name_of(options.method, options.url), options.json_data
+    name, body = names.of_request(options.method.upper(), path_of(options.url)), options.json_data
     if isinstance(body, Mapping) and isinstance(model := body.get("model"), str):
         # An ARN of Bedrock's begins with the number of the account.
         name += f" {model.rpartition('/')[2] if model.startswith('arn:') else model}"

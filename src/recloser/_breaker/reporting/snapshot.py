@@ -78,13 +78,9 @@ def activity_of(gate: Gate) -> Activity:
         if each.in_flight.placed:
             calls = each.in_flight.placed.copy()
             waiting = [call for call in calls if call.is_waiting]
-            oldest = max(
-                (round((now - call.stopwatch.started) * 1000) for call in waiting), default=None
-            )
+            oldest = max((round((now - call.started) * 1000) for call in waiting), default=None)
             activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
-            began = min(
-                [began, *(call.stopwatch.started for call in waiting if _is_hung(each, call, now))]
-            )
+            began = min([began, *(call.started for call in waiting if _is_hung(each, call, now))])
     abandoned, lasted = len(gate.in_flight.abandoned), _length_of_spell(gate, began, now)
     if abandoned or lasted is not None:
         activity = activity.plus(Activity(abandoned, held_up_for=lasted))
@@ -93,7 +89,7 @@ def activity_of(gate: Gate) -> Activity:
 
 def _is_hung(gate: Gate, call: Call, now: float) -> bool:
     """It goes by the usual time. By the longest, the first slow answer would excuse the rest."""
-    age = now - call.stopwatch.started
+    age = now - call.started
     if age < max(HUNG_AFTER, gate.settings.slow_call or gate.settings.call_timeout or 0):
         return False
     usual = gate.operations.usual_or_quickest(call.operation)

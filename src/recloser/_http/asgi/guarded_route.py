@@ -51,9 +51,9 @@ class GuardedRoute:
 
     @classmethod
     async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
-        if gate in _on_threads:
-            tracker.expect_thread()
-        return cls(gate, await gate.admit_async(route_outcomes.OPERATION, by_route=True), tracker)
+        with tracker.expecting_thread() if gate in _on_threads else nullcontext():
+            call = await gate.admit_async(route_outcomes.OPERATION, by_route=True)
+        return cls(gate, call, tracker)
 
     async def run(self, app: App, scope: Any, options: AdapterOptions) -> None:
         call = self._call

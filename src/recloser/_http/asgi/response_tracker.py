@@ -47,6 +47,10 @@ class ResponseTracker(AsyncRequest):
     def answered(self) -> bool:
         return self.committed or self.accepted
 
+    def serving_request(self) -> "ResponseTracker | None":
+        """Once its response has begun, the work that is left keeps no visitor waiting."""
+        return None if self.done or self.committed or self.accepted else self
+
     async def receive(self) -> Any:
         message = await self.collect()
         if message["type"] == "http.request":

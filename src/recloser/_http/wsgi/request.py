@@ -11,12 +11,11 @@ from ..._threads.serving import servers_pool
 class BlockingRequest(Request):
     """It holds the thread that began it, until `end`."""
 
-    _thread: PoolThread | None = None
-
     def __init__(
         self, method: str, path: str, source: Any = None, pool: Pool | None = None
     ) -> None:
         self._pool, self._ident = pool or servers_pool(), threading.get_ident()
+        self._thread: PoolThread | None = None
         Request.__init__(self, method, path, source)
         if self._pool:
             self._pool.table.count_request()
@@ -25,10 +24,11 @@ class BlockingRequest(Request):
         if not blocks or threading.get_ident() != self._ident:
             return None
         if self._thread is None and self._pool:
-            self._thread = PoolThread(self._pool)
+            self._thread = self._pool.take_thread()
         return self._thread
 
     def end(self) -> None:
-        if self._thread is not None:
-            self._thread.release_all()
+        thread, self._thread, self._pool = self._thread, None, None
+        if thread is not None:
+            thread.close()
         Request.end(self)

@@ -52,7 +52,7 @@ def _send(
     if session.connector is not None:  # a closed session has none
         time_part(session.connector, _RELEASES)
     work = partial(unguarded, method, str_or_url, **options)
-    guarded = _Request(breaker, method, url, work)
+    guarded = _Request(breaker, method, url, url.raw_path, work)
     guarded.prepare(session, options)
     return guarded.call_async()
 

@@ -1,7 +1,7 @@
 """httpx and httpx2, blocking and async. They have the same names, but share no classes."""
 
 import ssl
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from .._errors import Errors
@@ -19,26 +19,35 @@ def adapt(client: Any, _breaker: Breaker, httpx: Any) -> Any:
 
 
 def _send(unguarded: Method, client: Any, breaker: Breaker, /, request: Any, **options: Any) -> Any:
-    httpx = httpx_of(client)
-    blocking = isinstance(client, httpx.Client)
-    work = partial(unguarded, request, **options)
-    guarded = _Request(breaker, request.method, request.url, work)
-    guarded.prepare(httpx, client, request, blocking)
-    return guarded.call() if blocking else guarded.call_async()
+    kind, url = _kind_of_request(client.__class__), request.url
+    path = url.raw_path.partition(b"?")[0].decode("latin-1")
+    guarded = kind(breaker, request.method, url, path, partial(unguarded, request, **options))
+    guarded.client, guarded.request = client, request
+    settings = guarded.gate.settings
+    if settings.retry is not None:
+        guarded.repeatable &= isinstance(request.stream, kind.httpx.ByteStream)
+    if settings.call_timeout is not None:
+        time_pool_wait(client, request, kind.blocking)
+    return guarded.call() if kind.blocking else guarded.call_async()
 
 
-@cache
-def _errors(httpx: Any) -> Errors:
-    return Errors(httpx.ConnectError, httpx.ReadTimeout, faults=(httpx.HTTPError, ssl.SSLError))
+@lru_cache(maxsize=64)
+def _kind_of_request(client: type) -> type["_Request"]:
+    """A subclass that knows the library of this class of client, and whether it blocks."""
+    library = httpx_of(client)
+
+    class Request(_Request):
+        httpx, blocking = library, issubclass(client, library.Client)
+        errors = Errors(httpx.ConnectError, httpx.ReadTimeout, (httpx.HTTPError, ssl.SSLError))
+        status_error = httpx.HTTPStatusError
+
+    return Request
 
 
 class _Request(GuardedRequest):
-    def prepare(self, httpx: Any, client: Any, request: Any, blocking: bool) -> None:
-        self.errors, self.status_error = _errors(httpx), httpx.HTTPStatusError
-        self.client, self.request, self.blocking = client, request, blocking
-        self.repeatable &= isinstance(request.stream, httpx.ByteStream)
-        if self.gate.settings.call_timeout is not None:
-            time_pool_wait(client, request, blocking)
+    httpx: Any
+    blocking: bool
+    client: Any
 
     def sockets_keep_time(self) -> bool:
         return keeps_time(self.client, self.request.url)

@@ -40,7 +40,7 @@ class _Body:
         operation, chunks = self._operation, iter(self._stream)
         try:
             while True:
-                with operation.deadline.in_force():
+                with operation.deadline:
                     chunk = next(chunks, None)
                 if chunk is None:
                     break

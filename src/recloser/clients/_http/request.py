@@ -29,13 +29,11 @@ def origin(url: object) -> str:
     return f"{parts.scheme}://{host}{f':{port}' if port else ''}"[:LONGEST_KEY]
 
 
-def name_of(method: str, url: object) -> str:
-    """The operation that a request is."""
+def path_of(url: object) -> str:
     try:
-        path = urlsplit(str(url)).path
+        return urlsplit(str(url)).path
     except ValueError:
-        path = ""
-    return names.of_request(method.upper(), path)
+        return ""
 
 
 class GuardedRequest(ClientCall, ABC):
@@ -48,11 +46,12 @@ class GuardedRequest(ClientCall, ABC):
     status_error: type[Exception]
 
     def __init__(
-        self, breaker: Breaker, method: str, url: object, send: Callable[..., Any]
+        self, breaker: Breaker, method: str, url: object, path: str, send: Callable[..., Any]
     ) -> None:
         chosen = breaker[origin(url)] if isinstance(breaker, Family) else breaker
-        super().__init__(gate_of(chosen), name_of(method, url), send)
-        self.repeatable = method.upper() in IDEMPOTENT
+        method = method.upper()
+        super().__init__(gate_of(chosen), names.of_request(method, path), send)
+        self.repeatable = method in IDEMPOTENT
 
     # What an adapter says about its client
 
@@ -77,7 +76,9 @@ class GuardedRequest(ClientCall, ABC):
     # The operation
 
     def run(self) -> Any:
-        if self.deadline.seconds is None or self.sockets_keep_time():
+        if self.deadline.seconds is None:
+            return self.send()
+        if self.sockets_keep_time():
             response = self.send()
         else:
             response = self.deadline.on_helper(self.send, self.discard)
@@ -90,22 +91,23 @@ class GuardedRequest(ClientCall, ABC):
         result.close()
 
     def conclude(self, result: Any) -> Any:
-        if (outcome := self.judge_response(result)) is not SUCCESS:
+        status = self.status_of(result)
+        if (outcome := self.judge_response(result, status)) is not SUCCESS:
             self.settle(outcome, result)
-        elif self.status_of(result) == 101:  # what follows is another protocol, not a body
+        elif status == 101:  # What follows is another protocol, and not a body.
             self.finish()
         response = self.follow(result)
-        self.deadline.seconds = None  # any body may be a subscription, with long silences
+        self.deadline.seconds = None  # Any body may be a subscription, with long silences.
         return response
 
-    def judge_response(self, response: Any) -> Outcome:
+    def judge_response(self, response: Any, status: int) -> Outcome:
         if self.attempt.settings.fail_if is not None:
             return judge_result(self.attempt.settings, response)
-        return judge_status(self.status_of(response), response)
+        return judge_status(status, response)
 
     def judge_error(self, error: BaseException) -> Outcome:
         if (response := self.response_in(error)) is None:
             return super().judge_error(error)
-        return (
-            IGNORED if self._outcome_if_asked(error) is IGNORED else self.judge_response(response)
-        )
+        if self._outcome_if_asked(error) is IGNORED:
+            return IGNORED
+        return self.judge_response(response, self.status_of(response))

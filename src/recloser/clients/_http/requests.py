@@ -12,7 +12,7 @@ from ..._errors.error_readers import lineage
 from .._errors import Errors
 from .._hooks import Method, guard_copies, guarded, hook, hook_client
 from .._timed import time_part
-from .request import Breaker, GuardedRequest
+from .request import Breaker, GuardedRequest, path_of
 from .urllib3 import fit_found_pool, hook_urllib3
 from .urllib3_body import follow_body
 
@@ -50,7 +50,7 @@ def _send(
         finally:
             _sending.reset(token)
 
-    operation = _Request(breaker, request.method or "", request.url, work)
+    operation = _Request(breaker, request.method or "", request.url, path_of(request.url), work)
     operation.prepare(session, request, options.get("stream", session.stream))
     try:
         return operation.call()

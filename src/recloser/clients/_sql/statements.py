@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..._breaker import Call, Gate, innermost, open_scopes, serving_request
+from ..._breaker import Call, Gate, open_scopes, serving_request
 from ..._errors.errors import CallTimeoutError
 from ..._errors.outcomes import IGNORED
 from ..._runtime.alarm import Alarm
@@ -41,7 +41,7 @@ def blocking_time_of(kind: str | None) -> float:
 
 def tell_request(statement: Statement, in_transaction: Callable[[], bool]) -> None:
     """A request that writes, or that holds a transaction, changes things whatever its method."""
-    if request := serving_request(innermost.get()):
+    if request := serving_request():
         if statement.writes:
             request.note_write()
         if in_transaction():
@@ -60,7 +60,7 @@ class BegunCall:
     """
 
     def __init__(self, gate: Gate, attempt: Call, deadline: CallDeadline) -> None:
-        gate.connected(attempt)
+        gate.note_connection(attempt)
         self._deadline, self._took = deadline, deadline.age
         self._unclaimed, self._around = [attempt], open_scopes()
         before_late = (attempt.settings.slow_call or math.inf) / 4

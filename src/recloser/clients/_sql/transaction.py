@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import exc
 
-from ..._breaker import Call, Gate
+from ..._breaker import Gate
 from ..._errors.errors import CallTimeoutError
 from .._hooks import Method
 from . import names
@@ -23,7 +23,9 @@ class _Statement(SqlOperation):
     ) -> None:
         super().__init__(gate, name, dialect, send)
         self._connection, self._notes = connection, notes_on(connection)
-        self._checkout = self._notes.take_checkout()
+        checkout = self._notes.take_checkout()
+        self.connected = checkout.claim() if checkout else None
+        self._checkout = checkout if self.connected else None
 
     def run(self) -> Any:
         if self._checkout is not None:
@@ -32,24 +34,6 @@ class _Statement(SqlOperation):
             self._notes.lock_wait.limit(self._connection, self.deadline.seconds)
         self.watch(self._connection.dbapi_connection)
         return super().run()
-
-    def admit(self) -> Call:
-        if attempt := self._claim():
-            return self.gate.admit_statement(attempt, self.name, refusable=self.refusable)
-        return super().admit()
-
-    async def admit_async(self) -> Call:
-        if attempt := self._claim():
-            return await self.gate.admit_statement_async(
-                attempt, self.name, refusable=self.refusable
-            )
-        return await super().admit_async()
-
-    def _claim(self) -> Call | None:
-        attempt = self._checkout.claim() if self._checkout else None
-        if attempt is None:
-            self._checkout = None
-        return attempt
 
 
 class Transaction:

@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db import Error, OperationalError
 
-from ..._breaker import Call, Gate
+from ..._breaker import Gate
 from ..._databases import drivers
 from ..._databases.lending.django import in_use
 from ..._errors.outcomes import IGNORED, Outcome
@@ -34,13 +34,8 @@ class DatabaseOperation(ClientCall):
         self, gate: Gate, name: str, database: Any, send: Callable[[], Any], after: BegunCall | None
     ) -> None:
         super().__init__(gate, name, send)
-        self.database, self._after = database, after
-
-    def admit(self) -> Call:
-        if self._after is not None and (attempt := self._after.claim()):
-            return self.gate.admit_statement(attempt, self.name, refusable=self.refusable)
-        self._after = None
-        return super().admit()
+        self.database, self.connected = database, after.claim() if after else None
+        self._after = after if self.connected else None
 
     def run(self) -> Any:
         if (after := self._after) is not None:

@@ -4,20 +4,18 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .._errors.errors import BulkheadFullError
-from .._errors.failures import Failure
-from .._errors.outcomes import SUCCESS, Outcome
-from .._rules import crowding, queueing, silence
-from .._rules.crowding import GO, REFUSE, WAIT
-from .._rules.operations import SEVERAL, Operations
-from .._rules.sparing import Sparing
-from .._threads.pool import PoolThread
-from .._threads.pool_table import number_of, pack_call
-from .call import Call
+from ..._errors.errors import BulkheadFullError
+from ..._errors.failures import Failure
+from ..._errors.outcomes import SUCCESS, Outcome
+from ..._rules import crowding, queueing, silence
+from ..._rules.crowding import REFUSE, WAIT
+from ..._rules.operations import SEVERAL, Operation, Operations
+from ..._rules.sparing import Sparing
+from ..._threads.pool_table import number_of
+from ..call import Call
+from ..waits import Pause
 from .in_flight import InFlight
-from .request import Request
 from .timings import Timings
-from .waits import Pause
 
 CROWDING = "slow calls are filling the threads that serve requests"
 QUEUEING = "calls time out and answers are slow"
@@ -58,6 +56,7 @@ class Limit:
     Attributes:
         active: The limit that has lately refused calls, for the status and the log.
         has_news: Whether that has begun since the last review.
+        is_limiting: Whether the rule for silence or the one for queueing is in force.
         heard_at: When the dependency last answered.
     """
 
@@ -67,7 +66,7 @@ class Limit:
         self.renew()
 
     def identify_as(self, identity: object) -> None:
-        self.timings.catch_up()
+        self.timings.forget_descriptions()
         self.timings.dependency = number_of(repr(identity))
 
     def renew(self) -> None:
@@ -79,9 +78,8 @@ class Limit:
         self._silence, self._queueing = silence.Silence(), queueing.Queueing()
         self._sparing: Sparing[Call] = Sparing(-math.inf)  # It is about the latest silence.
         self._next_look = -math.inf  # Silence cannot begin before this time.
-        self._is_limiting = False  # Whether the rule for silence or for queueing is in force.
         self.active: ActiveLimit | None = None
-        self.has_news = False
+        self.has_news = self.is_limiting = False
 
     # Before a call
 
@@ -92,29 +90,39 @@ class Limit:
             is_routine: False for a probe, a spared call or a call under an override. Only the
                 limits on places and threads apply to those.
         """
-        settings, request = call.settings, call.request
-        if settings.max_concurrency is not None:
-            if settings.places is None or self._in_flight.has_room(settings.places):
-                return None
-            return self._refuse(now, call, settings.places, BULKHEAD)
-        if self._is_limiting and is_routine:
-            if self._queueing and not self._passes_queueing(now, call):
-                return self._refuse(now, call, int(self._queueing.limit), QUEUEING)
-            if self._silence and not self._passes_silence(now, call):
-                return self._refuse(now, call, 0, SILENCE)
-        if request is None or (thread := call.thread or request.pool_thread(call.blocks)) is None:
+        if call.settings.max_concurrency is not None:
+            return self._ask_bulkhead(now, call)
+        if self.is_limiting and is_routine and (refusal := self._ask_dependencys_limits(now, call)):
+            return refusal
+        request = call.request
+        if request is None or (thread := request.pool_thread(call.blocks)) is None:
             return None
-
-        call.thread, must_go = thread, call.must_go()
-        row = self._row_for(call, request, thread, must_go)
-        verdict = None if must_go else thread.ask(call, row)
-        if verdict is GO:
+        call.thread = thread
+        must_go = request.may_change_things and call.must_go()
+        kind, timings = (call.operation, request.page(), must_go), self.timings
+        description = timings.descriptions.get(kind) or timings.describe(*kind, thread.pool)
+        if thread.hold(call, description) or must_go:
             return None
+        verdict = thread.ask(call, description)
         if verdict is REFUSE:
             return self._refuse(now, call, thread.pool.free_threads, CROWDING)
-        if verdict is WAIT and not settings.shadow:
+        if verdict is WAIT and not call.settings.shadow:
             return Pause(thread.waited(), thread.pool.sleep)
-        thread.hold(call, row)
+        if verdict is WAIT:
+            thread.hold(call, description)
+        return None
+
+    def _ask_bulkhead(self, now: float, call: Call) -> BulkheadFullError | None:
+        places = call.settings.places
+        if places is None or self._in_flight.has_room(places):
+            return None
+        return self._refuse(now, call, places, BULKHEAD)
+
+    def _ask_dependencys_limits(self, now: float, call: Call) -> BulkheadFullError | None:
+        if self._queueing and not self._passes_queueing(now, call):
+            return self._refuse(now, call, int(self._queueing.limit), QUEUEING)
+        if self._silence and not self._passes_silence(now, call):
+            return self._refuse(now, call, 0, SILENCE)
         return None
 
     def take_thread(self, call: Call) -> None:
@@ -122,21 +130,16 @@ class Limit:
         request = call.request
         if request is None or call.parent or call.settings.max_concurrency is not None:
             return
-        if thread := call.thread or request.pool_thread(call.blocks):
-            call.thread = thread
-            thread.hold(call, self._row_for(call, request, thread, call.must_go()))
-
-    def _row_for(self, call: Call, request: Request, thread: PoolThread, must_go: bool) -> bytes:
-        pool, timings = thread.pool, self.timings
-        operation, slow_after, ends_within = timings.expectation(call.operation, pool)
-        page, sent = request.page_number(), pool.clock()
-        return pack_call(
-            timings.dependency, operation, page, must_go, slow_after, ends_within, sent, False
-        )
+        if thread := request.pool_thread(call.blocks):
+            call.thread, must_go = thread, call.must_go()
+            description = self.timings.describe(
+                call.operation, request.page(), must_go, thread.pool
+            )
+            thread.hold(call, description)
 
     def _passes_queueing(self, now: float, call: Call) -> bool:
         recent = 2 * self._queueing.timeout
-        sent = sum(now - each.stopwatch.started < recent for each in self._unanswered())
+        sent = sum(now - each.started < recent for each in self._unanswered())
         if sent < int(self._queueing.limit) or call.must_go():
             return True
         self._queueing.needed_at = now
@@ -157,7 +160,7 @@ class Limit:
     def _refuse(self, now: float, call: Call, calls: int, why: str) -> BulkheadFullError:
         self.has_news |= self.active is None
         since = self.active.since if self.active else now
-        page = call.request.page if call.request else None
+        page = call.request.page() if call.request else None
         self.active = ActiveLimit(calls, why, since, now, call.operation.name, page)
         return BulkheadFullError(call.gate.name, key=call.gate.key)
 
@@ -168,27 +171,27 @@ class Limit:
 
     # After a call
 
+    def answered(self, at: float, operation: Operation, times: list[float]) -> None:
+        """Take the times of some answers, of which the last came at this time."""
+        self.heard_at = max(self.heard_at, at)
+        self._queueing.answered(at, times, self._operations.timing_of(operation))
+        self.timings.answered(operation, times)
+
     def ended(self, now: float, call: Call, outcome: Outcome, failure: Failure | None) -> None:
         """Take the real end of a call, whatever it was counted as before."""
-        if call.thread is not None:
-            call.thread.release(call)
         if self._sparing.on_trial is call:
             self._sparing.end_trial(call)
             if failure:
                 self._sparing.failed(could_connect=failure.could_connect)
-        seconds, operation = call.stopwatch.duration(now), call.operation
-        is_timed = not (call.stopwatch.is_long_poll or call.standing.is_part_of_parent)
+        seconds, operation = call.duration(now), call.operation
+        is_timed = not (call.is_long_poll or call.standing.is_part_of_parent)
         if is_timed and seconds > silence.SOONEST:
             self._note_if_hung(now, call)
         timing = self._operations.timing_of(operation)
-        if outcome is SUCCESS:
+        if outcome is SUCCESS and is_timed:
+            self.answered(now, operation, [seconds])
+        elif outcome is SUCCESS:
             self.heard_at = now
-            if is_timed:
-                is_late = self._queueing.answered(now, seconds, timing)
-                if is_late or timing is not operation.timing:
-                    self.timings.answered(operation, seconds)
-                else:
-                    self.timings.answered_promptly(operation, seconds)
         elif failure:
             # Not every timeout says that it is one.
             timed_out = failure.is_timeout or seconds > crowding.slow_after(timing)
@@ -201,9 +204,9 @@ class Limit:
 
     def _note_if_hung(self, now: float, call: Call) -> None:
         """Note a call that is overdue although the dependency has answered others meanwhile."""
-        timing, stopwatch = call.operation.timing, call.stopwatch
-        is_overtaken = self.heard_at > stopwatch.started + queueing.LATE * timing.usual
-        is_overdue = timing.answers and stopwatch.duration(now) > crowding.slow_after(timing)
+        timing = call.operation.timing
+        is_overtaken = self.heard_at > call.started + queueing.LATE * timing.usual
+        is_overdue = timing.answers and call.duration(now) > crowding.slow_after(timing)
         if is_overtaken and is_overdue:
             self._silence.patchy_at = now
 
@@ -212,7 +215,7 @@ class Limit:
     @property
     def steady_until(self) -> float:
         """Until when only a full pool or bulkhead can keep a call back."""
-        return -math.inf if self._is_limiting else self._next_look
+        return -math.inf if self.is_limiting else self._next_look
 
     def follow_time(self, now: float, *, is_in_charge: bool) -> None:
         """Begin or end limits.
@@ -221,7 +224,7 @@ class Limit:
             is_in_charge: False if `max_concurrency` is set, or if the circuit has taken over and
                 its probes are trying the dependency.
         """
-        self.timings.catch_up()
+        self.timings.forget_descriptions()
         if not is_in_charge:
             self._silence.began, self._queueing.needed_at = math.inf, now
             self._next_look, self._in_charge_since = now + silence.QUIET, now
@@ -229,7 +232,7 @@ class Limit:
         if now >= self._next_look and not self._silence:
             self._next_look = self._look_for_silence(now)
             self._sparing = Sparing(now)
-        self._is_limiting = bool(self._silence or self._queueing)
+        self.is_limiting = bool(self._silence or self._queueing)
         self.timings.is_queueing = bool(self._queueing)
         if active := self.active:
             lasts = {QUEUEING: bool(self._queueing), SILENCE: bool(self._silence)}
@@ -243,7 +246,7 @@ class Limit:
         since = max(self.heard_at, self._in_charge_since)
         first_calls: dict[object, silence.Unanswered] = {}
         for call in sorted(self._unanswered(), key=lambda each: each.number):
-            operation, request, started = call.operation, call.request, call.stopwatch.started
+            operation, request, started = call.operation, call.request, call.started
             if started < since:
                 self._note_if_hung(now, call)
             elif request and not request.done and operation.timing.answers >= SEVERAL:

@@ -6,15 +6,16 @@ import threading
 import time
 from dataclasses import replace
 
-from .._errors.errors import CircuitOpenError
-from .._rules import crowding
-from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, WRITTEN_OFF_AFTER, Circuit
-from .._rules.operations import Operations
-from .._rules.ramp import TRICKLE, Pacer
-from .._runtime import event_loops
-from .call import OVERRUN, Call, Standing
+from ..._errors.errors import CircuitOpenError
+from ..._rules import crowding
+from ..._rules.circuit import CLOSED, HALF_OPEN, OPEN, WRITTEN_OFF_AFTER, Circuit
+from ..._rules.operations import Operations
+from ..._rules.ramp import TRICKLE, Pacer
+from ..._runtime import event_loops
+from ..call import OVERRUN, Call, Standing
+from ..lateness import Lateness
+from ..waits import Pause, Wait
 from .circuits import Circuits
-from .waits import Pause, Wait
 
 LONGEST_VERDICT_WAIT = 1.0  # Callers wait for this many seconds at most to see how a probe goes.
 
@@ -31,12 +32,14 @@ class Admission:
 
     # Deciding
 
-    def takes_in(self, parent: Call) -> bool:
-        """Whether the admission of a call still holds for those that are made inside it."""
-        if parent.outcome is not None:
+    def takes_into_parent(self, call: Call, parent: Call) -> bool:
+        """Let a call go as part of the one that it is inside, if that one's admission holds."""
+        standing, generation = parent.standing, self._circuits.own.generation
+        is_still_spared = standing.is_spared and not self._circuits.deciding().override
+        if parent.outcome is not None or not (is_still_spared or standing.generation == generation):
             return False
-        is_still_spared = parent.standing.is_spared and not self._circuits.deciding().override
-        return is_still_spared or parent.standing.generation == self._circuits.own.generation
+        call.standing = Standing(generation, standing.affects_state, is_part_of_parent=True)
+        return True
 
     def ask(self, now: float, call: Call, may_probe: bool) -> CircuitOpenError | Pause | None:
         """Give the call its standing, and say what keeps it from going, if anything does.
@@ -71,7 +74,7 @@ class Admission:
             return None
         is_undecided = awaits_trial or self._has_young_probe(now, call, circuit)
         if is_undecided and self._can_wait(now, call):
-            return Pause(now - call.stopwatch.arrived, time.sleep)
+            return Pause(now - call.started, time.sleep)
         return refusal
 
     def _exempt(self, call: Call, circuit: Circuit) -> None:
@@ -122,7 +125,7 @@ class Admission:
     # Waiting to see how a probe or a trial goes
 
     def _is_slow(self, now: float, trial: Call) -> bool:
-        return now - trial.stopwatch.started >= crowding.slow_after(trial.operation.timing)
+        return now - trial.started >= crowding.slow_after(trial.operation.timing)
 
     def _has_young_probe(self, now: float, call: Call, circuit: Circuit) -> bool:
         if circuit.state is not HALF_OPEN:
@@ -141,7 +144,7 @@ class Admission:
     def _can_wait(self, now: float, call: Call) -> bool:
         if call.gate.clock is not time.monotonic or call.settings.shadow:
             return False
-        if now - call.stopwatch.arrived >= LONGEST_VERDICT_WAIT:
+        if now - call.started >= LONGEST_VERDICT_WAIT:
             return False
         if not call.blocks:
             return event_loops.on_event_loop()
@@ -177,7 +180,8 @@ class Admission:
             seconds += OVERRUN  # Otherwise another probe slips in while this one is timing out.
         if not (settings.call_timeout or settings.slow_call):
             # A probe that hangs has to become late, or the circuit would stay half-open for good.
-            call.stopwatch.allowed = max(seconds, WRITTEN_OFF_AFTER, 2 * self._operations.longest())
+            allowed = max(seconds, WRITTEN_OFF_AFTER, 2 * self._operations.longest())
+            call.lateness = Lateness(call.started, allowed)
         call.standing = replace(call.standing, lease=lease)
         self._watch(call)
         for circuit in probed:
@@ -185,7 +189,7 @@ class Admission:
         self._note_new_probes(now)
         return replica.claim(now, lease, seconds) if replica else None
 
-    def confirm_probe(self, call: Call, has_store_answered: bool) -> bool:
+    def confirm_probe(self, _now: float, call: Call, has_store_answered: bool) -> bool:
         """Whether a call that asked the store for a probe's slot may go as that probe."""
         circuits, lease = self._circuits, call.standing.lease
         if has_store_answered:

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from .._rules.circuit import Override, Sample
-from .waits import Wait
+from ..._rules.circuit import Override, Sample
+from ..waits import Wait
 
 
 class Replication(Protocol):

@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from .._errors.failures import Failure
-from .._errors.outcomes import FAILURE, IGNORED, SUCCESS, Outcome
-from .._rules import fleet
-from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override, Sample
-from .._rules.crowding import BRIEF
-from .._rules.sparing import Sparing
-from .._settings.settings import Settings
-from .call import Call, Standing
-from .events import Audience
+from ..._errors.failures import Failure
+from ..._errors.outcomes import FAILURE, IGNORED, SUCCESS, Outcome
+from ..._rules import fleet
+from ..._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Override, Sample
+from ..._rules.crowding import BRIEF
+from ..._rules.sparing import Sparing
+from ..._settings.settings import Settings
+from ..call import Call, Standing
+from ..events import Audience
 from .replication import Replication
 
 
@@ -82,15 +82,17 @@ class Circuits:
             self.release_successes(now, parent)
         if not standing.affects_state or standing.generation != self.own.generation:
             return self.end_lease(now, call)
-        if outcome is SUCCESS and call.number > self._last_answered:
-            self._last_answered = call.number
         if outcome is SUCCESS and standing.lease is None:
-            self.successes += 1
-            self._succeeded_at = now
+            self.succeeded(now, 1, call.number)
         elif failure:
             self._take(self._sample_of(now, call, failure))
         else:
             self._take(Sample(now, outcome, lease=standing.lease))
+
+    def succeeded(self, at: float, calls: int, highest_number: int) -> None:
+        """Take the successes of calls that are neither probes nor out of date."""
+        self.successes, self._succeeded_at = self.successes + calls, at
+        self._last_answered = max(self._last_answered, highest_number)
 
     def pass_early(self, now: float, probe: Call) -> None:
         """Count a probe as a success although it has not ended. Its real end then says nothing."""
@@ -130,7 +132,7 @@ class Circuits:
             operation=call.operation.name,
             is_throttled=failure.is_throttled,
             is_overtaken=call.number < self._last_answered,
-            is_cheap=self.settings.is_self_tuned and call.stopwatch.duration(now) < BRIEF,
+            is_cheap=self.settings.is_self_tuned and call.duration(now) < BRIEF,
         )
 
     def _take_successes(self) -> None:
@@ -177,7 +179,11 @@ class Circuits:
                 self.replica.lapsed(now)
         if self.fleet and self.fleet.state is CLOSED:
             self.fleet = None
-        self.usual_standing = Standing(self.own.generation)
+        self._follow_generation()
+
+    def _follow_generation(self) -> None:
+        if self.usual_standing.generation != self.own.generation:
+            self.usual_standing = Standing(self.own.generation)
 
     # Time
 
@@ -200,7 +206,8 @@ class Circuits:
         was_tripped, self._is_tripped = self._is_tripped, self._own_or_fleets().state is not CLOSED
         if self._is_tripped and not was_tripped:
             self.sparing = Sparing(now)
-        self.usual_standing, self.why = Standing(self.own.generation), self.deciding().why
+        self._follow_generation()
+        self.why = self.deciding().why
 
     def steady_until(self, now: float) -> float:
         """Until when neither time nor a success can change anything. If in doubt, that is never."""

@@ -2,8 +2,8 @@
 
 import math
 
-from .._settings.settings import Settings
-from .call import Call
+from ..._settings.settings import Settings
+from ..call import Call
 
 
 class InFlight:
@@ -54,7 +54,7 @@ class InFlight:
             return []
         self._drop_unsettled()
         uncounted = (call for call in self.placed | self.unplaced if call.outcome is None)
-        times = {call: call.stopwatch.late_at() for call in uncounted}
+        times = {call: call.lateness.at for call in uncounted if call.lateness}
         for_newcomers = now + (settings.slow_call or settings.call_timeout or math.inf)
         self.next_late = min([for_newcomers, *(at for at in times.values() if at > now)])
         return sorted((call for call, at in times.items() if at <= now), key=times.__getitem__)

@@ -1,0 +1,1 @@
+"""Whether the dependency is failing, and which calls go while it is."""

@@ -1,0 +1,30 @@
+"""When a call that has a limit on its time becomes late, and so counts as a failure."""
+
+import math
+
+
+class Lateness:
+    """Only a call under `slow_call`, a probe, or a call that cannot be interrupted has one.
+
+    Attributes:
+        allowed: For how many seconds the call may wait for an answer.
+        at: When it becomes late, or became so. It is infinity while it is not waiting.
+    """
+
+    __slots__ = ("allowed", "at")
+
+    def __init__(self, now: float, allowed: float) -> None:
+        self.allowed, self.at = allowed, now + allowed
+
+    def wait_from(self, began: float) -> None:
+        """Its wait for an answer counts from this time."""
+        self.at = began + self.allowed
+
+    def answered(self, now: float) -> None:
+        """An item of a stream has come. If that was too late, the call stays late."""
+        if now < self.at:
+            self.at = math.inf
+
+    def asked_again(self, now: float) -> None:
+        """The reader of a stream is waiting for its next item."""
+        self.at = min(self.at, now + self.allowed)

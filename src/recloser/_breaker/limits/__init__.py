@@ -1,0 +1,1 @@
+"""How many calls may run at a time, and which go while the dependency is slow."""
