@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from .._calling.circuit_breaker import CircuitBreaker
 from .._registry.family import Family
-from ._hooks import guarded
+from ._guarded import guarded
 
 __all__ = ["guard"]
 

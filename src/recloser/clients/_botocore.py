@@ -18,10 +18,11 @@ from .._breaker import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
 from .._databases.drivers import shut_down
 from .._runtime.alarm import Alarm
+from .._runtime.hooks import Method, Table, hook, require
 from ._call import ClientCall
 from ._deadline import shorten
 from ._errors import Errors
-from ._hooks import Method, Table, guard_copies, guarded, hook, require
+from ._guarded import guard_copies, guarded
 from ._http.urllib3 import fit_found_pool, hook_urllib3
 from ._http.urllib3_body import follow_body
 from ._timed import time_part, timed

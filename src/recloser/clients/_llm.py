@@ -8,10 +8,11 @@ from typing import Any
 from .._breaker import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
 from .._runtime import names
+from .._runtime.hooks import Method, hook, require
 from ._call import ClientCall
 from ._deadline import current, shorten
 from ._errors import Errors
-from ._hooks import Method, guard_copies, guard_result, guarded, hook, hook_client, require
+from ._guarded import guard_copies, guard_result, guarded, hook_client
 from ._http.event_stream import watch_for_errors
 from ._http.httpcore import fit, keeps_time, time_pool_wait
 from ._http.httpx_body import follow_body, httpx_of

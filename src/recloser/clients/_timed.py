@@ -4,7 +4,7 @@ They are told from other objects of their classes so that an unguarded client, u
 a listener in the middle of a guarded call, keeps its own timeouts.
 """
 
-from ._hooks import Method, Table, hook
+from .._runtime.hooks import Method, Table, hook
 
 timed: Table[bool] = Table()
 

@@ -7,7 +7,7 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 import grpc._channel  # type: ignore[import-untyped]
 
-from .._hooks import Method, hook, require
+from ..._runtime.hooks import Method, hook, require
 
 _RELEASES = "grpcio 1.53 and later"
 

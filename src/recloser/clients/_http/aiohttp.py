@@ -13,9 +13,10 @@ from aiohttp.http import HttpProcessingError
 
 from ..._calling.timeouts import Deadline
 from ..._errors.outcomes import IGNORED, Outcome
+from ..._runtime.hooks import Method, hook, require
 from .._deadline import note_queued
 from .._errors import Errors
-from .._hooks import Method, guard_copies, hook, hook_client, require
+from .._guarded import guard_copies, hook_client
 from .._timed import time_part, timed
 from .request import Breaker, GuardedRequest
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, suppress
 from typing import Any
 
-from .._hooks import Method, Table, hook
+from ..._runtime.hooks import Method, Table, hook
 from .httpcore import RELEASES
 
 Report = Callable[[Any, dict[str, Any]], object]  # takes the response and the error's body

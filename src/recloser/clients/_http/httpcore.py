@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
+from ..._runtime.hooks import Method, require
 from .._deadline import connect, note_queued, shorten
-from .._hooks import Method, require
 from .._timed import time_part, timed
 
 RELEASES = "httpx 0.28 on httpcore 1.0.3 or later, and httpx2 2.18"

@@ -4,8 +4,9 @@ import ssl
 from functools import lru_cache, partial
 from typing import Any
 
+from ..._runtime.hooks import Method
 from .._errors import Errors
-from .._hooks import Method, guard_copies, hook_client
+from .._guarded import guard_copies, hook_client
 from .httpcore import RELEASES, fit, keeps_time, time_pool_wait
 from .httpx_body import follow_body, httpx_of
 from .request import Breaker, GuardedRequest

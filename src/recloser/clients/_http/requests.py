@@ -9,8 +9,9 @@ from requests.adapters import HTTPAdapter
 from requests.auth import HTTPDigestAuth
 
 from ..._errors.error_readers import lineage
+from ..._runtime.hooks import Method, hook
 from .._errors import Errors
-from .._hooks import Method, guard_copies, guarded, hook, hook_client
+from .._guarded import guard_copies, guarded, hook_client
 from .._timed import time_part
 from .request import Breaker, GuardedRequest, path_of
 from .urllib3 import fit_found_pool, hook_urllib3

@@ -6,8 +6,8 @@ from typing import Any
 
 from urllib3 import HTTPConnectionPool, Timeout, connectionpool
 
+from ..._runtime.hooks import Method, require
 from .._deadline import CallDeadline, connect, current, note_queued, shorten, wait_on
-from .._hooks import Method, require
 from .._timed import time_part
 from .urllib3_body import RELEASES, hook_bodies
 

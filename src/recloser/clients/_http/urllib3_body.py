@@ -8,8 +8,8 @@ from typing import Any
 from urllib3 import HTTPResponse
 from urllib3.exceptions import ProtocolError
 
+from ..._runtime.hooks import Method, Table, hook, require
 from .._call import ClientCall
-from .._hooks import Method, Table, hook, require
 
 RELEASES = "urllib3 1.26 and 2"
 

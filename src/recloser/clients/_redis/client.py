@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 from ..._calling.circuit_breaker import CircuitBreaker
-from .._hooks import Method, guard_copies, guarded, hook, hook_client, require
+from ..._runtime.hooks import Method, hook, require
+from .._guarded import guard_copies, guarded, hook_client
 from . import derived
 from .operation import Command, Housekeeping
 from .pool import RELEASES, check_connections, fit

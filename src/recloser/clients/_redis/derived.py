@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.errors import BreakerError, CallTimeoutError
-from .._hooks import Method, Table
+from ..._runtime.hooks import Method, Table
 from .commands import blocking_time_of, name_of, word
 from .operation import Batch, Command, Housekeeping, redis_of, releasing
 

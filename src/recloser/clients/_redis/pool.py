@@ -3,8 +3,8 @@
 import socket
 from typing import Any
 
+from ..._runtime.hooks import Method, require
 from .._deadline import connect, current, note_queued, shorten, wait_on
-from .._hooks import Method, require
 from .._timed import time_part, timed
 
 RELEASES = "redis-py 4.6 to 8, and valkey-py 6"

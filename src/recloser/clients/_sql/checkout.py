@@ -11,8 +11,9 @@ from ..._calling.circuit_breaker import CircuitBreaker
 from ..._calling.timeouts import Deadline
 from ..._databases.private_names import RELEASES
 from ..._rules.operations import CONNECTING
+from ..._runtime.hooks import Method, hook, require
 from .._deadline import wait_in_pool
-from .._hooks import Method, guarded, hook, require
+from .._guarded import guarded
 from .migrations import follow_alembic, is_migrating
 from .notes import notes_on
 from .operation import SqlOperation, running

@@ -9,7 +9,8 @@ from ..._breaker import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._databases.private_names import RELEASES, require_private_names
 from ..._errors.errors import BreakerError, CallTimeoutError
-from .._hooks import Method, guarded, hook
+from ..._runtime.hooks import Method, hook
+from .._guarded import guarded
 from .checkout import guard_pool
 from .migrations import is_migrating
 from .notes import notes_on

@@ -4,7 +4,7 @@ import sys
 from contextvars import ContextVar
 from typing import Any
 
-from .._hooks import Method, hook
+from ..._runtime.hooks import Method, hook
 
 _migrating = ContextVar("recloser_migrating", default=False)
 

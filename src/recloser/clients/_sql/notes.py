@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from .._hooks import Table
+from ..._runtime.hooks import Table
 from .sqlite import LockWait
 from .statements import BegunCall
 

@@ -9,7 +9,7 @@ from sqlalchemy import exc
 
 from ..._breaker import Gate
 from ..._errors.errors import CallTimeoutError
-from .._hooks import Method
+from ..._runtime.hooks import Method
 from . import names
 from .cutting import cut_after
 from .notes import State, notes_on

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.db import connections
 
 from ..._databases.private_names import RELEASES, require_private_names
-from ...clients._hooks import Method, hook
+from ..._runtime.hooks import Method, hook
 
 
 def guard_databases() -> None:

@@ -13,8 +13,8 @@ from ..._databases.lending.django import in_use
 from ..._errors.errors import CallTimeoutError
 from ..._rules.operations import CONNECTING
 from ..._runtime.alarm import Alarm
+from ..._runtime.hooks import Method
 from ...clients._errors import blend
-from ...clients._hooks import Method
 from ...clients._sql import names
 from ...clients._sql.sqlite import LockWait
 from ...clients._sql.statements import (

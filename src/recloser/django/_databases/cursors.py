@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..._databases import bulk
-from ...clients._hooks import Method
+from ..._runtime.hooks import Method
 from .connection import GuardedConnection as Guard
 
 ROWS_AT_ONCE = 100

@@ -8,7 +8,7 @@ from django.db.backends.utils import CursorWrapper
 from ..._databases import bulk
 from ..._databases.lending import django as lending
 from ..._databases.private_names import RELEASES, require_private_names
-from ...clients._hooks import Method, Table, hook
+from ..._runtime.hooks import Method, Table, hook
 from . import cursors
 from .connection import GuardedConnection
 

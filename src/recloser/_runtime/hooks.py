@@ -10,7 +10,6 @@ method that it stands in front of.
     guarded[client] = breaker
 """
 
-import copy
 import inspect
 import threading
 import weakref
@@ -19,8 +18,6 @@ from functools import partial, update_wrapper
 from operator import attrgetter
 from types import MethodType
 from typing import Any, Generic, TypeVar
-
-from .._errors.error_readers import class_of
 
 Method = Callable[..., Any]
 Find = Callable[[Any], Any]
@@ -48,9 +45,6 @@ class Table(Generic[Value]):
     def discard(self, owner: object) -> None:
         self._rows.pop(id(owner), None)
 
-
-# The breaker or family of each guarded client.
-guarded: Table[Any] = Table()
 
 # For a method's name and our wrapper, the classes that have been given that hook.
 _hooked: dict[tuple[str, Method], weakref.WeakSet[type]] = {}
@@ -86,24 +80,7 @@ def hook(kind: type, name: str, wrapper: Method, find: Find, releases: str) -> N
         if not _has_hook(kind, key):
             _hooked.setdefault(key, weakref.WeakSet()).add(kind)
             wrap = partial(_in_front_of, kind, key, find)
-            setattr(kind, name, _with_hook(vars(kind).get(name), wrap))
-
-
-def hook_client(client: object, name: str, wrapper: Method, releases: str) -> None:
-    """Hook a method of this client's class, for the clients that are in `guarded`.
-
-    Someone may have replaced the method on the client itself, as with a `partial` of it. That may
-    hold the method from before the hook, so it is wrapped as well.
-    """
-    hook(client.__class__, name, wrapper, guarded.get, releases)
-    own = vars(client).get(name)
-    if own is None or getattr(own, "__func__", None) is getattr(client.__class__, name):
-        return
-
-    def wrap(method: Method) -> Method:
-        return lambda *args, **kwargs: wrapper(method, client, guarded.get(client), *args, **kwargs)
-
-    vars(client)[name] = _with_hook(own, wrap)
+            setattr(kind, name, with_hook(vars(kind).get(name), wrap))
 
 
 def require(owner: object, names: str, releases: str) -> None:
@@ -118,39 +95,11 @@ def require(owner: object, names: str, releases: str) -> None:
         try:
             attrgetter(name)(owner)
         except AttributeError:
-            kind = owner if isinstance(owner, type) else class_of(owner)
+            kind = owner if isinstance(owner, type) else type(owner)
             raise RuntimeError(
                 f"guard needs {kind.__name__}.{name}, which this release does not have; "
                 f"it works with {releases}"
             ) from None
-
-
-def guard_copies(kind: type) -> None:
-    """Have `copy.copy` of a guarded object of this class give one with the same breaker."""
-    if not hasattr(kind, "__copy__"):
-        kind.__copy__ = _plain_copy  # type: ignore[attr-defined]
-    hook(kind, "__copy__", guard_result, guarded.get, "every release")
-
-
-def guard_result(make: Method, _owner: object, breaker: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper for a method whose result is to have the same breaker as its owner."""
-    made = make(*args, **kwargs)
-    guarded[made] = breaker
-    return made
-
-
-def _plain_copy(original: object) -> Any:
-    return copy.copy(_Reduced(original))
-
-
-class _Reduced:
-    """Has `copy.copy` do with an object what it does when the class has no `__copy__`."""
-
-    def __init__(self, original: object) -> None:
-        self._original = original
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._original.__reduce_ex__(protocol)
 
 
 def _is_mock(kind: type) -> bool:
@@ -176,7 +125,7 @@ def _has_hook(kind: type, key: tuple[str, Method]) -> bool:
     return is_patch or key in _hooks_in(innermost)
 
 
-def _with_hook(method: Any, wrap: Method) -> Any:
+def with_hook(method: Any, wrap: Method) -> Any:
     """Add a hook so that an instrumentor that came first can still be removed, and ours stays.
 
     An instrumentor removes itself by putting back the `__wrapped__` of what it finds.
@@ -186,7 +135,7 @@ def _with_hook(method: Any, wrap: Method) -> Any:
     # One that uses wrapt must find its own proxy there, and a proxy calls its `__wrapped__`.
     is_proxy = type(method) is not method.__class__
     outer = method if is_proxy else wrap(method)
-    outer.__wrapped__ = _with_hook(method.__wrapped__, wrap)
+    outer.__wrapped__ = with_hook(method.__wrapped__, wrap)
     return outer
 
 

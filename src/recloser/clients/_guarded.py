@@ -1,0 +1,54 @@
+"""Which breaker each guarded client has, and passing that on to the clients that it makes."""
+
+import copy
+from typing import Any
+
+from .._runtime.hooks import Method, Table, hook, with_hook
+
+# The breaker or family of each guarded client.
+guarded: Table[Any] = Table()
+
+
+def hook_client(client: object, name: str, wrapper: Method, releases: str) -> None:
+    """Hook a method of this client's class, for the clients that are in `guarded`.
+
+    Someone may have replaced the method on the client itself, as with a `partial` of it. That may
+    hold the method from before the hook, so it is wrapped as well.
+    """
+    hook(client.__class__, name, wrapper, guarded.get, releases)
+    own = vars(client).get(name)
+    if own is None or getattr(own, "__func__", None) is getattr(client.__class__, name):
+        return
+
+    def wrap(method: Method) -> Method:
+        return lambda *args, **kwargs: wrapper(method, client, guarded.get(client), *args, **kwargs)
+
+    vars(client)[name] = with_hook(own, wrap)
+
+
+def guard_copies(kind: type) -> None:
+    """Have `copy.copy` of a guarded object of this class give one with the same breaker."""
+    if not hasattr(kind, "__copy__"):
+        kind.__copy__ = _plain_copy  # type: ignore[attr-defined]
+    hook(kind, "__copy__", guard_result, guarded.get, "every release")
+
+
+def guard_result(make: Method, _owner: object, breaker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper for a method whose result is to have the same breaker as its owner."""
+    made = make(*args, **kwargs)
+    guarded[made] = breaker
+    return made
+
+
+def _plain_copy(original: object) -> Any:
+    return copy.copy(_Reduced(original))
+
+
+class _Reduced:
+    """Has `copy.copy` do with an object what it does when the class has no `__copy__`."""
+
+    def __init__(self, original: object) -> None:
+        self._original = original
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._original.__reduce_ex__(protocol)
