@@ -13,7 +13,7 @@ from harness.servers import serve_redis
 from recloser import Registry
 from recloser._errors.error_log import sum_up_all
 from recloser._http.exception_handlers import unregistered_errors
-from recloser.testing import ManualClock
+from recloser.testing import ManualClock, forget_addresses
 
 settings.register_profile(
     "seeded", derandomize=True, report_multiple_bugs=False, deadline=None, database=None
@@ -40,6 +40,12 @@ def no_repeats_left_over():
     yield
     sum_up_all()
     unregistered_errors.sum_up()
+
+
+@pytest.fixture(autouse=True)
+def no_addresses_left_over():
+    yield
+    forget_addresses()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

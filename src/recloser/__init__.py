@@ -2,6 +2,7 @@
 
 from ._breaker.events import Event
 from ._calling.circuit_breaker import CircuitBreaker
+from ._calling.time_left import time_left
 from ._errors.errors import BreakerError, BulkheadFullError, CallTimeoutError, CircuitOpenError
 from ._http.exception_handlers import refusal
 from ._registry.family import Family
@@ -21,4 +22,5 @@ __all__ = [
     "Retry",
     "State",
     "refusal",
+    "time_left",
 ]

@@ -10,8 +10,16 @@ from ._breaker.events import KINDS, Event, Kind
 from ._registry.registry import Registry
 from ._settings import checks
 from ._settings.checks import Duration
+from .clients._addresses import addresses
 
-__all__ = ["ManualClock", "collect_events", "held_open", "renew", "skip_retry_waits"]
+__all__ = [
+    "ManualClock",
+    "collect_events",
+    "forget_addresses",
+    "held_open",
+    "renew",
+    "skip_retry_waits",
+]
 
 
 class ManualClock:
@@ -82,3 +90,8 @@ def renew(registry: Registry) -> None:
     breakers are the same objects, so decorated functions go on working, and listeners stay.
     """
     registry._renew()
+
+
+def forget_addresses() -> None:
+    """Stop guarding every address and stop observing, also where an app's settings asked for it."""
+    addresses.forget()

@@ -63,13 +63,33 @@ def http(request):
             driver.close(driver.client)
 
 
-@pytest.fixture
-def guarded(http, registry):
-    """Makes a breaker with these settings, and guards a client, made as `client` says, with it."""
+@pytest.fixture(params=["client", "address"])
+def guarded(request, http, registry):
+    """Makes a breaker with these settings, and a client as `client` says.
+
+    It guards either that client, or the addresses of the test's servers.
+    """
 
     def make(client=None, **settings):
-        breaker = registry.register("api", **settings)
-        guard(http.make(**client or {}), breaker)
+        breaker, made = registry.register("api", **settings), http.make(**client or {})
+        if request.param == "client":
+            guard(made, breaker)
+            return breaker
+        for name in {"server", "other", "tls_server", "refusing"} & {*request.fixturenames}:
+            found = request.getfixturevalue(name)
+            guard(getattr(found, "url", found), breaker)
         return breaker
 
     return make
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the combinations that do not exist."""
+
+    def exists(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        if given.get("guarded") == "address" and item.get_closest_marker("by_client"):
+            return False
+        return given.get("http") != "urllib" or given.get("guarded") == "address"
+
+    items[:] = filter(exists, items)

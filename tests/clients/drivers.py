@@ -1,8 +1,11 @@
-"""The six clients behind one blocking face, so that each test is written once."""
+"""The HTTP clients behind one blocking face, so that each test is written once."""
 
 import asyncio
+import http.client
 import inspect
 import ssl
+import urllib.error
+import urllib.request
 from functools import cache, partial
 from types import MappingProxyType
 from typing import NamedTuple
@@ -12,6 +15,7 @@ import httpx
 import httpx2
 import pytest
 import requests
+import urllib3
 from requests.adapters import HTTPAdapter
 
 from tests.versions import is_before
@@ -171,6 +175,85 @@ class Requests(Driver):
         closable.close()
 
 
+class Urllib3(Driver):
+    transport_error = urllib3.exceptions.HTTPError
+    timeout_error = urllib3.exceptions.TimeoutError
+
+    def make(self, certificate=None, proxy=None, pool=None):
+        # It follows redirects, and like the other clients repeats nothing by itself.
+        retries = urllib3.Retry(
+            connect=False, read=False, other=0, respect_retry_after_header=False
+        )
+        options = {"ssl_context": trusting(certificate), "retries": retries}
+        if pool:
+            options |= {"maxsize": pool, "block": True}
+        make = partial(urllib3.ProxyManager, proxy) if proxy else urllib3.PoolManager
+        self.client = make(**options)
+        return self.client
+
+    def fetch(self, method, url, body=None, **options):
+        response = self.client.request(method, url, body=body, **options)
+        return Reply(response.status, response.data)
+
+    def status(self, response):
+        return response.status
+
+    def open(self, url, **options):
+        return self.client.request("GET", url, preload_content=False, **options)
+
+    def drain(self, response):
+        return b"".join(response.stream(1))
+
+    def close(self, closable):
+        if isinstance(closable, urllib3.PoolManager):
+            for key in closable.pools.keys():  # noqa: SIM118 (it cannot be iterated)
+                closable.pools[key].close()
+        else:
+            closable.close()
+            closable.release_conn()
+
+
+class Urllib(Driver):
+    transport_error = (OSError, http.client.HTTPException)
+    timeout_error, status_error = TimeoutError, urllib.error.HTTPError
+
+    def make(self, certificate=None, proxy=None, strict=False):
+        proxies = urllib.request.ProxyHandler({"http": proxy, "https": proxy} if proxy else {})
+        tls = urllib.request.HTTPSHandler(context=trusting(certificate))
+        self.client, self._is_strict = urllib.request.build_opener(proxies, tls), strict
+        return self.client
+
+    def send(self, method, url, body=None, headers=None, **options):
+        request = urllib.request.Request(url, body, headers or {}, method=method)
+        try:
+            return self.client.open(request, **options)
+        except urllib.error.HTTPError as response:
+            if not self._is_strict:
+                return response
+            response.close()
+            raise
+
+    def fetch(self, *args, **options):
+        with self.send(*args, **options) as response:
+            return Reply(response.status, response.read())
+
+    def status(self, response):
+        return response.status
+
+    def open(self, url, **options):
+        return self.send("GET", url, **options)
+
+    def drain(self, response):
+        with response:
+            body = b"".join(iter(partial(response.read, 1), b""))
+            if response.length:  # which urllib leaves to its caller
+                raise http.client.IncompleteRead(body)
+            return body
+
+    def close(self, closable):
+        closable.close()
+
+
 class Aiohttp(Driver):
     is_async = True
     transport_error = (aiohttp.ClientError, TimeoutError)
@@ -244,9 +327,11 @@ DRIVERS = {
     "httpx": partial(Httpx, httpx),
     "httpx2": partial(Httpx, httpx2),
     "requests": Requests,
+    "urllib3": Urllib3,
+    "urllib": Urllib,
     "httpx-async": partial(AsyncHttpx, httpx),
     "httpx2-async": partial(AsyncHttpx, httpx2),
     "aiohttp": Aiohttp,
 }
-BLOCKING, ASYNC = list(DRIVERS)[:3], list(DRIVERS)[3:]
+BLOCKING, ASYNC = list(DRIVERS)[:5], list(DRIVERS)[5:]
 HTTPX = [name for name in DRIVERS if name.startswith("httpx")]

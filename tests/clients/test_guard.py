@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from recloser import BulkheadFullError, CallTimeoutError, CircuitOpenError, Retry
 from recloser.clients import guard
-from recloser.clients._http.request import origin
+from recloser.clients._keys import origin
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 from tests.clients.counts import counted, only

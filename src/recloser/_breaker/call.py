@@ -134,6 +134,13 @@ class Call(Scope):
         """The seconds until its first answer, or until now if there has been none."""
         return (now if self.answered_at is None else self.answered_at) - self.started
 
+    def time_until_late(self) -> float:
+        """For a call that cannot be interrupted, what is left of `call_timeout`, or infinity."""
+        timeout, lateness = self.settings.call_timeout, self.lateness
+        if timeout is None or lateness is None:
+            return math.inf
+        return float(lateness.at - lateness.allowed + timeout - self.gate.clock())
+
     def must_go(self) -> bool:
         """Whether self-tuned rules must let it go, as the rest of a request that changes things.
 

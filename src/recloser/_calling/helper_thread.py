@@ -16,6 +16,7 @@ from .._errors.errors import CallTimeoutError
 from .._runtime import event_loops, real_time, stacks
 from .._runtime.caller_thread import CallerThread, Task
 from .._runtime.log import tracebacks
+from .._runtime.timed_work import TimedWork
 from . import asgiref_locals
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class _HelperThread(Generic[T]):
     ) -> None:
         self._gate, self._call, self._task, self._discard = gate, call, Task(work), discard
         self._caller = CallerThread()
+        self._timed_work = TimedWork(gate, call.settings.call_timeout, is_cancelled=False)
         self._loan = Loan(timed=True, caller=self._caller)
         task = event_loops.asyncio_task()
         self._loop = task and task.get_loop()
@@ -57,6 +59,7 @@ class _HelperThread(Generic[T]):
         finally:
             with caller.changed:
                 self._abandoned = not task.done
+                self._timed_work.due = -math.inf if self._abandoned else math.inf
                 if self._abandoned and self._began:
                     stuck_at = stacks.as_traceback(self._get_frames())
                     self._gate.abandon(call)
@@ -115,12 +118,14 @@ class _HelperThread(Generic[T]):
         if self._loop:  # for a function that only makes an awaitable
             sys.modules["asyncio"].set_event_loop(self._loop)
         (work := HelpersWork(self._call)).enter()
+        self._timed_work.begin()
         try:
             asgiref_locals.move_here()
             with self._loan:
                 self._task.run()
         finally:
             work.done = True
+            self._timed_work.leave()
 
 
 def run_blocking(

@@ -9,6 +9,7 @@ from typing import Any, Self
 from .._breaker import Call, Gate
 from .._errors.errors import CallTimeoutError
 from .._runtime import event_loops, real_time
+from .._runtime.timed_work import TimedWork
 from .shared_timer import RealTimer, SharedTimer
 from .watchdog import Watchdog
 
@@ -26,6 +27,7 @@ class Deadline:
     _expired = False
     _timer: SharedTimer | None = None
     _scope: Any = None
+    _work: TimedWork | None = None
 
     def __init__(
         self,
@@ -42,6 +44,8 @@ class Deadline:
     def __enter__(self) -> Self:
         if (seconds := self._seconds) is None:
             return self
+        self._work = TimedWork(self._gate, seconds, is_cancelled=True)
+        self._work.begin()
         if (task := event_loops.asyncio_task()) is None:
             self._scope = sys.modules["trio"].move_on_after(seconds).__enter__()
             # A scope does not tell when it was cancelled, and its code may take long to notice.
@@ -75,6 +79,8 @@ class Deadline:
 
     def lift(self) -> None:
         """Let the code run on for as long as it takes."""
+        if self._work is not None:
+            self._work.lift()
         if (timer := self._timer) is not None:
             timer.pending.pop(self, None)
             if not timer.pending and timer is not _timers.get(timer.seconds):
@@ -89,11 +95,13 @@ class Deadline:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._work is not None:
+            self._work.leave()
         if self._scope is not None:
             self._watchdog.call_off()
             ours = self._scope.__exit__(kind, error, traceback)
             if not self._scope.cancel_called:
-                return
+                return self._work.lift() if self._work else None
             self._note_trios_lateness()
         elif self._expired:
             only_ours = self._task.uncancel() <= self._cancelling

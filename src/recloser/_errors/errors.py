@@ -77,6 +77,13 @@ class CallTimeoutError(BreakerError, TimeoutError):
         return f"call through {self.name!r} timed out{limit}"
 
 
+class AbandonedError(CallTimeoutError):
+    """A client's call was not attempted, because the timed call that it is a part of has run out.
+
+    Only that abandoned code gets it. It says nothing about the client's dependency.
+    """
+
+
 class BulkheadFullError(BreakerError):
     """The call was not attempted, because too many others are still running."""
 

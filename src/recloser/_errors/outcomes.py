@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from .._runtime.log import tracebacks
 from .._settings.settings import ErrorFilter, Settings
-from .errors import REJECTIONS, Path, causes, leaves
+from .errors import REJECTIONS, AbandonedError, Path, causes, leaves
 from .known_errors import (
     ANSWERED,
     IN_TROUBLE,
@@ -23,6 +23,8 @@ class Outcome(StrEnum):
 
 
 SUCCESS, FAILURE, IGNORED = Outcome
+
+_NOT_ATTEMPTED = (*REJECTIONS, AbandonedError)
 
 
 def judge_status(status: int, response: object) -> Outcome:
@@ -51,7 +53,7 @@ def _judge(settings: Settings, error: BaseException, outer: Path) -> Outcome:
     path, meaning = outer, None
     for link in causes(error, outer):
         path = (*path, link)
-        if _matches(settings.ignore, link, on_error=False) or isinstance(link, REJECTIONS):
+        if _matches(settings.ignore, link, on_error=False) or isinstance(link, _NOT_ATTEMPTED):
             return IGNORED
         if isinstance(link, BaseExceptionGroup):
             outcomes = {_judge(settings, leaf, path) for leaf in leaves(link)}

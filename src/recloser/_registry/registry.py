@@ -19,6 +19,7 @@ from .._sharing.membership import Coverage, Membership
 from .._sharing.stores.location import MEMORY, Location, locate
 from . import config
 from .family import Family
+from .unguarded import Unguarded
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
@@ -62,6 +63,7 @@ class Registry(Observable):
         self._configured: dict[str, dict[str, Any]] = {}
         self._reported: set[str] = set()
         self._skips_waits = False
+        self._unguarded: Unguarded | None = None
         config.check_environment()  # a misspelling stops start-up even if nothing is registered
         config.report_unknown_variables()
         self._given = store is not None, namespace is not None, host is not None
@@ -219,6 +221,13 @@ class Registry(Observable):
             )
 
     # Sharing and reading
+
+    def _observe(self) -> Unguarded:
+        """Begin to show the addresses that have no breaker."""
+        with self._lock:
+            if self._unguarded is None:
+                self._unguarded = Unguarded()
+            return self._unguarded
 
     def _start_sharing(self) -> None:
         self._membership.start()

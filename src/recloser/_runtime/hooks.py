@@ -51,7 +51,9 @@ _hooked: dict[tuple[str, Method], weakref.WeakSet[type]] = {}
 _lock = threading.RLock()
 
 
-def hook(kind: type, name: str, wrapper: Method, find: Find, releases: str) -> None:
+def hook(
+    kind: type, name: str, wrapper: Method, find: Find, releases: str, *, over_patch: bool = False
+) -> None:
     """Stand in front of a method of `kind`, and of the subclasses that inherit or call it.
 
     Call this at every `guard`. It does nothing if the hook is in, and puts back one that was taken
@@ -68,16 +70,18 @@ def hook(kind: type, name: str, wrapper: Method, find: Find, releases: str) -> N
         find: Takes the object whose method was called, and gives `found`, or None to leave the call
             alone. It is usually a table's `get`.
         releases: The library's releases that are known to have the method, for the error.
+        over_patch: Whether to stand in front of a test's patch too, which may never call the hook
+            that it replaced. If it does call that, the wrapper runs twice.
 
     Raises:
         RuntimeError: `kind` has no such method.
     """
     key = name, wrapper
-    if _has_hook(kind, key) or _is_mock(kind) or _is_mock(type(vars(kind).get(name))):
+    if _has_hook(kind, key, over_patch) or _is_mock(kind) or _is_mock(type(vars(kind).get(name))):
         return
     require(kind, name, releases)
     with _lock:
-        if not _has_hook(kind, key):
+        if not _has_hook(kind, key, over_patch):
             _hooked.setdefault(key, weakref.WeakSet()).add(kind)
             wrap = partial(_in_front_of, kind, key, find)
             setattr(kind, name, with_hook(vars(kind).get(name), wrap))
@@ -112,7 +116,7 @@ def _hooks_in(method: object) -> tuple[tuple[str, Method], ...]:
     return found if isinstance(found, tuple) else ()  # a mock has every attribute
 
 
-def _has_hook(kind: type, key: tuple[str, Method]) -> bool:
+def _has_hook(kind: type, key: tuple[str, Method], over_patch: bool) -> bool:
     """A patch that lies where the hook was put counts, as it calls the hook or will restore it."""
     method = vars(kind).get(key[0])
     if key in _hooks_in(method):
@@ -122,7 +126,7 @@ def _has_hook(kind: type, key: tuple[str, Method]) -> bool:
     innermost = inspect.unwrap(method, stop=lambda each: key in _hooks_in(each))
     written_in = getattr(innermost, "__qualname__", "").rpartition(".")[0]
     is_patch = all(written_in != base.__qualname__ for base in kind.__mro__)
-    return is_patch or key in _hooks_in(innermost)
+    return (is_patch and not over_patch) or key in _hooks_in(innermost)
 
 
 def with_hook(method: Any, wrap: Method) -> Any:

@@ -1,14 +1,18 @@
 """Put everything that a client does through a breaker."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from .._calling.circuit_breaker import CircuitBreaker
-from .._registry.family import Family
+from .._registry.family import Family, Key
+from .._registry.registry import Registry
+from ._addresses import Undo, addresses
 from ._guarded import guarded
+from ._keys import KeyedFamily
 
-__all__ = ["guard"]
+__all__ = ["guard", "observe"]
 
 Client = TypeVar("Client")
 
@@ -18,15 +22,16 @@ _HTTP_CLIENTS = (
     ("httpx2", "Client AsyncClient", "._http.httpx"),
     ("requests", "Session", "._http.requests"),
     ("aiohttp", "ClientSession", "._http.aiohttp"),
+    ("urllib3", "PoolManager", "._http.urllib3"),
 )
 _CLIENTS = (
     *_HTTP_CLIENTS,
     ("sqlalchemy", "Engine", "._sql.engine"),
     ("sqlalchemy.ext.asyncio", "AsyncEngine", "._sql.engine"),
-    ("redis", "Redis", "._redis.client"),
-    ("redis.asyncio", "Redis", "._redis.client"),
-    ("valkey", "Valkey", "._redis.client"),
-    ("valkey.asyncio", "Valkey", "._redis.client"),
+    ("redis", "Redis ConnectionPool", "._redis.client"),
+    ("redis.asyncio", "Redis ConnectionPool", "._redis.client"),
+    ("valkey", "Valkey ConnectionPool", "._redis.client"),
+    ("valkey.asyncio", "Valkey ConnectionPool", "._redis.client"),
     ("botocore.client", "BaseClient", "._botocore"),
     ("grpc", "Channel", "._grpc.blocking"),
     ("grpc.aio", "Channel", "._grpc.aio"),
@@ -35,27 +40,69 @@ _CLIENTS = (
     ("anthropic", "AnthropicBedrock AsyncAnthropicBedrock", "._llm"),
     ("anthropic", "AnthropicVertex AsyncAnthropicVertex", "._llm"),
 )
-_METHODS_OF_ANY = ("close", "aclose", "dispose")  # each client has one of these
+_METHODS_OF_ANY = (
+    "close",
+    "aclose",
+    "dispose",
+    "disconnect",
+    "clear",
+)  # each client has one of these
 
 
-def guard(client: Client, breaker: CircuitBreaker | Family) -> Client:
-    """Make each operation of `client` a call through `breaker`, and return the client to use.
-
-    That is the same object, with its type and its settings, for all but a gRPC channel.
+@overload
+def guard(
+    client: str, breaker: CircuitBreaker | Family, *, key: Callable[[str], Key] | None = None
+) -> Undo: ...
+@overload
+def guard(
+    client: Client, breaker: CircuitBreaker | Family, *, key: Callable[[str], Key] | None = None
+) -> Client: ...
+def guard(
+    client: Any, breaker: CircuitBreaker | Family, *, key: Callable[[str], Key] | None = None
+) -> Any:
+    """Put a client's calls, or all of this process's calls to an address, through a breaker.
 
     Args:
-        client: A client of httpx, httpx2, requests, aiohttp, redis-py, valkey-py, boto3, OpenAI or
-            Anthropic, a SQLAlchemy engine or a gRPC channel; blocking or async.
-        breaker: A breaker, or for an HTTP client a family, for one per scheme, host and port.
+        client: An address, such as `"https://api.stripe.com"` or `"redis://cache:6379"`. Or a
+            client of httpx, httpx2, requests, aiohttp, urllib3, redis-py, valkey-py, boto3, OpenAI
+            or Anthropic, a SQLAlchemy engine or a gRPC channel; blocking or async.
+        breaker: A breaker, or for HTTP a family.
+        key: Gives the family's key for a request's URL. Left out, it is the scheme, host and port.
+
+    Returns:
+        The client to use, which is the same object for all but a gRPC channel. For an address, an
+        object with which a test can `remove()` the guard.
     """
     if not isinstance(breaker, CircuitBreaker | Family):
         raise TypeError(f"guard takes a breaker or a family, as in registry[name], not {breaker!r}")
+    if key is not None and not (isinstance(breaker, Family) and callable(key)):
+        raise TypeError("key takes a function of the URL, and needs a family from registry.family")
+    chosen = KeyedFamily(breaker, key) if isinstance(breaker, Family) else breaker
+    if isinstance(client, str):
+        return addresses.guard(client, chosen)
+    return _guard_client(client, chosen)
+
+
+def observe(registry: Registry) -> Undo:
+    """Count and time this process's calls to every address that has no breaker.
+
+    The registry's status lists them as `unguarded`. No such call is ever refused, delayed or cut.
+
+    Returns:
+        An object with which a test can `remove()` it.
+    """
+    if not isinstance(registry, Registry):
+        raise TypeError(f"observe takes a recloser.Registry, not {registry!r}")
+    return addresses.observe(registry._observe())
+
+
+def _guard_client(client: Client, breaker: CircuitBreaker | KeyedFamily) -> Client:
     for row in _CLIENTS:
         name, kinds, adapter = row
         library = sys.modules.get(name)  # a client's library has been imported already
         if not any(isinstance(client, getattr(library, kind, ())) for kind in kinds.split()):
             continue
-        if isinstance(breaker, Family) and row not in _HTTP_CLIENTS:
+        if isinstance(breaker, KeyedFamily) and row not in _HTTP_CLIENTS:
             raise TypeError(f"a {name} client has one dependency; give guard one breaker for it")
         module = import_module(adapter, __name__)
         # What the client has in common with those that it was derived from.
@@ -70,7 +117,7 @@ def guard(client: Client, breaker: CircuitBreaker | Family) -> Client:
         return client if adapted is itself else adapted
     known = ", ".join(f"{name}.{kind}" for name, kinds, _ in _CLIENTS for kind in kinds.split())
     given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
-    raise TypeError(f"guard takes an instance of one of {known}; not {given}")
+    raise TypeError(f"guard takes an address, or an instance of one of {known}; not {given}")
 
 
 def _behind_proxy(client: Any) -> Any:

@@ -19,12 +19,13 @@ from .._calling.circuit_breaker import CircuitBreaker
 from .._databases.drivers import shut_down
 from .._runtime.alarm import Alarm
 from .._runtime.hooks import Method, Table, hook, require
+from ._addresses import addresses
 from ._call import ClientCall
 from ._deadline import shorten
 from ._errors import Errors
-from ._guarded import guard_copies, guarded
-from ._http.urllib3 import fit_found_pool, hook_urllib3
+from ._guarded import Guard, breaker_for, guard_copies, guard_of
 from ._http.urllib3_body import follow_body
+from ._http.urllib3_pools import as_one_call, fit_found_pool, hook_urllib3
 from ._timed import time_part, timed
 
 _RELEASES = "botocore 1.29 and later"
@@ -43,41 +44,58 @@ _streams: Table[ClientCall] = Table()
 
 
 def adapt(client: Any, _breaker: CircuitBreaker, _library: object) -> Any:
-    # botocore's events do not surround a call: they miss an interruption, and cannot repeat it.
-    require(client, "_make_api_call _endpoint.http_session._get_connection_manager", _RELEASES)
-    if inspect.iscoroutinefunction(client._make_api_call):
+    if inspect.iscoroutinefunction(getattr(client, "_make_api_call", None)):
         raise TypeError(
             "guard takes boto3's clients, not aiobotocore's; use the breaker around them"
         )
+    hook_library(None)
+    _fit(client)
+    guard_copies(BaseClient)
+    return client
+
+
+def _fit(client: Any) -> None:
+    require(client, "_endpoint.http_session._get_connection_manager", _RELEASES)
+    time_part(client._endpoint.http_session, _RELEASES, _get_connection_manager=_fit_manager)
+    time_part(client.meta.events, _RELEASES, emit=_shorten_backoff)
+
+
+def hook_library(_library: object) -> None:
+    """By address too it is guarded above urllib3, or botocore would retry each rejection."""
     require(AWSHTTPConnection("never-opened"), "_expect_header_set", _RELEASES)
     require(StreamingBody(None, 0), "_raw_stream", _RELEASES)
     require(EventStream(None, None, None, None), "_raw_stream", _RELEASES)
     hook_urllib3()
-    time_part(client._endpoint.http_session, _RELEASES, _get_connection_manager=_fit_manager)
-    time_part(client.meta.events, _RELEASES, emit=_shorten_backoff)
     hook(AWSConnection, "_send_output", _send_and_expect, timed.get, _RELEASES)
     hook(EventStream, "__iter__", _events, _operation_of, _RELEASES)
     hook(EventStream, "close", _close, _operation_of, _RELEASES)
     hook(StreamingBody, "close", _close, _operation_of, _RELEASES)
     hook(StreamingBody, "__exit__", _close, _operation_of, _RELEASES)
-    # Not on the client's class, since botocore makes a new one for each client.
-    hook(BaseClient, "_make_api_call", _call, guarded.get, _RELEASES)
-    guard_copies(BaseClient)
-    return client
+    # botocore's events miss an interruption, and cannot repeat a call. The hook is on the base
+    # class, because botocore makes a new class for each client.
+    hook(BaseClient, "_make_api_call", _call, guard_of, _RELEASES)
 
 
 def _call(
     unguarded: Method,
     client: Any,
-    breaker: CircuitBreaker,
+    guard: Guard,
     /,
     operation_name: str,
     api_params: dict[str, Any],
 ) -> Any:
+    send, url = partial(unguarded, operation_name, api_params), client.meta.endpoint_url
+    # Where a path chooses the breaker, only urllib3 sees enough of the URL.
+    if guard is addresses and addresses.is_narrowed(url):
+        return send()
+    if (breaker := breaker_for(guard, url)) is None:
+        return send()
+    if not timed.get(client.meta.events):
+        _fit(client)
     model = api_params.get("modelId")  # Bedrock's, which may be the end of an ARN
     name = f"{operation_name} {str(model).rpartition('/')[2]}" if model else operation_name
-    operation = _Call(gate_of(breaker), name, partial(unguarded, operation_name, api_params))
-    operation.request = AWSRequest(url=client.meta.endpoint_url)
+    operation = _Call(gate_of(breaker), name, partial(as_one_call, send))
+    operation.request = AWSRequest(url=url)
     operation.prepare(client.meta.service_model.operation_model(operation_name), api_params)
     return operation.call()
 

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 from .._breaker import Call, Gate
 from .._calling.retry import repeat, repeat_async
 from .._calling.timeouts import Deadline
-from .._errors.errors import REJECTIONS, BulkheadFullError, CallTimeoutError
+from .._errors.errors import REJECTIONS, AbandonedError, BulkheadFullError, CallTimeoutError
 from .._errors.known_errors import NOT_ASKED, meaning_of
 from .._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result
+from .._runtime.timed_work import abandoned_work, innermost_work, note_change
 from ._deadline import CallDeadline
 from ._errors import Errors, blend
 
@@ -59,6 +60,10 @@ class ClientCall:
         """Give the caller's result. Settle the call, or see that the end of its stream will."""
         self.settle(judge_result(self.attempt.settings, result), result)
         return result
+
+    def is_unsafe_to_repeat(self) -> bool:
+        """Whether it may change something, so that the work which it is a part of has begun."""
+        return not self.repeatable
 
     def discard(self, result: Any) -> None:
         """Free a result that the caller will not get."""
@@ -153,7 +158,18 @@ class ClientCall:
 
     # Calling
 
+    def _refuse_if_abandoned(self) -> None:
+        """A timed call whose caller has left starts nothing more, unless it has begun its work."""
+        if not self.refusable or self.gate.settings.shadow or not (work := abandoned_work()):
+            return
+        if self.connected is not None:
+            self.connected.settle(IGNORED)
+        error = AbandonedError(work.breaker.name, work.seconds, key=work.breaker.key)
+        raise blend(error, self.errors.timeout, self.request)
+
     def call(self) -> Any:
+        if innermost_work.get() is not None:
+            self._refuse_if_abandoned()
         try:
             attempt = self.gate.admit(
                 self.name,
@@ -176,6 +192,8 @@ class ClientCall:
             self._result = None
 
     async def call_async(self) -> Any:
+        if innermost_work.get() is not None:
+            self._refuse_if_abandoned()
         try:
             attempt = await self.gate.admit_async(
                 self.name,
@@ -234,6 +252,8 @@ class ClientCall:
         return self._result
 
     def _begin(self, attempt: Call) -> CallDeadline:
+        if innermost_work.get() is not None and self.is_unsafe_to_repeat():
+            note_change()
         if self.blocks_for:
             attempt.mark_long_poll()
         limit = attempt.settings.call_timeout

@@ -3,19 +3,37 @@
 import copy
 from typing import Any
 
-from .._runtime.hooks import Method, Table, hook, with_hook
+from .._calling.circuit_breaker import CircuitBreaker
+from .._runtime.hooks import Find, Method, Table, hook, with_hook
+from ._addresses import Addresses, addresses
+from ._keys import KeyedFamily
 
-# The breaker or family of each guarded client.
+# What gives an HTTP client's request its breaker.
+Guard = CircuitBreaker | KeyedFamily | Addresses
+
+# The breaker or keyed family of each client that is guarded by itself.
 guarded: Table[Any] = Table()
 
 
-def hook_client(client: object, name: str, wrapper: Method, releases: str) -> None:
-    """Hook a method of this client's class, for the clients that are in `guarded`.
+def guard_of(client: object) -> Guard | None:
+    """Its own breaker comes before any that an address has. None if there can be neither."""
+    return guarded.get(client) or (addresses if addresses.is_in_use else None)
+
+
+def breaker_for(guard: Guard, url: object) -> CircuitBreaker | None:
+    """None if the request is to be left alone."""
+    return guard if isinstance(guard, CircuitBreaker) else guard.breaker_for(url)
+
+
+def hook_client(
+    client: object, name: str, wrapper: Method, releases: str, find: Find = guarded.get
+) -> None:
+    """Hook a method of the class of a client that is being guarded.
 
     Someone may have replaced the method on the client itself, as with a `partial` of it. That may
     hold the method from before the hook, so it is wrapped as well.
     """
-    hook(client.__class__, name, wrapper, guarded.get, releases)
+    hook(client.__class__, name, wrapper, find, releases)
     own = vars(client).get(name)
     if own is None or getattr(own, "__func__", None) is getattr(client.__class__, name):
         return

@@ -1,7 +1,8 @@
 """An OpenAI or Anthropic client, blocking or async. The two SDKs have the same shape."""
 
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from ._errors import Errors
 from ._guarded import guard_copies, guard_result, guarded, hook_client
 from ._http.event_stream import watch_for_errors
 from ._http.httpcore import fit, keeps_time, time_pool_wait
+from ._http.httpx import used_by_sdk
 from ._http.httpx_body import follow_body, httpx_of
 from ._http.request import path_of
 from ._libraries import library_of
@@ -95,6 +97,16 @@ def _shorten_planned_sleep(
     return shorten(seconds), *rest
 
 
+@contextmanager
+def _using(http: object) -> Iterator[None]:
+    outer = used_by_sdk.get()
+    used_by_sdk.set(http)
+    try:
+        yield
+    finally:
+        used_by_sdk.set(outer)
+
+
 @cache
 def _errors(sdk: Any, httpx: Any) -> Errors:
     faults = (sdk.APIError, httpx.HTTPError, ssl.SSLError)
@@ -109,9 +121,15 @@ class _Call(ClientCall):
         self.repeatable = options.method.upper() == "GET"
 
     def run(self) -> Any:
-        if self.deadline.seconds is None or keeps_time(self.client._client, self.client.base_url):
-            return self.send()
-        return self.deadline.on_helper(self.send, self.discard)
+        http = self.client._client
+        with _using(http):
+            if self.deadline.seconds is None or keeps_time(http, self.client.base_url):
+                return self.send()
+            return self.deadline.on_helper(self.send, self.discard)
+
+    async def run_async(self) -> Any:
+        with _using(self.client._client):
+            return await self.send()
 
     def conclude(self, result: Any) -> Any:
         response = self._response_of(result)

@@ -16,31 +16,45 @@ from ..._errors.outcomes import IGNORED, Outcome
 from ..._runtime.hooks import Method, hook, require
 from .._deadline import note_queued
 from .._errors import Errors
-from .._guarded import guard_copies, hook_client
+from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
 from .._timed import time_part, timed
-from .request import Breaker, GuardedRequest
+from .request import GuardedRequest
 
 _OLDEST = (3, 10, 11)
 _RELEASES = f"aiohttp {'.'.join(map(str, _OLDEST))} or later"
+_PUBLIC_METHODS = ("request", "get", "options", "head", "post", "put", "patch", "delete")
 
 
-def adapt(session: Any, _breaker: Breaker, _library: object) -> Any:
+def adapt(session: Any, _breaker: Guard, _library: object) -> Any:
+    hook_library(aiohttp)
+    hook_client(session, "_request", _send, _RELEASES, guard_of)
+    guard_copies(session.__class__)
+    return session
+
+
+def hook_library(_library: object) -> None:
     if tuple(map(int, re.findall(r"\d+", aiohttp.__version__)[:3])) < _OLDEST:
         raise RuntimeError(f"guard needs {_RELEASES}, not {aiohttp.__version__}")
-    require(session, "_build_url", _RELEASES)
+    require(aiohttp.ClientSession, "_build_url", _RELEASES)
     unused: Any = object()
     require(aiohttp.StreamReader(unused, 1, loop=unused), "_timer", _RELEASES)
     require(TimerContext(unused), "_cancelled", _RELEASES)
     hook(aiohttp.BaseConnector, "_wait_for_available_connection", _queue, timed.get, _RELEASES)
-    hook_client(session, "_request", _send, _RELEASES)
-    guard_copies(session.__class__)
-    return session
+    hook(aiohttp.ClientSession, "_request", _send, guard_of, _RELEASES)
+    for name in _PUBLIC_METHODS:
+        hook(aiohttp.ClientSession, name, _begin_request, guard_of, _RELEASES)
+
+
+def _begin_request(own: Method, _session: Any, _guard: Guard, /, *args: Any, **kwargs: Any) -> Any:
+    """VCR replaces `_request` with a function that never calls our hook."""
+    hook(aiohttp.ClientSession, "_request", _send, guard_of, _RELEASES, over_patch=True)
+    return own(*args, **kwargs)
 
 
 def _send(
     unguarded: Method,
     session: Any,
-    breaker: Breaker,
+    guard: Guard,
     /,
     method: str,
     str_or_url: Any,
@@ -50,10 +64,12 @@ def _send(
         url = session._build_url(str_or_url)
     except (TypeError, ValueError):
         return unguarded(method, str_or_url, **options)  # which says what is wrong with it
+    if (breaker := breaker_for(guard, url)) is None:
+        return unguarded(method, str_or_url, **options)
     if session.connector is not None:  # a closed session has none
         time_part(session.connector, _RELEASES)
     work = partial(unguarded, method, str_or_url, **options)
-    guarded = _Request(breaker, method, url, url.raw_path, work)
+    guarded = _Request(breaker, method, url.raw_path, work)
     guarded.prepare(session, options)
     return guarded.call_async()
 

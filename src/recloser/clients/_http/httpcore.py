@@ -62,12 +62,18 @@ def _fit_pool(pool: Any, blocking: bool) -> None:
         )
     else:
         time_part(pool._network_backend, RELEASES, connect_tcp=_connect_tcp_async)
-    if blocking and not timed.get(pool):
-        for connection in pool.connections:
-            if connection.is_idle():  # its socket is not timed, so it must not be reused
-                connection.close()
+    for connection in pool.connections if blocking else ():
+        _fit_open_connection(connection)
     require(pool, "_requests _connections", RELEASES)
     time_part(pool, RELEASES, _assign_requests_to_connections=_drop_orphans)
+
+
+def _fit_open_connection(connection: Any) -> None:
+    """For one that was opened before its pool was seen to. A proxy's has another inside it."""
+    while connection is not None and not hasattr(connection, "_network_stream"):
+        connection = getattr(connection, "_connection", None)
+    if connection is not None and not timed.get(connection._network_stream):
+        _fit_stream(connection._network_stream)
 
 
 def _drop_orphans(assign: Method, pool: Any, _: bool) -> list[Any]:

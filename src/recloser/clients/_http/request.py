@@ -8,25 +8,10 @@ from urllib.parse import urlsplit
 from ..._breaker import gate_of
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_result, judge_status
-from ..._registry.family import LONGEST_KEY, Family
 from ..._runtime import names
 from .._call import ClientCall
 
-Breaker = CircuitBreaker | Family
-
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
-_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
-
-
-def origin(url: object) -> str:
-    """A family's key for a URL. A bad URL gets one too, and its client then refuses it."""
-    try:
-        parts = urlsplit(str(url))
-        host, port = parts.hostname or "", parts.port or _PORTS.get(parts.scheme)
-    except ValueError:
-        return "invalid"
-    host = f"[{host}]" if ":" in host else host
-    return f"{parts.scheme}://{host}{f':{port}' if port else ''}"[:LONGEST_KEY]
 
 
 def path_of(url: object) -> str:
@@ -46,12 +31,14 @@ class GuardedRequest(ClientCall, ABC):
     status_error: type[Exception]
 
     def __init__(
-        self, breaker: Breaker, method: str, url: object, path: str, send: Callable[..., Any]
+        self, breaker: CircuitBreaker, method: str, path: str, send: Callable[..., Any]
     ) -> None:
-        chosen = breaker[origin(url)] if isinstance(breaker, Family) else breaker
         method = method.upper()
-        super().__init__(gate_of(chosen), names.of_request(method, path), send)
-        self.repeatable = method in IDEMPOTENT
+        super().__init__(gate_of(breaker), names.of_request(method, path), send)
+        self.repeatable = self._is_idempotent = method in IDEMPOTENT
+
+    def is_unsafe_to_repeat(self) -> bool:
+        return not self._is_idempotent
 
     # What an adapter says about its client
 

@@ -1,6 +1,7 @@
 """A requests `Session`."""
 
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import urllib3
@@ -11,11 +12,11 @@ from requests.auth import HTTPDigestAuth
 from ..._errors.error_readers import lineage
 from ..._runtime.hooks import Method, hook
 from .._errors import Errors
-from .._guarded import guard_copies, guarded, hook_client
+from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
 from .._timed import time_part
-from .request import Breaker, GuardedRequest, path_of
-from .urllib3 import fit_found_pool, hook_urllib3
+from .request import GuardedRequest, path_of
 from .urllib3_body import follow_body
+from .urllib3_pools import as_one_call, fit_found_pool, hook_urllib3
 
 _RELEASES = "requests 2"
 _FIND_POOL = "get_connection_with_tls_context"
@@ -24,34 +25,53 @@ _FIND_POOL = "get_connection_with_tls_context"
 _sending: ContextVar[Session | None] = ContextVar("recloser_sending", default=None)
 
 
-def adapt(session: Any, _breaker: Breaker, _library: object) -> Any:
+def adapt(session: Any, _breaker: Guard, _library: object) -> Any:
     hook_urllib3()
     kind = session.__class__
-    if ("requests_cache", "CacheMixin") in lineage(kind):
-        # A hit says nothing about the dependency, so only what the cache passes on is guarded.
-        # `Session` is not taken by its name, which `install_cache` gives to another class.
-        plain = next(base for base in kind.__mro__ if base.__module__ == "requests.sessions")
-        hook(plain, "send", _send, guarded.get, _RELEASES)
-    else:
-        hook_client(session, "send", _send, _RELEASES)
+    # A cache's hit says nothing about the dependency, so only what it passes on is guarded.
+    if ("requests_cache", "CacheMixin") not in lineage(kind):
+        hook_client(session, "send", _send, _RELEASES, guard_of)
+    _hook_plain_session(kind)
     guard_copies(kind)
     return session
 
 
-def _send(
-    unguarded: Method, session: Any, breaker: Breaker, /, request: Any, **options: Any
-) -> Any:
+def hook_library(library: Any) -> None:
+    hook_urllib3()
+    _hook_plain_session(library.Session)
+
+
+def _hook_plain_session(kind: type) -> None:
+    plain = _plain_session(kind)
+    hook(plain, "send", _send, guard_of, _RELEASES)
+    hook(plain, "prepare_request", _prepare, guard_of, _RELEASES)
+
+
+def _plain_session(kind: type) -> type:
+    """`Session` is not taken by its name, which requests-cache can give to another class."""
+    return next(base for base in kind.__mro__ if base.__module__ == "requests.sessions")
+
+
+def _prepare(prepare: Method, session: Any, _guard: Guard, /, *args: Any, **kwargs: Any) -> Any:
+    """requests-mock replaces `send` with a function that never calls our hook."""
+    hook(_plain_session(type(session)), "send", _send, guard_of, _RELEASES, over_patch=True)
+    return prepare(*args, **kwargs)
+
+
+def _send(unguarded: Method, session: Any, guard: Guard, /, request: Any, **options: Any) -> Any:
     if _sending.get() is session or not isinstance(request, PreparedRequest):
+        return unguarded(request, **options)
+    if (breaker := breaker_for(guard, request.url)) is None:
         return unguarded(request, **options)
 
     def work() -> Any:
         token = _sending.set(session)
         try:
-            return unguarded(request, **options)
+            return as_one_call(partial(unguarded, request, **options))
         finally:
             _sending.reset(token)
 
-    operation = _Request(breaker, request.method or "", request.url, path_of(request.url), work)
+    operation = _Request(breaker, request.method or "", path_of(request.url), work)
     operation.prepare(session, request, options.get("stream", session.stream))
     try:
         return operation.call()

@@ -1,117 +1,116 @@
-"""Makes urllib3's connection pools obey the deadline. Outside a guarded call nothing changes."""
+"""urllib3's `PoolManager` and its pools, and so the libraries that are built on them."""
 
-import io
 from functools import partial
 from typing import Any
 
-from urllib3 import HTTPConnectionPool, Timeout, connectionpool
+from urllib3 import HTTPConnectionPool, PoolManager, Retry, exceptions
 
-from ..._runtime.hooks import Method, require
-from .._deadline import CallDeadline, connect, current, note_queued, shorten, wait_on
+from ..._runtime.hooks import Method, hook
+from .._deadline import current, shorten
+from .._errors import Errors
+from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
 from .._timed import time_part
-from .urllib3_body import RELEASES, hook_bodies
+from .request import GuardedRequest, path_of
+from .urllib3_body import RELEASES, follow_body
+from .urllib3_pools import as_one_call, fit_found_pool, fit_pool, hook_urllib3, inside_a_call
 
 
-def hook_urllib3() -> None:
-    """Pools and connections are hooked as they are met, so their names are checked beforehand."""
-    require(HTTPConnectionPool, "_get_conn", RELEASES)
-    # By this module's name for the class, which VCR leaves alone.
-    require(vars(connectionpool)["HTTPConnection"], "_new_conn _tunnel", RELEASES)
-    hook_bodies()
+def adapt(manager: Any, _breaker: Guard, _library: object) -> Any:
+    _hook_parts()
+    hook_client(manager, "urlopen", _send_by_manager, RELEASES, guard_of)
+    guard_copies(manager.__class__)
+    return manager
 
 
-def fit_found_pool(find: Method, _owner: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper for the method with which a client finds the pool for a request."""
-    pool = find(*args, **kwargs)
-    if hasattr(type(pool), "_get_conn"):  # an adapter may have a kind of its own
-        time_part(pool, RELEASES, _get_conn=_check_out)
-    return pool
+def hook_library(_library: object) -> None:
+    _hook_parts()
+    hook(PoolManager, "urlopen", _send_by_manager, guard_of, RELEASES)
+    hook(HTTPConnectionPool, "urlopen", _send_by_pool, guard_of, RELEASES)
 
 
-def _check_out(own: Method, _pool: Any, _: bool, /, timeout: float | None = None) -> Any:
-    try:
-        wait = shorten(timeout)
-    except TimeoutError:
-        # urllib3 would take an OSError for a broken connection, and add one to the pool for it.
-        wait = 0
-    else:
-        note_queued(True)
-    connection = own(wait)
-    note_queued(False)
-    _fit(vars(connection).get("real_connection", connection))  # VCR's is only a front
-    return connection
+def _hook_parts() -> None:
+    hook_urllib3()
+    for name in ("get_backoff_time", "get_retry_after"):
+        hook(Retry, name, _shorten_sleep, _deadline_of_retries, RELEASES)
 
 
-def _fit(connection: Any) -> None:
-    if hasattr(type(connection), "_new_conn"):  # a pool may have a kind of its own
-        time_part(
-            connection,
-            RELEASES,
-            _new_conn=_open,
-            send=_send,
-            getresponse=_receive,
-            _tunnel=_receive,
-        )
+def _deadline_of_retries(_retry: object) -> object:
+    return current.get() if inside_a_call.get() else None
 
 
-def _open(own: Method, connection: Any, _: bool) -> Any:
-    # urllib3 1.26 has a plain object for "the default", and no way to resolve it.
-    given = connection.timeout
-    is_default = given is Timeout.DEFAULT_TIMEOUT
-    if (timeout := shorten(None if is_default else given)) is None:
-        return own()
-    connection.timeout = timeout
-    sock = connect(own)
-    try:
-        sock.settimeout(shorten(timeout))  # for the TLS handshake
-    except TimeoutError:
-        sock.close()
-        raise
-    return sock
+def _shorten_sleep(own: Method, _retry: object, _deadline: object, /, *args: Any) -> float | None:
+    """urllib3's own retries are part of the call, and so are its sleeps between them."""
+    seconds = own(*args)
+    return None if seconds is None else shorten(seconds)
 
 
-def _send(own: Method, connection: Any, _: bool, /, data: Any) -> None:
-    wait_on(connection.sock, current.get() if connection.sock else None, own, data)
+def _send_by_manager(
+    unguarded: Method,
+    manager: Any,
+    guard: Guard,
+    /,
+    method: str,
+    url: str,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    send = partial(unguarded, method, url, *args, **options)
+    if inside_a_call.get() or (breaker := breaker_for(guard, url)) is None:
+        return send()
+    time_part(manager, RELEASES, connection_from_host=fit_found_pool)
+    request = _Request(breaker, method, path_of(url), partial(as_one_call, send))
+    return request.with_body(options.get("body")).call()
 
 
-def _receive(own: Method, connection: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """http.client makes a response and reads its head in one step, so it is lent our maker."""
-    if (deadline := current.get()) is None:
-        return own(*args, **kwargs)
-    attributes = vars(connection)
-    its_own = attributes.get("response_class")  # as botocore's connections have
-    attributes["response_class"] = partial(_respond, connection.response_class, deadline)
-    try:
-        return own(*args, **kwargs)
-    finally:
-        if its_own is None:
-            del attributes["response_class"]
-        else:
-            attributes["response_class"] = its_own
+def _send_by_pool(
+    unguarded: Method, pool: Any, guard: Guard, /, method: str, url: str, *args: Any, **options: Any
+) -> Any:
+    send = partial(unguarded, method, url, *args, **options)
+    if inside_a_call.get() or (breaker := breaker_for(guard, _whole_url(pool, url))) is None:
+        return send()
+    fit_pool(pool)
+    request = _Request(breaker, method, path_of(url), partial(as_one_call, send))
+    return request.with_body(args[0] if args else options.get("body")).call()
 
 
-def _respond(make: Method, deadline: CallDeadline, sock: Any, *args: Any, **kwargs: Any) -> Any:
-    response = make(sock, *args, **kwargs)
-    if isinstance(response.fp, io.BufferedReader):  # which a mocked socket's is not
-        response.fp = io.BufferedReader(_Reader(response.fp.detach(), sock, deadline))
-    return response
+def _whole_url(pool: Any, url: str) -> str:
+    """A pool that forwards to a proxy is given the whole URL. Any other is for the URL's host."""
+    if not url.startswith("/"):
+        return url
+    host = f"[{pool.host}]" if ":" in pool.host else pool.host
+    return f"{pool.scheme}://{host}:{pool.port or ''}{url}"
 
 
-class _Reader(io.RawIOBase):
-    """Sets the timeout for each read, so that a server cannot drip its way past the deadline."""
+class _Refusal(exceptions.MaxRetryError, exceptions.NewConnectionError):
+    """urllib3 raises the first if it retries, and the second if it does not."""
 
-    def __init__(self, raw: Any, sock: Any, deadline: CallDeadline) -> None:
-        self._raw, self._sock, self._deadline = raw, sock, deadline
+    pool = conn = url = reason = None  # type: ignore[assignment]
 
-    def readinto(self, buffer: Any) -> Any:
-        return wait_on(self._sock, self._deadline, self._raw.readinto, buffer)
 
-    def readable(self) -> bool:
+class _Timeout(exceptions.MaxRetryError, exceptions.ReadTimeoutError):
+    pool = url = reason = None  # type: ignore[assignment]
+
+
+class _Request(GuardedRequest):
+    errors = Errors(_Refusal, _Timeout, faults=(exceptions.HTTPError,))
+
+    def with_body(self, body: object) -> "_Request":
+        self.repeatable &= isinstance(body, bytes | str | None)
+        return self
+
+    def sockets_keep_time(self) -> bool:
         return True
 
-    def fileno(self) -> int:
-        return int(self._raw.fileno())
+    def status_of(self, response: Any) -> int:
+        return int(response.status)
 
-    def close(self) -> None:
-        self._raw.close()
-        super().close()
+    def response_in(self, error: BaseException) -> Any:
+        return None
+
+    def discard(self, result: Any) -> None:
+        result.close()
+        result.release_conn()
+
+    def follow(self, response: Any) -> Any:
+        follow_body(response, self, lambda error: error)
+        return response

@@ -1,13 +1,18 @@
 """A client of redis-py or valkey-py, blocking or async."""
 
 from functools import partial
+from importlib import import_module
 from typing import Any
 
+from ..._breaker import gate_of
+from ..._breaker.events import delegate
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._runtime.hooks import Method, hook, require
+from .._address import Origin, origin_of
+from .._addresses import addresses
 from .._guarded import guard_copies, guarded, hook_client
 from . import derived
-from .operation import Command, Housekeeping
+from .operation import Command, Housekeeping, redis_of
 from .pool import RELEASES, check_connections, fit
 
 _MODULES = ("json", "ts", "ft")  # each has pipelines of its own
@@ -16,21 +21,59 @@ _MODULES = ("json", "ts", "ft")  # each has pipelines of its own
 def adapt(client: Any, _breaker: CircuitBreaker, library: Any) -> Any:
     if hasattr(client, "command_stack"):
         raise TypeError("guard the Redis client, and its pipelines are guarded too")
-    blocking = _is_blocking(client)
-    require(library.client.Pipeline, " ".join(derived.PIPELINE), RELEASES)
-    if blocking:
-        check_connections(library)
-    fit(client, blocking)
-    hook_client(client, "execute_command", _execute, RELEASES)
-    hook_client(client, "client", _single_client, RELEASES)
-    hook_client(client, "pipeline", _pipeline, RELEASES)
-    hook_client(client, "pubsub", _subscription, RELEASES)
-    hook_client(client, "lock", _lock, RELEASES)
-    for name in _MODULES:
-        if hasattr(client, name):
-            hook_client(client, name, _module, RELEASES)
+    is_pool = hasattr(client, "get_connection")
+    hook_library(redis_of(client))
+    if is_pool:
+        return client
+    fit(client, _is_blocking(client))
+    for name, wrapper in _wrappers_for(client):
+        hook_client(client, name, wrapper, RELEASES, _breaker_of)
     guard_copies(client.__class__)
     return client
+
+
+def hook_library(library: Any) -> None:
+    check_connections(library)
+    for module in (library, import_module(".asyncio", library.__name__)):
+        require(module.client.Pipeline, " ".join(derived.PIPELINE), RELEASES)
+        kind = module.Valkey if library.__name__ == "valkey" else module.client.Redis
+        for name, wrapper in _wrappers_for(kind):
+            hook(kind, name, wrapper, _breaker_of, RELEASES)
+
+
+def _wrappers_for(client: object) -> list[tuple[str, Method]]:
+    wrappers: dict[str, Method] = {
+        "execute_command": _execute,
+        "client": _single_client,
+        "pipeline": _pipeline,
+        "pubsub": _subscription,
+        "lock": _lock,
+    }
+    return [*wrappers.items(), *((name, _module) for name in _MODULES if hasattr(client, name))]
+
+
+def _breaker_of(client: Any) -> CircuitBreaker | None:
+    """Its own, or else its pool's, or else its server's. Recloser's own store has none."""
+    if delegate.get() is not None:  # Only the thread that talks to the store sets this.
+        return None
+    pool = getattr(client, "connection_pool", None)
+    breaker: CircuitBreaker | None = guarded.get(client) or guarded.get(pool)
+    if breaker is not None or not addresses.is_in_use:
+        return breaker
+    origin = _origin_of(pool)
+    return None if origin is None else addresses.breaker_at(origin)
+
+
+def _origin_of(pool: Any) -> Origin | None:
+    """None for a Sentinel's pool, whose server changes, and for a test's stand-in."""
+    options = getattr(pool, "connection_kwargs", None)
+    if not isinstance(options, dict) or hasattr(pool, "sentinel_manager"):
+        return None
+    if "path" in options:
+        return Origin("redis", str(options["path"]), 0)
+    port = str(options.get("port", 6379))
+    host = str(options.get("host", "localhost"))
+    return origin_of("redis", host, int(port)) if port.isdecimal() else None
 
 
 def _is_blocking(client: object) -> bool:
@@ -38,18 +81,24 @@ def _is_blocking(client: object) -> bool:
     return not hasattr(client, "__aenter__")
 
 
+def _fit_if_timed(client: Any, breaker: CircuitBreaker) -> bool:
+    """See to a pool that is new to us, if its waits matter. Says whether the client blocks."""
+    blocking, settings = _is_blocking(client), gate_of(breaker).settings
+    if settings.call_timeout or settings.slow_call:
+        fit(client, blocking)
+    return blocking
+
+
 def _execute(
     unguarded: Method, client: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
 ) -> Any:
-    blocking = _is_blocking(client)
-    fit(client, blocking)  # a copy may have been given another pool
+    blocking = _fit_if_timed(client, breaker)
     command = Command(client, breaker, partial(unguarded, *args, **options), args)
     return command.call() if blocking else command.call_async()
 
 
 def _single_client(make: Method, client: Any, breaker: CircuitBreaker) -> Any:
-    blocking = _is_blocking(client)
-    fit(client, blocking)
+    blocking = _fit_if_timed(client, breaker)
     # A blocking one connects at once, and an async one with its first command.
     made = Housekeeping(client, breaker, "client", make).call() if blocking else make()
     guarded[made] = breaker
@@ -60,8 +109,7 @@ def _pipeline(
     make: Method, _owner: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
     made = make(*args, **kwargs)
-    blocking = _is_blocking(made)
-    fit(made, blocking)
+    blocking = _fit_if_timed(made, breaker)
     wrappers = derived.PIPELINE if blocking else derived.ASYNC_PIPELINE
     return _guard(made, breaker, pipeline=_pipeline, **wrappers)
 
@@ -69,8 +117,7 @@ def _pipeline(
 def _subscription(
     make: Method, client: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
-    blocking = _is_blocking(client)
-    fit(client, blocking)
+    blocking = _fit_if_timed(client, breaker)
     wrappers = derived.SUBSCRIPTION if blocking else derived.ASYNC_SUBSCRIPTION
     return _guard(make(*args, **kwargs), breaker, **wrappers)
 

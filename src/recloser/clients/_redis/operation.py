@@ -41,6 +41,9 @@ class RedisOperation(ClientCall):
 class Housekeeping(RedisOperation):
     """It has no reply for `fail_if` to see."""
 
+    def is_unsafe_to_repeat(self) -> bool:
+        return False
+
     def conclude(self, result: Any) -> Any:
         self.finish()
         return result
@@ -61,6 +64,11 @@ class Command(RedisOperation):
 
 
 class Batch(RedisOperation):
+    only_reads = False
+
+    def is_unsafe_to_repeat(self) -> bool:
+        return not self.only_reads
+
     def conclude(self, result: Any) -> Any:
         for reply in result:  # with `raise_on_error=False`, errors are among the replies
             if isinstance(reply, self.errors.faults) and self.judge_error(reply) is FAILURE:

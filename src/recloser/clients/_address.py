@@ -1,0 +1,103 @@
+"""Reading an address as people write it, and a request's URL in the same way."""
+
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from .._registry.config import bare
+
+LONGEST = 2000  # No address has more characters than this.
+
+# For each way to write a scheme: the protocol that it stands for, and its ports if none is given.
+_SCHEMES = {
+    **dict.fromkeys(("http", "ws"), ("http", (80,))),
+    **dict.fromkeys(("https", "wss"), ("https", (443,))),
+    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), ("redis", (6379,))),
+    **dict.fromkeys(("smtp", "smtp+tls"), ("smtp", (25, 465, 587))),
+    **dict.fromkeys(("smtps", "smtp+ssl"), ("smtp", (465,))),
+}
+_FORMS = "such as https://api.example.com, redis://cache:6379 or smtp://mail:587"
+
+
+class Origin(NamedTuple):
+    """A server. For a Unix socket the host is its path, and the port is 0."""
+
+    protocol: str
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        if not self.port:
+            return f"unix://{self.host}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        is_usual = (self.protocol, self.port) in (("http", 80), ("https", 443))
+        return f"{self.protocol}://{host}" + ("" if is_usual else f":{self.port}")
+
+
+class Address(NamedTuple):
+    """It holds no password. Its path is in lower case, and is empty or ends with no slash."""
+
+    origin: Origin
+    path: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.origin}{self.path}"
+
+
+def read_address(text: str) -> list[Address]:
+    """What a user wrote, once for each port that it means. No error repeats it."""
+    if len(text) > LONGEST:
+        raise ValueError(f"an address has at most {LONGEST} characters")
+    scheme, separator, rest = bare(text).partition("://")
+    if not separator:
+        raise ValueError(f"an address begins with its scheme, {_FORMS}")
+    if (scheme := scheme.lower()) == "unix":
+        return [Address(Origin("redis", rest.rpartition("@")[2].partition("?")[0], 0))]
+    if scheme not in _SCHEMES:
+        raise ValueError(
+            f"guard takes an address for HTTP, Redis or SMTP, {_FORMS}; "
+            "guard a database by its engine, or with RECLOSER_DATABASES"
+        )
+    protocol, ports = _SCHEMES[scheme]
+    is_http = protocol.startswith("http")
+    parts = _split(rest) if is_http else None
+    if parts is None or "@" in parts.query + parts.fragment:
+        parts = _split(rest.rpartition("@")[2])  # A password may hold any character.
+    if parts is None or not parts.hostname or set(parts.hostname) & set(" *,"):
+        raise ValueError(f"an address has one host, and may have a port from 1 to 65535, {_FORMS}")
+    path = _plain_path(parts.path) if is_http else ""  # A Redis URL has its database there.
+    ports = (parts.port,) if parts.port else ports
+    return [Address(origin_of(protocol, parts.hostname, port), path) for port in ports]
+
+
+def address_of(url: object) -> Address | None:
+    """That of an HTTP request. It is None for a URL that its client is going to refuse."""
+    scheme, _, rest = str(url).partition("://")
+    protocol, ports = _SCHEMES.get(scheme.lower(), ("", (0,)))
+    if not protocol.startswith("http") or (parts := _split(rest)) is None or not parts.hostname:
+        return None
+    origin = origin_of(protocol, parts.hostname, parts.port or ports[0])
+    return Address(origin, _plain_path(parts.path))
+
+
+@lru_cache(maxsize=256)
+def origin_of(protocol: str, host: str, port: int) -> Origin:
+    host = host.strip("[]").removesuffix(".").lower()
+    if not host.isascii():  # Clients send such a name in its ASCII form.
+        labels = (
+            x if x.isascii() else f"xn--{x.encode('punycode').decode()}" for x in host.split(".")
+        )
+        host = ".".join(labels)
+    return Origin(protocol, host[:255], port)
+
+
+def _split(after_scheme: str) -> SplitResult | None:
+    try:
+        parts = urlsplit(f"//{after_scheme}")
+        return None if parts.port == 0 else parts
+    except ValueError:
+        return None
+
+
+def _plain_path(path: str) -> str:
+    return unquote(path).lower().rstrip("/")
