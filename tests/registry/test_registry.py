@@ -1,6 +1,10 @@
+import sys
+
 import pytest
+from flask import Flask
 
 from recloser import CircuitBreaker, Registry
+from recloser.flask import Recloser
 from tests.core.scenes import fail, on_threads
 
 
@@ -41,3 +45,41 @@ def test_breakers_and_registries_keep_to_themselves(registry):
 def test_a_bad_option_is_refused(given):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(given))} takes"):
         Registry(**given)
+
+
+def lines_run_by(work):
+    lines = 0
+
+    def count(_frame, event, _argument):
+        nonlocal lines
+        lines += event == "line"
+        return count
+
+    tracer = sys.gettrace()
+    sys.settrace(count)
+    try:
+        work()
+    finally:
+        sys.settrace(tracer)
+    return lines
+
+
+@pytest.mark.parametrize("way", ["register", "family", "configure", "configure and register"])
+def test_the_work_of_adding_a_breaker_does_not_grow_with_the_registry(way, tmp_path):
+    def lines_to_add_fifty(already_there):
+        registry, app = Registry(f"sqlite:///{tmp_path}/breakers.db"), Flask(__name__)
+        for number in range(already_there):
+            registry.register(f"old-{number}")
+        names = [f"new-{number}" for number in range(50)]
+        app.config["RECLOSER_BREAKERS"] = {name: {} for name in names}
+
+        def add():
+            if "configure" in way:
+                Recloser(registry, app=app)
+            if way != "configure":
+                for name in names:
+                    getattr(registry, way.split()[-1])(name)
+
+        return lines_run_by(add)
+
+    assert lines_to_add_fifty(500) < 1.1 * lines_to_add_fifty(0)

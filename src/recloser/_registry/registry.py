@@ -56,6 +56,7 @@ class Registry(Observable):
         self._clock = checks.clock(clock)
         self._lock = threading.RLock()
         self._entries: dict[str, CircuitBreaker | Family] = {}
+        self._names_by_spelling: dict[str, list[str]] = {}
         self._audience = Audience(Lock())
         # The settings from the code. An app's configuration and the environment go on top.
         self._coded: dict[str, Mapping[str, Any]] = {}
@@ -80,7 +81,7 @@ class Registry(Observable):
                 if breaker.name != name:  # whoever holds it already keeps the same breaker
                     self._remove(breaker)
                     breaker._gate.rename(name)
-                    self._entries[name] = breaker
+                    self._insert(breaker)
                     self._membership.add(breaker._gate)
             else:
                 breaker = self._add(name, settings)
@@ -95,7 +96,8 @@ class Registry(Observable):
                 self._settings(name, settings)  # a family that is refused replaces nothing
                 self._remove(breaker)
             gate = self._new_gate(name, settings)
-            family = self._entries[name] = Family(gate, max_keys, self._membership)
+            family = Family(gate, max_keys, self._membership)
+            self._insert(family)
             self._coded[name] = settings
             family._resize(self._max_keys(name))
         return family
@@ -129,18 +131,23 @@ class Registry(Observable):
 
     def _add(self, name: str, options: Mapping[str, Any]) -> CircuitBreaker:
         gate = self._new_gate(name, options)
-        breaker = self._entries[name] = CircuitBreaker._around(gate, self._membership)
+        breaker = CircuitBreaker._around(gate, self._membership)
+        self._insert(breaker)
         self._membership.add(breaker._gate)
         return breaker
 
     def _declared(self, name: str) -> CircuitBreaker | None:
         """The breaker spelt like this that an app's configuration made, and no code has claimed."""
-        unclaimed = (each for each in self if each not in self._coded)
-        alike = (self[each] for each in unclaimed if config.spelling(each) == config.spelling(name))
-        return next(alike, None)
+        alike = self._names_by_spelling.get(config.spelling(name), ())
+        return next((self[each] for each in alike if each not in self._coded), None)
+
+    def _insert(self, entry: CircuitBreaker | Family) -> None:
+        self._entries[entry.name] = entry
+        self._names_by_spelling.setdefault(config.spelling(entry.name), []).append(entry.name)
 
     def _remove(self, breaker: CircuitBreaker) -> None:
         del self._entries[breaker.name]
+        self._names_by_spelling[config.spelling(breaker.name)].remove(breaker.name)
         self._membership.remove(breaker._gate)
 
     def _new_gate(self, name: str, options: Mapping[str, Any]) -> Gate:
@@ -194,7 +201,7 @@ class Registry(Observable):
             found.setdefault(config.spelling(name), (name, {}))[1].update(settings)
         for spelt, (name, settings) in found.items():
             self._configured[spelt] = settings
-            known = [each for each in self if config.spelling(each) == spelt]
+            known = list(self._names_by_spelling.get(spelt, ()))
             for each in known:
                 self._reapply(each)
             if not known:
