@@ -80,11 +80,11 @@ class Recloser:
         options = AdapterOptions(self.registry, fallbacks, False, **keywords)
         self._app_options.add(options)
         app.extensions["recloser"] = self
-        report_strays = _at_first_request(app, self.registry._report_strays)
+        report_unmatched = _at_first_request(app, self.registry._report_unmatched_overrides)
         _answer_errors(app, options)
         if options.routes:
             _guard_routes(app, options.routes)
-        _wrap_requests(app, status_route(options), report_strays)
+        _wrap_requests(app, status_route(options), report_unmatched)
         join_pool_early()
 
     def fallback(self, name: str) -> Callable[[F], F]:

@@ -61,7 +61,7 @@ def skip_retry_waits(source: Registry | Controls) -> Iterator[None]:
         return [gate_of(breaker).family or gate_of(breaker) for breaker in breakers]
 
     before = {gate: gate.skips_waits for gate in gates()}
-    newcomers = registry is not None and registry._skips_waits
+    registry_skipped = registry is not None and registry._skips_waits
     for gate in before:
         gate.skips_waits = True
     if registry is not None:
@@ -70,9 +70,9 @@ def skip_retry_waits(source: Registry | Controls) -> Iterator[None]:
         yield
     finally:
         for gate in gates():
-            gate.skips_waits = before.get(gate, newcomers)
+            gate.skips_waits = before.get(gate, registry_skipped)
         if registry is not None:
-            registry._skips_waits = newcomers
+            registry._skips_waits = registry_skipped
 
 
 def renew(registry: Registry) -> None:

@@ -16,7 +16,7 @@ from harness.servers import wait_for
 from recloser import Registry, asgi, wsgi
 from recloser._breaker.reporting import snapshot
 from recloser._sharing.sync_loop import SyncLoop
-from recloser._status import allowance, route
+from recloser._status import route, time_budget
 from recloser.metrics.otel import instrument
 from recloser.testing import ManualClock
 from tests.operations.scenes import TOKEN, fail, succeed
@@ -42,8 +42,8 @@ def reads(monkeypatch):
 def wall(monkeypatch, reads):
     """The time as the route knows it, in which reading a breaker is `COST` seconds of work."""
     wall = ManualClock()
-    made = partial(allowance.Allowance, clock=wall, work=lambda: reads.total() * COST)
-    monkeypatch.setattr(route, "Allowance", made)
+    made = partial(time_budget.TimeBudget, clock=wall, work=lambda: reads.total() * COST)
+    monkeypatch.setattr(route, "TimeBudget", made)
     return wall
 
 
@@ -74,7 +74,7 @@ def test_a_crowd_gets_a_tenth_of_the_time_and_no_answer_is_old(registry, wall, r
         succeed(search)
         wall.advance(0.02)
         assert calls - app.get("/_breakers").json["breakers"]["search"]["calls"]["success"] <= 26
-    assert reads["search"] * COST <= 0.1 * 20 + allowance.MOST_SAVED + 2 * COST + 1e-6
+    assert reads["search"] * COST <= 0.1 * 20 + time_budget.MOST_SAVED + 2 * COST + 1e-6
 
 
 def test_within_its_share_every_answer_is_new(registry, wall):
@@ -151,9 +151,9 @@ def test_one_breaker_is_read_and_exchanged_alone(workers, reads, monkeypatch):
     for number in range(100):
         registry.register(f"other-{number}")
 
-    def noting(loop, patience, only):
+    def noting(loop, timeout, only):
         asked.append([replica.gate.name for replica in only])
-        return sync(loop, patience, only)
+        return sync(loop, timeout, only)
 
     monkeypatch.setattr(SyncLoop, "sync", noting)
     web(registry).get("/_breakers/search")

@@ -447,7 +447,7 @@ def test_a_blocking_call_on_an_event_loop_is_the_only_probe(workers):
 
 
 def test_a_long_probe_keeps_its_slot_while_its_worker_lives(workers, monkeypatch):
-    monkeypatch.setattr(replica, "LEASE_TERM", 0.9)
+    monkeypatch.setattr(replica, "LEASE_SECONDS", 0.9)
     a, b = workers(2, failure_threshold=1, open_timeout=0.2, call_timeout=120)
     a.fail()
     a.becomes("half_open")

@@ -91,7 +91,7 @@ def test_a_later_override_does_not_undo_a_reset():
     book = OrderBook()
     book.give(6, None)
     book.give(7, FORCED)
-    assert obey(circuit, 0, book.latest(lead=0), now=8) == 7
+    assert obey(circuit, 0, book.latest(clock_offset=0), now=8) == 7
     assert (circuit.state, circuit.override) == (CLOSED, FORCED)
 
 

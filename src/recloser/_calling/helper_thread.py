@@ -53,7 +53,7 @@ class _HelperThread(Generic[T]):
             due = real_time.now() + call.settings.call_timeout
             if not caller.wait(lambda: task.done, call.settings.call_timeout):
                 late_by = real_time.now() - due
-                self._see_commit_through(error, late_by)
+                self._wait_for_commit(error, late_by)
         finally:
             with caller.changed:
                 self._abandoned = not task.done
@@ -81,7 +81,7 @@ class _HelperThread(Generic[T]):
                 )
         raise self._gate.revoke(self._call)
 
-    def _see_commit_through(self, error: type[CallTimeoutError], late_by: float) -> None:
+    def _wait_for_commit(self, error: type[CallTimeoutError], late_by: float) -> None:
         """The caller is better told the truth late than told of a timeout that was committed."""
         with self._caller.changed:
             if not self._loan.is_committing:

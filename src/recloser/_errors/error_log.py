@@ -18,10 +18,10 @@ from .._runtime.log import tracebacks
 from .errors import LONGEST_CHAIN, CallTimeoutError, breaker_error
 
 INTERVAL = 60.0  # seconds for which repeats are counted
-MOST_SORTS = 100  # in one interval, for one breaker
+MOST_SIGNATURES = 100  # in one interval, for one breaker
 
 
-class Sort(NamedTuple):
+class Signature(NamedTuple):
     """Errors are of one sort if all this is the same. It holds no error, text or frame."""
 
     headline: str
@@ -41,7 +41,7 @@ class ErrorLog:
 
     def __init__(self, clock: Callable[[], float] = real_time.now) -> None:
         self._clock, self._began = clock, 0.0
-        self._repeats: dict[Sort | str, int] = {}
+        self._repeats: dict[Signature | str, int] = {}
 
     def report(self, headline: str, error: BaseException) -> None:
         """Log or count an error, unless it is a plain rejection.
@@ -55,20 +55,24 @@ class ErrorLog:
 
     def write(self, headline: str, error: BaseException) -> None:
         """`report`, whatever the error is."""
-        sort = Sort(headline, type(error).__name__, _apps_lines(error))
+        signature = Signature(headline, type(error).__name__, _apps_lines(error))
         if self._repeats and self._clock() - self._began >= INTERVAL:
             self.sum_up()
-        if self._is_first(sort):
-            _publish(sort, error)
+        if self._is_first(signature):
+            _publish(signature, error)
 
-    def _is_first(self, sort: Sort) -> bool:
+    def _is_first(self, signature: Signature) -> bool:
         with _lock:
             if not self._repeats:
                 self._began = self._clock()
-            if sort not in self._repeats and len(self._repeats) < MOST_SORTS:
-                self._repeats[sort] = 0
+            if signature not in self._repeats and len(self._repeats) < MOST_SIGNATURES:
+                self._repeats[signature] = 0
                 return True
-            counted = sort if sort in self._repeats else f"{sort.headline}: errors of other sorts"
+            counted = (
+                signature
+                if signature in self._repeats
+                else f"{signature.headline}: errors of other sorts"
+            )
             self._repeats[counted] = self._repeats.get(counted, 0) + 1
             is_first_repeat = self not in _counting
             _counting.add(self)
@@ -85,9 +89,9 @@ class ErrorLog:
         with _lock:
             repeats, self._repeats = self._repeats, {}
             _counting.discard(self)
-        for sort, count in repeats.items():
+        for signature, count in repeats.items():
             if count:
-                _publish_count(sort, count)
+                _publish_count(signature, count)
 
 
 def sum_up_all() -> None:
@@ -95,20 +99,20 @@ def sum_up_all() -> None:
         log.sum_up()
 
 
-def _publish(sort: Sort, error: BaseException) -> None:
+def _publish(signature: Signature, error: BaseException) -> None:
     details = type(error), error, stacks.with_callers(error.__traceback__)
     # Whatever a filter or a handler does, the caller must get its fallback.
     with suppress(Exception):
-        tracebacks.error("%s", str(sort), exc_info=details)
+        tracebacks.error("%s", str(signature), exc_info=details)
         # Since its version 3, Sentry makes no event of a log record unless it is asked to. Where
         # it has made one, it drops this as a duplicate.
         if (sentry := sys.modules.get("sentry_sdk")) and tracebacks.isEnabledFor(ERROR):
             sentry.capture_exception(details)
 
 
-def _publish_count(sort: Sort | str, count: int) -> None:
+def _publish_count(signature: Signature | str, count: int) -> None:
     with suppress(Exception):
-        tracebacks.error("%s (%d more in the last minute)", str(sort), count)
+        tracebacks.error("%s (%d more in the last minute)", str(signature), count)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -67,7 +67,7 @@ class AdapterOptions:
         self.status_path, self.private = status_path, private
         self.token = None if status_path is None else _checked_token(status_path, token, private)
         if all_registered:
-            registry._report_strays()
+            registry._report_unmatched_overrides()
 
     def add_fallback(self, name: str, fallback: Callable[..., Any]) -> None:
         if name != ANY:

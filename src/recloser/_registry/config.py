@@ -152,8 +152,8 @@ def _overrides() -> Iterator[tuple[str, str, str]]:
 def check_environment() -> set[str]:
     """Check every override, and give the spellings of the breakers that they name."""
     named = set()
-    for source, spelt, setting in _overrides():
-        named.add(spelt)
+    for source, env_name, setting in _overrides():
+        named.add(env_name)
         # A module to import may need the registry, so it waits until its breaker is registered.
         if _PARSERS.get(_CHECKS.get(spelling(setting), flag)) is not _imported:
             parse(source, setting, os.environ[source])
@@ -171,8 +171,8 @@ def from_environment(name: str) -> dict[str, Any]:
     """The settings that the environment has for one breaker."""
     return dict(
         parse(source, setting, os.environ[source])
-        for source, spelt, setting in _overrides()
-        if spelt == spelling(name)
+        for source, env_name, setting in _overrides()
+        if env_name == spelling(name)
     )
 
 

@@ -25,12 +25,12 @@ IDLE, BUSY, TROUBLED, FORCED = RANKS = range(4)
 
 
 class _Member(CircuitBreaker):
-    __slots__ = ("retirement",)
+    __slots__ = ("retire_on_collection",)
 
-    retirement: "_Retirement"
+    retire_on_collection: "_RetireOnCollection"
 
 
-class _Retirement:
+class _RetireOnCollection:
     """Dies with a member. In a `__del__` of its own, another thread could bring that back."""
 
     __slots__ = ("_gate",)
@@ -67,9 +67,9 @@ class Family(Controls):
                 takes = "text, an int or a UUID"
                 raise TypeError(f"a key of family {self.name!r} is {takes}, not {key!r}")
             key = _text(key)
-        return self._gate.lock.run(self._bring_forward, key)
+        return self._gate.lock.run(self._get_or_create, key)
 
-    def _bring_forward(self, key: str) -> CircuitBreaker:
+    def _get_or_create(self, key: str) -> CircuitBreaker:
         """Make the key the most recently used, and make its breaker if it has none."""
         if (breaker := self._ranks[IDLE].get(key)) is not None:
             self._ranks[IDLE].move_to_end(key)
@@ -117,7 +117,7 @@ class Family(Controls):
         family = self._gate
         gate = Gate(family.name, family.settings, family.clock, family, key)
         member = self._alive[key] = _Member._around(gate, self._membership)
-        member.retirement = _Retirement(gate)
+        member.retire_on_collection = _RetireOnCollection(gate)
         self._membership.add_member(gate)
         return member
 
@@ -137,9 +137,9 @@ class Family(Controls):
         for least, rank in enumerate(self._ranks):
             while rank:
                 key, breaker = rank.popitem(last=False)
-                if (deserved := _rank(breaker._gate, now)) <= least:
+                if (current_rank := _rank(breaker._gate, now)) <= least:
                     return breaker
-                self._ranks[deserved][key] = breaker
+                self._ranks[current_rank][key] = breaker
         raise LookupError("a full family has no key")
 
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:

@@ -59,7 +59,7 @@ class Registry(Observable):
         self._names_by_spelling: dict[str, list[str]] = {}
         self._audience = Audience(Lock())
         # The settings from the code. An app's configuration and the environment go on top.
-        self._coded: dict[str, Mapping[str, Any]] = {}
+        self._from_code: dict[str, Mapping[str, Any]] = {}
         self._configured: dict[str, dict[str, Any]] = {}
         self._reported: set[str] = set()
         self._skips_waits = False
@@ -76,7 +76,7 @@ class Registry(Observable):
         with self._lock:
             if "max_keys" in config.from_environment(name := checks.name(name)):
                 raise ValueError(f"breaker {name!r}: max_keys is only for families")
-            if breaker := self._declared(name):
+            if breaker := self._unclaimed(name):
                 breaker._use(self._settings(name, settings))
                 if breaker.name != name:  # whoever holds it already keeps the same breaker
                     self._remove(breaker)
@@ -85,20 +85,20 @@ class Registry(Observable):
                     self._membership.add(breaker._gate)
             else:
                 breaker = self._add(name, settings)
-            self._coded[name] = settings
+            self._from_code[name] = settings
         return breaker
 
     def family(self, name: str, *, max_keys: int = 1000, **settings: Unpack[Options]) -> Family:
         """Make a family of breakers, one for each key, which holds at most `max_keys`."""
         with self._lock:
             name, max_keys = checks.name(name), checks.count("max_keys", max_keys)
-            if breaker := self._declared(name):
+            if breaker := self._unclaimed(name):
                 self._settings(name, settings)  # a family that is refused replaces nothing
                 self._remove(breaker)
             gate = self._new_gate(name, settings)
             family = Family(gate, max_keys, self._membership)
             self._insert(family)
-            self._coded[name] = settings
+            self._from_code[name] = settings
             family._resize(self._max_keys(name))
         return family
 
@@ -136,10 +136,10 @@ class Registry(Observable):
         self._membership.add(breaker._gate)
         return breaker
 
-    def _declared(self, name: str) -> CircuitBreaker | None:
+    def _unclaimed(self, name: str) -> CircuitBreaker | None:
         """The breaker spelt like this that an app's configuration made, and no code has claimed."""
         alike = self._names_by_spelling.get(config.spelling(name), ())
-        return next((self[each] for each in alike if each not in self._coded), None)
+        return next((self[each] for each in alike if each not in self._from_code), None)
 
     def _insert(self, entry: CircuitBreaker | Family) -> None:
         self._entries[entry.name] = entry
@@ -165,7 +165,7 @@ class Registry(Observable):
 
     # Configuration
 
-    def _outside(self, name: str) -> list[dict[str, Any]]:
+    def _external_layers(self, name: str) -> list[dict[str, Any]]:
         """What an app's configuration says of a breaker, then what the environment says."""
         return [
             dict(self._configured.get(config.spelling(name), {})),
@@ -173,23 +173,23 @@ class Registry(Observable):
         ]
 
     def _max_keys(self, name: str) -> int | None:
-        configured, environment = self._outside(name)
+        configured, environment = self._external_layers(name)
         return (configured | environment).get("max_keys")
 
     def _settings(self, name: str, coded: Mapping[str, Any]) -> Settings:
-        outside = self._outside(name)
-        for layer in outside:
+        layers = self._external_layers(name)
+        for layer in layers:
             layer.pop("max_keys", None)
         try:
-            return settings_of(name, Settings(), coded, *outside)
+            return settings_of(name, Settings(), coded, *layers)
         except ValueError as error:
-            if overridden := ", ".join(outside[0] | outside[1]):
+            if overridden := ", ".join(layers[0] | layers[1]):
                 raise ValueError(f"{error} (RECLOSER_BREAKERS sets {overridden})") from None
             raise
 
     def _reapply(self, name: str) -> None:
         entry = self._entries[name]
-        entry._use(self._settings(name, self._coded.get(name, {})))
+        entry._use(self._settings(name, self._from_code.get(name, {})))
         if isinstance(entry, Family):
             entry._resize(self._max_keys(name))
 
@@ -199,9 +199,9 @@ class Registry(Observable):
         found: dict[str, tuple[str, dict[str, Any]]] = {}
         for name, settings in config.from_mapping(source, breakers).items():
             found.setdefault(config.spelling(name), (name, {}))[1].update(settings)
-        for spelt, (name, settings) in found.items():
-            self._configured[spelt] = settings
-            known = list(self._names_by_spelling.get(spelt, ()))
+        for env_name, (name, settings) in found.items():
+            self._configured[env_name] = settings
+            known = list(self._names_by_spelling.get(env_name, ()))
             for each in known:
                 self._reapply(each)
             if not known:
@@ -214,15 +214,15 @@ class Registry(Observable):
         if location or any(names):
             self._membership.move(location, *names)
 
-    def _report_strays(self) -> None:
+    def _report_unmatched_overrides(self) -> None:
         """Log each override in the environment whose breaker nobody registered, once."""
         known = {config.spelling(name) for name in self}
-        for stray in sorted(config.check_environment() - known - self._reported):
-            self._reported.add(stray)
-            variable = f"{config.PREFIX}{stray.upper()}"
-            hint = checks.nearest(stray, known)
+        for unmatched in sorted(config.check_environment() - known - self._reported):
+            self._reported.add(unmatched)
+            variable = f"{config.PREFIX}{unmatched.upper()}"
+            hint = checks.nearest(unmatched, known)
             log.warning(
-                "%s__* has no effect: no breaker is registered as %r; %s", variable, stray, hint
+                "%s__* has no effect: no breaker is registered as %r; %s", variable, unmatched, hint
             )
 
     # Sharing and reading

@@ -17,6 +17,6 @@ class Wakeup:
         with suppress(RuntimeError):  # it is set already
             self._unset.release()
 
-    def take(self, patience: float = 0.0) -> bool:
+    def take(self, timeout: float = 0.0) -> bool:
         """Wait until it is set, and clear it. Says whether it was."""
-        return self._unset.acquire(timeout=max(0.0, patience))
+        return self._unset.acquire(timeout=max(0.0, timeout))

@@ -69,10 +69,10 @@ class Options(TypedDict, total=False):
     critical: Annotated[bool | None, checks.flag, False]
 
 
-_NOTES: dict[str, Any] = {
+_METADATA: dict[str, Any] = {
     name: (*kind.__metadata__, None) for name, kind in Options.__annotations__.items()
 }
-CHECKS: dict[str, Check] = {name: notes[0] for name, notes in _NOTES.items()}
+CHECKS: dict[str, Check] = {name: metadata[0] for name, metadata in _METADATA.items()}
 _RATE_DETAILS = ("window", "minimum_calls")
 _CIRCUIT_SETTINGS = ("failure_threshold", "failure_rate", "open_timeout", "half_open_calls")
 
@@ -103,7 +103,7 @@ class Settings:
 
     def __init__(self, **given: Any) -> None:
         self.given = given
-        for name, (_check, default, *_) in _NOTES.items():
+        for name, (_check, default, *_) in _METADATA.items():
             setattr(self, name, given.get(name, default))
         self.places = None if self.max_concurrency == math.inf else self.max_concurrency
         self.is_self_tuned = given.keys().isdisjoint(_CIRCUIT_SETTINGS)

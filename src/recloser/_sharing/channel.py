@@ -40,7 +40,7 @@ class Channel(ABC, Generic[R]):
         last: The record as the store last had it.
         journal: What has yet to be packed.
         waits: Those who want to know when that has arrived.
-        is_pressing: Whether it should go without waiting for the round.
+        is_urgent: Whether it should go without waiting for the round.
         is_due: Whether the next batch takes the totals too.
     """
 
@@ -52,11 +52,11 @@ class Channel(ABC, Generic[R]):
         self.last: R | None = None
         self.journal: list[Entry] = []
         self.waits: list[Wait] = []
-        self.is_pressing = self.is_due = self._was_pressing = False
+        self.is_urgent = self.is_due = self._was_urgent = False
         self._batch: Batch | None = None  # packed, and not yet known to have arrived
         self._packed_waits: list[Wait] = []
         self._merged: R | None = None
-        self._complaint: str | None = None
+        self._logged_problem: str | None = None
 
     @abstractmethod
     def _has_routine_news(self) -> bool: ...
@@ -68,20 +68,20 @@ class Channel(ABC, Generic[R]):
     def _first_record(self, imported: Imported, now: float) -> R: ...
 
     @abstractmethod
-    def _adopt(self, now: float, record: R, lead: float) -> None: ...
+    def _adopt(self, now: float, record: R, clock_offset: float) -> None: ...
 
     def has_news(self) -> bool:
         return self._gate.lock.run(self._has_news)
 
     def _has_news(self) -> bool:
-        if self.is_pressing or self._batch or not all(map(is_routine, self.journal)):
+        if self.is_urgent or self._batch or not all(map(is_routine, self.journal)):
             return True
         # A family's key has no record until it has trouble.
         return (self._gate.family is None or self.last is not None) and self._has_routine_news()
 
     @property
     def is_awaited(self) -> bool:
-        return self.is_pressing or self._was_pressing
+        return self.is_urgent or self._was_urgent
 
     def forget(self) -> None:
         """Drop the entries from before a reset, packed or not, or they could trip it again."""
@@ -95,8 +95,8 @@ class Channel(ABC, Generic[R]):
         def step() -> None:
             entries, self.journal = self.journal, []
             self._packed_waits, self.waits = self.waits, []
-            self._batch, self._was_pressing = self._pack(number, entries), self.is_pressing
-            self.is_pressing = self.is_due = False
+            self._batch, self._was_urgent = self._pack(number, entries), self.is_urgent
+            self.is_urgent = self.is_due = False
 
         if self._batch is None:
             if self._gate.has_fresh_successes:
@@ -104,11 +104,13 @@ class Channel(ABC, Generic[R]):
             self._gate.lock.run(step)
         return [self._key] if self.last else [self._key, self._keys.fleet, self._keys.version_1]
 
-    def merge(self, stored: Stored, me: Sender) -> Swap | None:
+    def merge(self, stored: Stored, sender: Sender) -> Swap | None:
         """The write that puts the batch into the record, if one is needed."""
         gate, old, self._merged = self._gate, stored[self._key], None
-        batch, orders = gate.lock.run(lambda: (self._batch, self._orders.latest(me.lead)))
-        now = gate.clock() + me.lead
+        batch, orders = gate.lock.run(
+            lambda: (self._batch, self._orders.latest(sender.clock_offset))
+        )
+        now = gate.clock() + sender.clock_offset
         assert batch is not None
         try:
             found = self._read(old, now, is_forcing=orders.override is not None)
@@ -124,7 +126,7 @@ class Channel(ABC, Generic[R]):
             if not (imported or has_trouble or has_calls or self.last or is_damaged):
                 return None
             record = self._first_record(imported, now)
-        write, announce = self._merge(record, batch, self.last, orders, gate.settings, me, now)
+        write, announce = self._merge(record, batch, self.last, orders, gate.settings, sender, now)
         self._merged = record
         if found and not write:
             return None
@@ -135,23 +137,23 @@ class Channel(ABC, Generic[R]):
         self._gate.recorder.unsent.add(batch.counts)
         self.last = None
 
-    def arrived(self, lead: float) -> bool:
+    def arrived(self, clock_offset: float) -> bool:
         """Adopt the record that the batch went into. Says whether more is waiting to go."""
 
         def step(now: float) -> None:
             self._batch = None
             if (record := self._merged) is not None:
                 self.last = record
-                self._adopt(now, record, lead)
+                self._adopt(now, record, clock_offset)
 
         self._gate.update(step)
         for wait in self._packed_waits:
             wait.answer()
-        return self.is_pressing or self.is_due
+        return self.is_urgent or self.is_due
 
-    def _obey(self, circuit: Circuit, obeyed: float, now: float, lead: float) -> None:
-        orders, before = self._orders.latest(lead), self._orders.obeyed
-        self._orders.obeyed = obey(circuit, obeyed, orders, now, lead)
+    def _obey(self, circuit: Circuit, obeyed: float, now: float, clock_offset: float) -> None:
+        orders, before = self._orders.latest(clock_offset), self._orders.obeyed
+        self._orders.obeyed = obey(circuit, obeyed, orders, now, clock_offset)
         if self._orders.obeyed > before:
             self._gate.limit.forget_trouble()
 
@@ -167,24 +169,24 @@ class Channel(ABC, Generic[R]):
         try:
             record = None if stored is None else self._decode(stored)
         except DamagedRecordError as error:
-            self._complain(f"is damaged ({error}); this worker goes by its own and rewrites it")
+            self._log_once(f"is damaged ({error}); this worker goes by its own and rewrites it")
             return None
         except NewerRecordError as error:
-            self._complain(f"is from a newer Recloser ({error}); this worker goes by its own")
+            self._log_once(f"is from a newer Recloser ({error}); this worker goes by its own")
             raise NotOursError from None
-        self._complaint = None
+        self._logged_problem = None
         if record is None or record.key == self._gate.key:
             return record
         if self._gate.family and keeps_slot(record, now, against_override=is_forcing):
             if is_forcing:
-                self._complain("has another key's override in it; this one holds in this worker")
+                self._log_once("has another key's override in it; this one holds in this worker")
             raise NotOursError
         return None
 
-    def _complain(self, complaint: str) -> None:
-        if complaint != self._complaint:
-            self._complaint, gate = complaint, self._gate
-            log.error("The shared record of breaker %s %s", label(gate.name, gate.key), complaint)
+    def _log_once(self, problem: str) -> None:
+        if problem != self._logged_problem:
+            self._logged_problem, gate = problem, self._gate
+            log.error("The shared record of breaker %s %s", label(gate.name, gate.key), problem)
 
 
 class HostChannel(Channel[HostRecord]):
@@ -192,10 +194,10 @@ class HostChannel(Channel[HostRecord]):
 
     def __init__(self, gate: Gate, keys: Keys, orders: OrderBook) -> None:
         super().__init__(gate, keys, keys.host(gate.settings.shadow), orders)
-        self.own_run = 0  # this worker's failures since its last success
+        self.own_failure_run = 0  # this worker's failures since its last success
 
     @property
-    def sees_run(self) -> bool:
+    def has_shared_failure_run(self) -> bool:
         last = self.last
         return last is not None and last.circuit.state is CLOSED and last.circuit.evidence.run > 0
 
@@ -219,13 +221,17 @@ class HostChannel(Channel[HostRecord]):
         circuit = Circuit(since=min(now, since + now - gate.clock()))
         return imported[0] if imported else HostRecord(key=gate.key, written=now, circuit=circuit)
 
-    def _adopt(self, now: float, record: HostRecord, lead: float) -> None:
-        gate, own, shared = self._gate, self._gate.circuits.own, shifted(record.circuit, -lead)
-        self._obey(shared, record.obeyed, now, lead)
+    def _adopt(self, now: float, record: HostRecord, clock_offset: float) -> None:
+        gate, own, shared = (
+            self._gate,
+            self._gate.circuits.own,
+            shifted(record.circuit, -clock_offset),
+        )
+        self._obey(shared, record.obeyed, now, clock_offset)
         replay(self.journal, shared, gate.settings, 0.0)
         shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
         # The others' failures trip it by way of the store, which knows if their run has ended.
-        shared.evidence.run = min(shared.evidence.run, self.own_run)
+        shared.evidence.run = min(shared.evidence.run, self.own_failure_run)
         gate.circuits.adopt(shared)
 
 
@@ -238,10 +244,12 @@ class FleetChannel(Channel[FleetRecord]):
         super().__init__(gate, keys, keys.fleet, orders)
         self._on_reset = on_reset
 
-    def arrived(self, lead: float) -> bool:
+    def arrived(self, clock_offset: float) -> bool:
         if self._merged and self._merged.orders.reset > self._orders.known.reset:
-            self._on_reset(self._merged.orders.reset, lead)  # with no lock: keys may be many
-        return super().arrived(lead)
+            self._on_reset(
+                self._merged.orders.reset, clock_offset
+            )  # with no lock: keys may be many
+        return super().arrived(clock_offset)
 
     def _has_routine_news(self) -> bool:
         return bool(self.journal) or (self._gate.family is None and self._gate.recorder.has_unsent)
@@ -255,25 +263,26 @@ class FleetChannel(Channel[FleetRecord]):
         key, fleet = self._gate.key, Fleet(Circuit(since=now))
         return imported[1] if imported else FleetRecord(key=key, written=now, born=now, fleet=fleet)
 
-    def _adopt(self, now: float, record: FleetRecord, lead: float) -> None:
+    def _adopt(self, now: float, record: FleetRecord, clock_offset: float) -> None:
         gate, orders = self._gate, self._orders
-        orders.known = orders.latest(lead).merged(record.orders)
-        self._obey(
-            gate.circuits.own, orders.obeyed, now, lead
-        )  # its host's record may not be its own
+        orders.known = orders.latest(clock_offset).merged(record.orders)
+        # Obey here too, because the slot of the host's record may belong to another key.
+        self._obey(gate.circuits.own, orders.obeyed, now, clock_offset)
         is_open = record.circuit.state is not CLOSED and not gate.settings.shadow
-        gate.circuits.follow_fleet(self._still_open(record.fleet, lead) if is_open else None)
+        gate.circuits.follow_fleet(
+            self._still_open(record.fleet, clock_offset) if is_open else None
+        )
         if gate.family is None:
-            gate.recorder.adopt(now, record.stats, lead)
+            gate.recorder.adopt(now, record.stats, clock_offset)
 
-    def _still_open(self, stored: Fleet, lead: float) -> Circuit | None:
+    def _still_open(self, stored: Fleet, clock_offset: float) -> Circuit | None:
         """The fleet's circuit, unless a success that the store has yet to hear of closes it."""
-        failing = {host: at - lead for host, at in stored.failing.items()}
-        fleet = Fleet(shifted(stored.circuit, -lead), failing)
+        failing = {host: at - clock_offset for host, at in stored.failing.items()}
+        fleet = Fleet(shifted(stored.circuit, -clock_offset), failing)
         last_success = self._gate.circuits.own.evidence.last_success
         if last_success > min(failing.values(), default=math.inf):
             self.journal.append(Sample(last_success, SUCCESS))
-            self.is_pressing = True
+            self.is_urgent = True
         settings = settings_for(self._gate.settings)
         replay(self.journal, fleet.circuit, settings, 0.0, partial(fleet.take, ""))
         return None if fleet.circuit.state is CLOSED else fleet.circuit

@@ -118,9 +118,9 @@ def decode_version_1(stored: bytes) -> tuple[HostRecord, FleetRecord]:
 def key_in(stored: bytes) -> tuple[str | None, bool]:
     """Of any record, the family's key that it is for, and whether that is simply closed."""
 
-    def read(it: Any) -> tuple[str | None, bool]:
-        override = it["override"] or it.get("orders", {}).get("override")
-        return _optional(_text, it["key"]), it["state"] == State.CLOSED and not override
+    def read(fields: Any) -> tuple[str | None, bool]:
+        override = fields["override"] or fields.get("orders", {}).get("override")
+        return _optional(_text, fields["key"]), fields["state"] == State.CLOSED and not override
 
     return _decode(stored, None, read)
 
@@ -139,15 +139,15 @@ def _decode(stored: bytes, wanted: int | None, read: Callable[[Any], T]) -> T:
     raise NewerRecordError(f"it has version {version}, and this Recloser reads {VERSION}")
 
 
-def _split(it: Any) -> tuple[HostRecord, FleetRecord]:
-    override, changes = it["override"], it["changes"]
+def _split(fields: Any) -> tuple[HostRecord, FleetRecord]:
+    override, changes = fields["override"], fields["changes"]
     given = [at for at, _, why in changes if why in ("forced open", "forced closed", "reset")]
-    number = max(given, default=it["since"] if override else 0)
+    number = max(given, default=fields["since"] if override else 0)
     reset = max((at for at, _, why in changes if why == "reset"), default=0)
-    it = it | {
+    fields = fields | {
         "changes": [[*each, 0] for each in changes],
-        "tripped_at": it["outage_began"],
-        "error": it["last_error"] and it["last_error"][0],
+        "tripped_at": fields["outage_began"],
+        "error": fields["last_error"] and fields["last_error"][0],
         "probes_ignored": 0,
         "ramp": [0, 0, 0, 0],
         "successes": 0,
@@ -157,75 +157,81 @@ def _split(it: Any) -> tuple[HostRecord, FleetRecord]:
         "permanent": bool(override) and override["until"] is None,
         "receipts": {},
     }
-    host, fleet = _host(it), _fleet(it)
+    host, fleet = _host(fields), _fleet(fields)
     fleet.fleet = Fleet(Circuit(since=fleet.born))
     return host, fleet
 
 
-def _common(it: Any) -> dict[str, Any]:
-    receipts = {worker: _count(batch) for worker, batch in it["receipts"].items()}
+def _common(fields: Any) -> dict[str, Any]:
+    receipts = {worker: _count(batch) for worker, batch in fields["receipts"].items()}
     return {
-        "key": _optional(_text, it["key"]),
-        "written": _number(it["written"]),
+        "key": _optional(_text, fields["key"]),
+        "written": _number(fields["written"]),
         "receipts": receipts,
     }
 
 
-def _host(it: Any) -> HostRecord:
-    return HostRecord(**_common(it), circuit=_circuit(it), obeyed=_number(it["obeyed"]))
+def _host(fields: Any) -> HostRecord:
+    return HostRecord(**_common(fields), circuit=_circuit(fields), obeyed=_number(fields["obeyed"]))
 
 
-def _fleet(it: Any) -> FleetRecord:
-    total, error, orders = _counts(it), it["last_error"], it["orders"]
+def _fleet(fields: Any) -> FleetRecord:
+    total, error, orders = _counts(fields), fields["last_error"], fields["orders"]
     total.last_error = None if error is None else (_text(error[0]), _text(error[1]))
     steps = {
         int(slot): [_count(step[column]) for column in range(len(PLOTTED))]
-        for slot, step in it["steps"].items()
+        for slot, step in fields["steps"].items()
     }
-    spans = {int(slot): _buckets(span) for slot, span in it["spans"].items()}
+    spans = {int(slot): _buckets(span) for slot, span in fields["spans"].items()}
     override = _optional(_override, orders["override"])
     return FleetRecord(
-        **_common(it),
-        born=_number(it["born"]),
-        fleet=Fleet(_circuit(it), {host: _number(at) for host, at in it["failing"].items()}),
+        **_common(fields),
+        born=_number(fields["born"]),
+        fleet=Fleet(
+            _circuit(fields), {host: _number(at) for host, at in fields["failing"].items()}
+        ),
         orders=Orders(_number(orders["number"]), override, _number(orders["reset"])),
         stats=Stats(total, steps, spans),
-        carried=_counts(it["carried"]),
-        permanent=it["permanent"] is True,
+        carried=_counts(fields["carried"]),
+        permanent=fields["permanent"] is True,
     )
 
 
-def _circuit(it: Any) -> Circuit:
-    relapses, began, closed_at, watch = it["ramp"]
+def _circuit(fields: Any) -> Circuit:
+    relapses, began, closed_at, watch = fields["ramp"]
     return Circuit(
-        state=State(it["state"]),
-        since=_number(it["since"]),
-        override=_optional(_override, it["override"]),
-        tripped_by=_optional(_cause, it["tripped_by"]),
-        tripped_at=_number(it["tripped_at"]),
-        error=_optional(_text, it["error"]),
-        operation=_optional(_text, it.get("operation")),
-        is_only_throttled=it.get("only_throttled") is True,
-        outage_began=_number(it["outage_began"]),
-        probe_at=_number(it["probe_at"]),
-        probes_passed=_count(it["probes_passed"]),
-        probes_ignored=_count(it["probes_ignored"]),
-        leases={lease: _number(expiry) for lease, expiry in it["leases"].items()},
+        state=State(fields["state"]),
+        since=_number(fields["since"]),
+        override=_optional(_override, fields["override"]),
+        tripped_by=_optional(_cause, fields["tripped_by"]),
+        tripped_at=_number(fields["tripped_at"]),
+        error=_optional(_text, fields["error"]),
+        operation=_optional(_text, fields.get("operation")),
+        is_only_throttled=fields.get("only_throttled") is True,
+        outage_began=_number(fields["outage_began"]),
+        probe_at=_number(fields["probe_at"]),
+        probes_passed=_count(fields["probes_passed"]),
+        probes_ignored=_count(fields["probes_ignored"]),
+        leases={lease: _number(expiry) for lease, expiry in fields["leases"].items()},
         changes=tuple(
             Change(_number(at), State(to), _cause(why), _count(probes))
-            for at, to, why, probes in it["changes"]
+            for at, to, why, probes in fields["changes"]
         ),
         ramp=Ramp(
             min(_count(relapses), MOST_RELAPSES), _moment(began), _moment(closed_at), _weight(watch)
         ),
         evidence=Evidence(
-            run=_count(it["run"]),
-            run_began=_number(it["run_began"]),
-            last_failure=_moment(it["last_failure"]),
-            last_success=_moment(it["last_success"]),
-            successes=_weight(it["successes"]),
-            error_rates=tuple(_weight(it["error_rates"][each], 1) for each in range(len(MEMORIES))),
-            window=[[_number(at), _count(calls), _count(bad)] for at, calls, bad in it["window"]],
+            run=_count(fields["run"]),
+            run_began=_number(fields["run_began"]),
+            last_failure=_moment(fields["last_failure"]),
+            last_success=_moment(fields["last_success"]),
+            successes=_weight(fields["successes"]),
+            error_rates=tuple(
+                _weight(fields["error_rates"][each], 1) for each in range(len(MEMORIES))
+            ),
+            window=[
+                [_number(at), _count(calls), _count(bad)] for at, calls, bad in fields["window"]
+            ],
         ),
     )
 
@@ -234,19 +240,19 @@ def _cause(words: object) -> Cause:
     return Cause(Reason.RECORDED, (_text(words),))
 
 
-def _override(it: Any) -> Override:
-    if (state := State(it["state"])) is State.HALF_OPEN:
+def _override(fields: Any) -> Override:
+    if (state := State(fields["state"])) is State.HALF_OPEN:
         raise ValueError(state)
-    return Override(state, _optional(_number, it["until"]), _optional(_text, it["reason"]))
+    return Override(state, _optional(_number, fields["until"]), _optional(_text, fields["reason"]))
 
 
-def _counts(it: Any) -> Counts:
-    calls = {outcome: _count(calls) for outcome, calls in it["calls"].items()}
-    return Counts(calls, _buckets(it["latency"]), _weight(it["seconds"]))
+def _counts(fields: Any) -> Counts:
+    calls = {outcome: _count(calls) for outcome, calls in fields["calls"].items()}
+    return Counts(calls, _buckets(fields["latency"]), _weight(fields["seconds"]))
 
 
-def _buckets(it: Any) -> dict[int, int]:
-    buckets = {int(bucket): _count(calls) for bucket, calls in it.items()}
+def _buckets(fields: Any) -> dict[int, int]:
+    buckets = {int(bucket): _count(calls) for bucket, calls in fields.items()}
     if not all(0 <= bucket <= len(BOUNDS) for bucket in buckets):
         raise ValueError(buckets)
     return {bucket: calls for bucket, calls in buckets.items() if calls}

@@ -19,7 +19,7 @@ class Claim(NamedTuple):
 
     at: float
     lease: str | None = None
-    term: float = 0.0
+    seconds: float = 0.0
     renews: bool = False
 
 
@@ -66,17 +66,17 @@ def replay(
     entries: Iterable[Entry],
     circuit: Circuit,
     settings: Settings,
-    lead: float,
+    clock_offset: float,
     take: Callable[[Sample, Settings], object] | None = None,
 ) -> None:
-    """Apply entries to a circuit whose clock is `lead` seconds ahead of theirs.
+    """Apply entries to a circuit whose clock is `clock_offset` seconds ahead of theirs.
 
     Args:
         take: Gets every sample, in place of the circuit.
     """
     generation = circuit.generation
     for entry in entries:
-        entry = entry._replace(at=entry.at + lead)
+        entry = entry._replace(at=entry.at + clock_offset)
         circuit.advance(entry.at)
         if isinstance(entry, Claim):
             _claim(circuit, entry, settings, was_reopened=circuit.generation != generation)
@@ -89,7 +89,7 @@ def replay(
 
 
 def _claim(circuit: Circuit, claim: Claim, settings: Settings, *, was_reopened: bool) -> None:
-    at, lease, term, renews = claim
+    at, lease, seconds, renews = claim
     # If this replay opened it, the wait was drawn again, and the real one was over.
     if circuit.is_running(OPEN) and not renews and (was_reopened or at + SKEW >= circuit.probe_at):
         circuit.probe_at = min(circuit.probe_at, at)
@@ -99,4 +99,4 @@ def _claim(circuit: Circuit, claim: Claim, settings: Settings, *, was_reopened: 
     elif circuit.is_running(HALF_OPEN):
         has_slot = circuit.leases.get(lease, at) > at
         if has_slot if renews else circuit.blocked_for(at, settings) is None:
-            circuit.lend(lease, at, term)
+            circuit.lend(lease, at, seconds)

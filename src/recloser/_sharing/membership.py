@@ -23,21 +23,21 @@ from .channel import Channel
 from .encoding import DamagedRecordError, NewerRecordError
 from .keys import Keys
 from .orders import Orders
-from .presence import Noted
+from .presence import WorkerReport
 from .replica import Replica
 from .stores.location import MEMORY, Location
 from .stores.protocol import HEARTBEAT, OF_HOST, Store
 from .sync_loop import RECORDS_AT_ONCE, SyncLoop
 
 DEFAULT_NAMESPACE = "default"
-SYNC_PATIENCE = 0.3
-EXIT_PATIENCE = 1.0
+SYNC_TIMEOUT = 0.3
+EXIT_TIMEOUT = 1.0
 
 # Gives a family's gate for a key. It makes one only if the second argument is true.
 FindMember = Callable[[str, bool], Gate | None]
 
 _memberships: "weakref.WeakSet[Membership]" = weakref.WeakSet()
-_made_at: Counter[str] = Counter()
+_registries_by_site: Counter[str] = Counter()
 
 
 class Coverage(NamedTuple):
@@ -59,12 +59,12 @@ class Membership:
         self, location: Location, namespace: str | None, host: str | None, clock: Clock
     ) -> None:
         self._location, self._namespace, self._host, self._clock = location, namespace, host, clock
-        self._birthplace = _birthplace()
+        self._creation_site = _find_creation_site()
         self._gates: dict[Keys, Gate] = {}
         self._families: dict[Keys, tuple[int, FindMember]] = {}
         self._lock = threading.RLock()
         self._process = os.getpid()
-        self._begin_anew()
+        self._replace_sync_loop()
         self._order_given, self._orders_heard = object(), 0.0
         _memberships.add(self)
         servers.when_uwsgi_forks(self.start_in_server)
@@ -81,7 +81,7 @@ class Membership:
     def add_family(self, family: Gate, max_keys: int, find: FindMember) -> None:
         self._families[Keys.of(family.name)] = max_keys, find
         self.add(family)
-        self._sync_loop.look_again()
+        self._sync_loop.reread_announcements()
 
     def add_member(self, gate: Gate) -> None:
         self._identify(gate)
@@ -95,12 +95,12 @@ class Membership:
 
     def _identify(self, gate: Gate) -> None:
         """In a pool's table, tell it from another registry's breaker that has the same name."""
-        gate.limit.identify_as((self._namespace or self._birthplace, gate.name, gate.key))
+        gate.limit.identify_as((self._namespace or self._creation_site, gate.name, gate.key))
 
     def _all_gates(self) -> list[Gate]:
         with self._lock:
-            heads = list(self._gates.values())
-        return [*heads, *(member for family in heads for member in family.members())]
+            registered = list(self._gates.values())
+        return [*registered, *(member for family in registered for member in family.members())]
 
     def _replicate(self, gate: Gate) -> None:
         keys = Keys.of(gate.name)
@@ -138,8 +138,8 @@ class Membership:
             for channel in ([replica.host] if key.startswith(OF_HOST) else replica.channels)
         ]
 
-    def noted(self) -> Noted:
-        noted, heard = {}, 0.0
+    def worker_report(self) -> WorkerReport:
+        report, heard = {}, 0.0
         for gate in list(self._gates.values()):
             if isinstance(replica := gate.replica, Replica):
                 heard += replica.orders.known.number
@@ -152,9 +152,9 @@ class Membership:
                     if gate.settings.shadow
                     else gate.circuits.deciding().shown_at(gate.clock())
                 )
-                noted[gate.name] = state, activity_of(gate)
+                report[gate.name] = state, activity_of(gate)
         self._orders_heard = heard  # here, since a reader cannot afford to look at every gate
-        return noted
+        return report
 
     def note_order(self) -> None:
         self._order_given = object()
@@ -167,10 +167,10 @@ class Membership:
 
     def move(self, location: Location | None, namespace: str | None, host: str | None) -> None:
         """Share somewhere else from now on."""
-        self._sync_loop.stop(EXIT_PATIENCE)
+        self._sync_loop.stop(EXIT_TIMEOUT)
         self._location, self._namespace = location or self._location, namespace or self._namespace
         self._host = host or self._host
-        self._begin_anew()
+        self._replace_sync_loop()
         self.start_in_server()
 
     def start_in_server(self) -> None:
@@ -197,7 +197,7 @@ class Membership:
     def stop(self) -> None:
         """Send what is left and leave the store. The next call joins it again."""
         if self._started:
-            self._sync_loop.stop(EXIT_PATIENCE)
+            self._sync_loop.stop(EXIT_TIMEOUT)
             self._leave()
 
     def _leave(self) -> None:
@@ -205,10 +205,10 @@ class Membership:
         for replica in self.replicas():
             if replica.is_delivered:
                 replica.orders.known = Orders()
-        self._begin_anew()
+        self._replace_sync_loop()
 
-    def _begin_anew(self) -> None:
-        default = self._birthplace if self._location.private else DEFAULT_NAMESPACE
+    def _replace_sync_loop(self) -> None:
+        default = self._creation_site if self._location.private else DEFAULT_NAMESPACE
         namespace, host = self._namespace or default, self._host or socket.gethostname()
         with self._lock:
             self._started, self._may_share = False, self._location is not MEMORY
@@ -228,7 +228,7 @@ class Membership:
         """Ask for an exchange of one breaker or all. Without a good store there is no wait."""
         self.start()
         gates = [only, *only.members()] if only else self._all_gates()
-        return self._sync_loop.sync(SYNC_PATIENCE, _replicas_of(gates))
+        return self._sync_loop.sync(SYNC_TIMEOUT, _replicas_of(gates))
 
     def coverage(self) -> Coverage:
         if not self._started:
@@ -267,14 +267,14 @@ def _replicas_of(gates: list[Gate]) -> list[Replica]:
     return [replica for gate in gates if isinstance(replica := gate.replica, Replica)]
 
 
-def _birthplace() -> str:
+def _find_creation_site() -> str:
     """What tells a registry from the others in its process, and is the same in every worker."""
     frame: FrameType | None = sys._getframe()
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] == "recloser":
         frame = frame.f_back
     place = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}" if frame else ""
-    _made_at[place] += 1
-    return f"{place}:{_made_at[place]}"
+    _registries_by_site[place] += 1
+    return f"{place}:{_registries_by_site[place]}"
 
 
 def _stop_all() -> None:

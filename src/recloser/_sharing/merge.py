@@ -20,7 +20,7 @@ QUIET = 0.2  # seconds with no failure, after which the next is news
 class Sender(NamedTuple):
     worker: str
     host: str
-    lead: float  # of the store's clock over this worker's
+    clock_offset: float  # of the store's clock over this worker's
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,23 +45,23 @@ def merge_host(
     last: HostRecord | None,
     orders: Orders,
     settings: Settings,
-    me: Sender,
+    sender: Sender,
     now: float,
 ) -> Merged:
     """`last` is the record as this worker last saw it."""
-    mended = _restore_host(record, last, now)
+    was_repaired = _restore_host(record, last, now)
     if record.written > now + STEP_BACK:
-        record.circuit, mended = shifted(record.circuit, now - record.written), True
+        record.circuit, was_repaired = shifted(record.circuit, now - record.written), True
     circuit = record.circuit
-    before = _outline(circuit)
+    before = _announced_parts(circuit)
     was = replace(circuit.evidence)
     record.obeyed = obey(circuit, record.obeyed, orders, now)
-    if is_new := _is_unseen(record, batch, me):
-        replay(batch.entries, circuit, settings, me.lead)
+    if is_new := _is_unseen(record, batch, sender):
+        replay(batch.entries, circuit, settings, sender.clock_offset)
     # The others are told when a run begins or ends too, but not at each one of a brownout.
     run_began = circuit.evidence.run > 0 and not was.run and now - was.last_failure > QUIET
     run_ended = was.run > circuit.evidence.run and now - was.run_began > QUIET / 2
-    is_news = mended or before != _outline(circuit)
+    is_news = was_repaired or before != _announced_parts(circuit)
     is_brownout = was.expects_runs(settings)
     announce = is_news or ((run_began or run_ended) and not is_brownout)
     counts = any(isinstance(x, Sample) and x.calls for x in batch.entries)
@@ -74,36 +74,38 @@ def merge_fleet(
     last: FleetRecord | None,
     orders: Orders,
     settings: Settings,
-    me: Sender,
+    sender: Sender,
     now: float,
 ) -> Merged:
-    mended = _restore_totals(record, last, now)
+    was_repaired = _restore_totals(record, last, now)
     if record.written > now + STEP_BACK:
         record.fleet = fleet.Fleet(shifted(record.circuit, now - record.written))
-        record.stats, mended = Stats(record.stats.total), True
+        record.stats, was_repaired = Stats(record.stats.total), True
     known, record.orders = record.orders, record.orders.merged(orders)
     if record.orders.reset > known.reset:
         record.fleet = fleet.Fleet(Circuit(since=now))
-    circuit, take = record.circuit, partial(record.fleet.take, me.host)
-    before, run = _outline(circuit), circuit.evidence.run
-    if is_new := _is_unseen(record, batch, me):
-        replay(batch.entries, circuit, fleet.settings_for(settings), me.lead, take)
+    circuit, take = record.circuit, partial(record.fleet.take, sender.host)
+    before, run = _announced_parts(circuit), circuit.evidence.run
+    if is_new := _is_unseen(record, batch, sender):
+        replay(batch.entries, circuit, fleet.settings_for(settings), sender.clock_offset, take)
         record.stats.add(now, batch.counts)
-    is_news = mended or known != record.orders or before != _outline(circuit)
+    is_news = was_repaired or known != record.orders or before != _announced_parts(circuit)
     # Once it is open, every host reports failures that change nothing.
     counts = is_new and (bool(batch.counts.calls) or run != circuit.evidence.run)
     return Merged(is_news or counts, is_news)
 
 
-def _outline(circuit: Circuit) -> object:
+def _announced_parts(circuit: Circuit) -> object:
     """What every worker has to know of."""
     return circuit.changes, circuit.leases.copy()
 
 
-def _is_unseen(record: Record, batch: Batch, me: Sender) -> bool:
+def _is_unseen(record: Record, batch: Batch, sender: Sender) -> bool:
     """Whether the record lacks the batch. From now on it has a receipt for it."""
-    receipt = record.receipts.pop(me.worker, None)
-    record.receipts = dict([*record.receipts.items(), (me.worker, batch.number)][-RECEIPTS_KEPT:])
+    receipt = record.receipts.pop(sender.worker, None)
+    record.receipts = dict(
+        [*record.receipts.items(), (sender.worker, batch.number)][-RECEIPTS_KEPT:]
+    )
     return receipt != batch.number
 
 

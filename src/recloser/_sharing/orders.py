@@ -59,12 +59,14 @@ class OrderBook:
         if self.family:
             self.family.floor = max(self.family.floor, self.known.number + TICK)
 
-    def latest(self, lead: float) -> Orders:
-        reset = self.family.latest(lead).reset if self.family else 0.0
+    def latest(self, clock_offset: float) -> Orders:
+        reset = self.family.latest(clock_offset).reset if self.family else 0.0
         latest = self.known.merged(Orders(reset, None, reset))
         self.obeyed = max(self.obeyed, reset)
         for at, override in self.given:
-            latest = latest.then(max(at + lead, self.floor), override and override.shifted(lead))
+            latest = latest.then(
+                max(at + clock_offset, self.floor), override and override.shifted(clock_offset)
+            )
             self.known, self.obeyed = latest, latest.number
         self.given = []
         return latest
@@ -76,16 +78,18 @@ def is_reset_by(circuit: Circuit, reset_at: float) -> bool:
     return circuit.override is not None or (reset_at > began - LONG_BEFORE and not tripped_since)
 
 
-def obey(circuit: Circuit, obeyed: float, orders: Orders, now: float, lead: float = 0.0) -> float:
+def obey(
+    circuit: Circuit, obeyed: float, orders: Orders, now: float, clock_offset: float = 0.0
+) -> float:
     """Carry out what is newer than the order numbered `obeyed`, and give the latest number.
 
-    The store's clock is `lead` seconds ahead of the circuit's.
+    The store's clock is `clock_offset` seconds ahead of the circuit's.
     """
-    reset_at = orders.reset - lead
+    reset_at = orders.reset - clock_offset
     if orders.reset > obeyed and is_reset_by(circuit, reset_at):
         circuit.force(None, min(max(reset_at, circuit.since), now))
     if orders.number > obeyed and orders.override:
-        override = orders.override.shifted(-lead)
+        override = orders.override.shifted(-clock_offset)
         if circuit.override or override.until is None or override.until > now:
-            circuit.force(override, min(orders.number - lead, now))
+            circuit.force(override, min(orders.number - clock_offset, now))
     return max(obeyed, orders.number)

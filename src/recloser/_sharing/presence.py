@@ -10,26 +10,28 @@ from .._breaker.reporting.snapshot import IDLE, Activity
 from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, State
 from .stores.protocol import HEARTBEAT
 
-MOST_NOTED = 200
+MOST_REPORTED = 200
 _WORST_FIRST = (OPEN, HALF_OPEN, CLOSED)
 
-Noted = dict[str, tuple[State, Activity]]  # a worker's breakers that are not both closed and idle
+WorkerReport = dict[
+    str, tuple[State, Activity]
+]  # a worker's breakers that are not both closed and idle
 
 
-def is_news(noted: Noted, before: Noted | None, age: float) -> bool:
+def is_news(report: WorkerReport, before: WorkerReport | None, age: float) -> bool:
     """At once for a change of state. Calls in flight change all the time, and can wait."""
-    if before is None or _states(noted) != _states(before):
+    if before is None or _states(report) != _states(before):
         return True
-    return noted != before and age > HEARTBEAT
+    return report != before and age > HEARTBEAT
 
 
-def _states(noted: Noted) -> dict[str, State]:
-    return {name: state for name, (state, _) in noted.items() if state is not CLOSED}
+def _states(report: WorkerReport) -> dict[str, State]:
+    return {name: state for name, (state, _) in report.items() if state is not CLOSED}
 
 
-def encode(worker: str, host: str, noted: Noted) -> bytes:
-    worst = sorted(noted.items(), key=lambda each: _WORST_FIRST.index(each[1][0]))
-    return json.dumps([worker, host, dict(worst[:MOST_NOTED])]).encode()
+def encode(worker: str, host: str, report: WorkerReport) -> bytes:
+    worst = sorted(report.items(), key=lambda each: _WORST_FIRST.index(each[1][0]))
+    return json.dumps([worker, host, dict(worst[:MOST_REPORTED])]).encode()
 
 
 def _activity(in_flight: int, *others: Any) -> Activity:
@@ -47,10 +49,10 @@ class Presence:
         self._activity: dict[str, Activity] = {}
         for note in notes:
             with suppress(Exception):  # one that cannot be read is only missing from the status
-                its_worker, its_host, noted = json.loads(note)
-                self._hosts.add(its_host)
-                for name, (state, activity) in noted.items() if its_worker != worker else ():
-                    self._add(its_host, name, State(state), _activity(*activity))
+                note_worker, note_host, report = json.loads(note)
+                self._hosts.add(note_host)
+                for name, (state, activity) in report.items() if note_worker != worker else ():
+                    self._add(note_host, name, State(state), _activity(*activity))
 
     def _add(self, host: str, name: str, state: State, activity: Activity) -> None:
         states = self._states.setdefault(name, {})

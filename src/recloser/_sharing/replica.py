@@ -16,7 +16,7 @@ from .orders import OrderBook, is_reset_by
 
 BURST = 8  # failures that may each go to the store at once, before they are sent in batches
 # In the store a probe has its slot for this long at a time, so that a killed worker's comes free.
-LEASE_TERM = 3.0
+LEASE_SECONDS = 3.0
 CLAIM_TRIPS = 7  # a claim may have to wait out a poll and an exchange, and then lose a race
 
 
@@ -28,9 +28,9 @@ class Syncer(Protocol):
     @property
     def is_cut_off(self) -> bool: ...
 
-    def patience(self, round_trips: int) -> float: ...
+    def wait_timeout(self, round_trips: int) -> float: ...
 
-    def hurry(self, channel: Channel[Any]) -> None: ...
+    def send_soon(self, channel: Channel[Any]) -> None: ...
 
 
 class Replica:
@@ -49,16 +49,16 @@ class Replica:
         self.channels: list[Channel[Any]] = [self.fleet, self.host]
         self._joining: Wait | None = None
         self._probes: dict[str, tuple[float, float]] = {}  # when each was last renewed, and ends
-        self._allowance = BURST
+        self._urgent_writes_left = BURST
         if gate.family is None or self.orders.given or self.orders.obeyed:  # a quiet key has none
-            self._ask(None, self.channels)
+            self._mark_urgent(None, self.channels)
 
     # What the gate says
 
     @property
     def joined(self) -> bool:
-        if (head := self.gate.family) is not None:
-            return head.replica is None or head.replica.joined
+        if (family_gate := self.gate.family) is not None:
+            return family_gate.replica is None or family_gate.replica.joined
         return (joining := self._joining) is not None and (joining.answered or joining.overdue)
 
     @property
@@ -72,23 +72,25 @@ class Replica:
         if self.gate.replica is not self:  # the process has just found that it was forked
             return self.gate.replica.join() if self.gate.replica else None
         if self._joining is None:
-            self._joining = Wait(self._syncer.patience(0), len(self.channels))
-            self.gate.lock.run(self._ask, self._joining, self.channels)
+            self._joining = Wait(self._syncer.wait_timeout(0), len(self.channels))
+            self.gate.lock.run(self._mark_urgent, self._joining, self.channels)
         return None if self.joined else self._joining
 
     def sampled(self, sample: Sample) -> None:
         gate, host, is_success = self.gate, self.host, sample.outcome is SUCCESS
         self._probes.pop(sample.lease or "", None)
-        host.own_run = 0 if is_success else host.own_run + (sample.outcome is FAILURE)
+        host.own_failure_run = (
+            0 if is_success else host.own_failure_run + (sample.outcome is FAILURE)
+        )
         # A spared call's success changes the state by closing it, and any other by opening it.
         is_change = (
             sample.lease is not None or (gate.circuits.own.state is CLOSED) is sample.is_spared
         )
-        self._note(host, sample, is_change or self._may_hurry(sample))
+        self._add_entry(host, sample, is_change or self._take_urgent_write(sample))
         if not self._syncer.has_fleet or gate.settings.shadow:
             return
         if report := journal.for_fleet(sample, gate.circuits.own, gate.circuits.fleet):
-            self._note(
+            self._add_entry(
                 self.fleet, report, gate.circuits.fleet is not None or not is_routine(report)
             )
             if is_success:
@@ -96,31 +98,31 @@ class Replica:
             elif gate.circuits.fleet:
                 gate.circuits.fleet.take(report, fleet.settings_for(gate.settings))
 
-    def claim(self, at: float, lease: str, term: float) -> Wait | None:
-        self._probes[lease] = at, at + term
+    def claim(self, at: float, lease: str, seconds: float) -> Wait | None:
+        self._probes[lease] = at, at + seconds
         channels = self._probed_channels()
         for channel in channels:
-            self._note(channel, Claim(at, lease, min(term, LEASE_TERM)), True)
+            self._add_entry(channel, Claim(at, lease, min(seconds, LEASE_SECONDS)), True)
         if self.is_cut_off:
             return None
-        wait = Wait(self._syncer.patience(CLAIM_TRIPS), len(channels), blocks_event_loop=True)
-        self._ask(wait, channels)
+        wait = Wait(self._syncer.wait_timeout(CLAIM_TRIPS), len(channels), blocks_event_loop=True)
+        self._mark_urgent(wait, channels)
         return wait
 
     def lapsed(self, at: float) -> None:
         for channel in self.channels if self.gate.circuits.fleet else [self.host]:
-            self._note(channel, Claim(at), True)
+            self._add_entry(channel, Claim(at), True)
 
     def forced(self, at: float, override: Override | None) -> None:
         self.orders.give(at, override)
         if override is None:
             self._forget()
-        self._ask(None, self.channels)
+        self._mark_urgent(None, self.channels)
 
     def followed_reset(self) -> None:
         self.orders.follow_reset()
         self._forget()
-        self._ask(None, self.channels)
+        self._mark_urgent(None, self.channels)
 
     def _forget(self) -> None:
         self.gate.circuits.follow_fleet(None)
@@ -131,28 +133,28 @@ class Replica:
         probed = self.gate.circuits.half_open()
         return [self.fleet if each is self.gate.circuits.fleet else self.host for each in probed]
 
-    def _may_hurry(self, sample: Sample) -> bool:
+    def _take_urgent_write(self, sample: Sample) -> bool:
         """Whether it may begin, lengthen or end a run in the store, and one more may go at once."""
-        payer = self.gate.family.replica if self.gate.family else self
-        if not isinstance(payer, Replica) or not payer._allowance:
+        budget_owner = self.gate.family.replica if self.gate.family else self
+        if not isinstance(budget_owner, Replica) or not budget_owner._urgent_writes_left:
             return False
         if self.gate.circuits.own.evidence.expects_runs(self.gate.settings):
             return False
-        is_pressing = sample.outcome is FAILURE or self.host.sees_run
-        payer._allowance -= is_pressing
-        return is_pressing
+        is_urgent = sample.outcome is FAILURE or self.host.has_shared_failure_run
+        budget_owner._urgent_writes_left -= is_urgent
+        return is_urgent
 
-    def _note(self, channel: Channel[Any], entry: Entry, is_pressing: bool) -> None:
+    def _add_entry(self, channel: Channel[Any], entry: Entry, is_urgent: bool) -> None:
         journal.add(channel.journal, entry, self.gate.settings)
-        if is_pressing or len(channel.journal) == journal.LONGEST // 2:
-            self._ask(None, [channel])
+        if is_urgent or len(channel.journal) == journal.LONGEST // 2:
+            self._mark_urgent(None, [channel])
 
-    def _ask(self, wait: Wait | None, channels: Iterable[Channel[Any]]) -> None:
+    def _mark_urgent(self, wait: Wait | None, channels: Iterable[Channel[Any]]) -> None:
         for channel in channels:
-            channel.is_pressing = True
+            channel.is_urgent = True
             if wait is not None:
                 channel.waits = [*(each for each in channel.waits if not each.overdue), wait]
-            self.gate.lock.afterwards(partial(self._syncer.hurry, channel))
+            self.gate.lock.afterwards(partial(self._syncer.send_soon, channel))
 
     # What the sync loop asks
 
@@ -162,7 +164,7 @@ class Replica:
         return last is not None and not orders.given and last.orders.number >= orders.known.number
 
     def begin_round(self) -> list[Channel[Any]]:
-        self._allowance = min(BURST, self._allowance + 1)
+        self._urgent_writes_left = min(BURST, self._urgent_writes_left + 1)
         return self.make_due()
 
     def make_due(self, *, to_read: bool = False, to_restore: bool = False) -> list[Channel[Any]]:
@@ -180,10 +182,12 @@ class Replica:
             channel.is_due = True
         return due
 
-    def look_in(self) -> None:
+    def refresh_if_needed(self) -> None:
         """Have the gate count what the others should not have to wait a round for."""
         gate = self.gate
-        is_wanted = gate.has_fresh_successes and (self.host.sees_run or gate.circuits.fleet)
+        is_wanted = gate.has_fresh_successes and (
+            self.host.has_shared_failure_run or gate.circuits.fleet
+        )
         if self._probes:
             gate.update(self._renew_leases)
         elif is_wanted or gate.has_late_call:
@@ -191,15 +195,15 @@ class Replica:
 
     def _renew_leases(self, now: float) -> None:
         for lease, (renewed, ends) in list(self._probes.items()):
-            if renewed + LEASE_TERM >= ends:
+            if renewed + LEASE_SECONDS >= ends:
                 del self._probes[lease]
-            elif now - renewed > LEASE_TERM / 3:
+            elif now - renewed > LEASE_SECONDS / 3:
                 self._probes[lease] = now, ends
-                claim = Claim(now, lease, min(ends - now, LEASE_TERM), renews=True)
+                claim = Claim(now, lease, min(ends - now, LEASE_SECONDS), renews=True)
                 for channel in self._probed_channels():
-                    self._note(channel, claim, True)
+                    self._add_entry(channel, claim, True)
 
-    def go_alone(self) -> None:
+    def fall_back_to_local(self) -> None:
         """The store cannot be used."""
         if (joining := self._joining) is not None:
             joining.answer(len(self.channels))
@@ -207,14 +211,14 @@ class Replica:
             self.gate.update(lambda _now: self.gate.circuits.follow_fleet(None))
 
 
-def _reset_keys(head: Gate, number: float, lead: float) -> None:
+def _reset_keys(family_gate: Gate, number: float, clock_offset: float) -> None:
     """Pass another worker's reset on to this one's keys, whether or not they have records."""
 
     def reset(key: Gate) -> None:
         if isinstance(replica := key.replica, Replica):
-            is_new = number > max(replica.orders.latest(lead).number, replica.orders.obeyed)
-            if is_new and is_reset_by(key.circuits.own, number - lead):
+            is_new = number > max(replica.orders.latest(clock_offset).number, replica.orders.obeyed)
+            if is_new and is_reset_by(key.circuits.own, number - clock_offset):
                 key.follow_reset()
 
-    for key in head.members():
-        head.lock.run(reset, key)
+    for key in family_gate.members():
+        family_gate.lock.run(reset, key)

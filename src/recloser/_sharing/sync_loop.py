@@ -25,13 +25,13 @@ from .stores.location import Location
 from .stores.protocol import Store
 
 POLL = 0.1  # seconds between looks for news
-REST = 0.002  # the least between two exchanges
+LEAST_PAUSE = 0.002  # the least between two exchanges
 RETRY = 0.25  # between tries while the store is away
 # On top of its round trips, an answer that takes this much longer means that the store is unwell.
 STALL = 0.25
-PATIENCE = 0.08  # and a call waits this long for one
+CALL_WAIT = 0.08  # and a call waits this long for one
 RECORDS_AT_ONCE = 50
-RACES = 6
+MOST_TRIES = 6
 
 # Routine counts go out once a round. A round lasts longer as the fleet grows, so that all
 # the workers together stay within these numbers of writes a second.
@@ -42,14 +42,14 @@ WRITES_PER_RECORD = 60
 AnyChannel = Channel[Any]
 
 
-class Roster(Protocol):
+class ReplicaSource(Protocol):
     """The replicas that a sync loop serves."""
 
     def replicas(self) -> list[Replica]: ...
 
     def named_by(self, news: Sequence[str], store: Store) -> list[AnyChannel]: ...
 
-    def noted(self) -> presence.Noted: ...
+    def worker_report(self) -> presence.WorkerReport: ...
 
 
 class SyncLoop:
@@ -68,11 +68,11 @@ class SyncLoop:
         self.workers, self.presence = 1, presence.Presence((), self._id, self._host)
         self._batch_numbers = itertools.count(1)
         self._cursor = 0
-        self._lead = math.inf
+        self._clock_offset = math.inf
         self._round_trips: deque[float] = deque(maxlen=10)
-        self._polled = self._round_ends = self._noted_at = self._started_at = -math.inf
-        self._failing = self._stopping = self._rereads = False
-        self._noted: presence.Noted | None = None  # what the store has
+        self._polled = self._round_ends = self._report_sent_at = self._started_at = -math.inf
+        self._failing = self._stopping = self._must_reread = False
+        self._sent_report: presence.WorkerReport | None = None  # what the store has
         self._asked_at: float | None = None
         self._wake = Wakeup()
         self._due: dict[weakref.ref[AnyChannel], float] = {}
@@ -86,13 +86,13 @@ class SyncLoop:
 
     @property
     def is_cut_off(self) -> bool:
-        return not self.healthy or self._lateness > PATIENCE / 2
+        return not self.healthy or self._lateness > CALL_WAIT / 2
 
-    def patience(self, round_trips: int) -> float:
+    def wait_timeout(self, round_trips: int) -> float:
         """How long a call may wait for an exchange, less what the store has already taken."""
         if not self.healthy:
             return 0.0
-        return PATIENCE + round_trips * self._round_trip - self._lateness
+        return CALL_WAIT + round_trips * self._round_trip - self._lateness
 
     @property
     def _round_trip(self) -> float:
@@ -105,7 +105,7 @@ class SyncLoop:
             return 0.0
         return max(0.0, time.monotonic() - asked_at - self._round_trip)
 
-    def start(self, roster: Roster) -> None:
+    def start(self, source: ReplicaSource) -> None:
         """Start the thread, unless it runs or has just failed to."""
         if self._thread is not None or time.monotonic() < self._started_at + RETRY:
             return
@@ -113,7 +113,7 @@ class SyncLoop:
         self._wake = Wakeup()  # one from before gevent's patching would block every greenlet
         # The thread must not keep alive a registry that its program has dropped.
         thread = threading.Thread(
-            target=self._run, args=(weakref.ref(roster),), name="recloser-sharing", daemon=True
+            target=self._run, args=(weakref.ref(source),), name="recloser-sharing", daemon=True
         )
         try:
             self._store = self._location.open(self._namespace, self._host)
@@ -122,42 +122,42 @@ class SyncLoop:
         except Exception as error:  # as from a Python that was built without SQLite
             self._fail(error)
 
-    def hurry(self, channel: AnyChannel) -> None:
+    def send_soon(self, channel: AnyChannel) -> None:
         if not self._failing:
             self._due[weakref.ref(channel)] = 0.0
             self._wake.set()
 
-    def look_again(self) -> None:
+    def reread_announcements(self) -> None:
         """Hear all announcements anew, for a family that was not there to hear them."""
-        self._rereads = True
+        self._must_reread = True
 
-    def sync(self, patience: float, replicas: list[Replica]) -> Wait | None:
+    def sync(self, timeout: float, replicas: list[Replica]) -> Wait | None:
         """Ask for these replicas' news to be sent, and their records to be read."""
         if not self.healthy:
             return None
-        wait = Wait(patience + 4 * self._round_trip)
+        wait = Wait(timeout + 4 * self._round_trip)
         self._sync_waits.append((wait, replicas))
         self._wake.set()
         return wait
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         """Send what is left and leave, if the store answers in time."""
         self._stopping = True
         self._wake.set()
         if self._thread is not None:
-            self._thread.join(patience)
+            self._thread.join(timeout)
 
-    def _run(self, find_roster: Callable[[], Roster | None]) -> None:
+    def _run(self, find_source: Callable[[], ReplicaSource | None]) -> None:
         listener_thread, pid = ListenerThread(), os.getpid()
         delegate.set(listener_thread.add)
-        while (roster := find_roster()) is not None:
+        while (source := find_source()) is not None:
             if os.getpid() != pid:
                 return  # under gevent this is a greenlet, and lives on in a forked child
             listener_thread.resume()
             is_last = self._stopping
             self._wake.take()
-            self._turn(roster, is_last=is_last)
-            del roster
+            self._run_once(source, is_last=is_last)
+            del source
             if is_last:
                 break
             self._pause()
@@ -168,33 +168,35 @@ class SyncLoop:
             self._store.close()
 
     def _pause(self) -> None:
-        time.sleep(REST)
+        time.sleep(LEAST_PAUSE)
         if self._failing:
             self._wake.take(RETRY)
         elif not self._routine:
             until = min(self._polled + POLL, self._round_ends, *self._due.copy().values())
             self._wake.take(until - time.monotonic())
 
-    def _turn(self, roster: Roster, *, is_last: bool) -> None:
+    def _run_once(self, source: ReplicaSource, *, is_last: bool) -> None:
         """Do what is urgent, and a little of the rest, so that a long round holds up no news."""
         now = time.monotonic()
         waits = [self._sync_waits.pop() for _ in range(len(self._sync_waits))]
         try:
             if waits or self._failing or now >= self._polled + POLL:
-                self._poll(roster)
+                self._poll(source)
             if now >= self._round_ends and not self._routine:
-                self._begin_round(roster)
+                self._begin_round(source)
             # Few at a time in a crowd, so that there is little time for another to come between.
             size = min(RECORDS_AT_ONCE, max(4, 4 * RECORDS_AT_ONCE // self.workers))
             due = self._take_due(now, size)
-            is_all = is_last or self._failing
-            for replica in roster.replicas() if is_all else {x for _, some in waits for x in some}:
+            syncs_everything = is_last or self._failing
+            for replica in (
+                source.replicas() if syncs_everything else {x for _, some in waits for x in some}
+            ):
                 due += replica.make_due(to_read=True, to_restore=self._failing)
             due = list(dict.fromkeys(due))
             for start in range(0, len(due), size):
-                self._exchange(due[start : start + size], insist=is_all or bool(waits))
+                self._exchange(due[start : start + size], retry_all=syncs_everything or bool(waits))
             if waits:
-                with self._asking():
+                with self._waiting_for_store():
                     notes = self._store.notes()
                 self.presence = presence.Presence(notes, self._id, self._host)
             if self._failing:
@@ -202,8 +204,8 @@ class SyncLoop:
                 log.warning("The %s store is back, and breakers share again", self._location.kind)
         except Exception as error:
             self._fail(error)
-            for replica in roster.replicas():
-                replica.go_alone()
+            for replica in source.replicas():
+                replica.fall_back_to_local()
             with suppress(Exception):
                 self._store.close()
         finally:
@@ -219,47 +221,47 @@ class SyncLoop:
         del self._routine[:most]
         return [channel for ref in urgent + routine if (channel := ref()) is not None]
 
-    def _poll(self, roster: Roster) -> None:
-        noted, note, now = roster.noted(), None, time.monotonic()
-        if self._failing or presence.is_news(noted, self._noted, now - self._noted_at):
-            note = presence.encode(self._id, self._host, noted)
-            self._noted, self._noted_at = noted, now
+    def _poll(self, source: ReplicaSource) -> None:
+        report, note, now = source.worker_report(), None, time.monotonic()
+        if self._failing or presence.is_news(report, self._sent_report, now - self._report_sent_at):
+            note = presence.encode(self._id, self._host, report)
+            self._sent_report, self._report_sent_at = report, now
         self._polled, asked = time.monotonic(), self._clock()
-        cursor, self._rereads = 0 if self._failing or self._rereads else self._cursor, False
-        with self._asking():
+        cursor, self._must_reread = 0 if self._failing or self._must_reread else self._cursor, False
+        with self._waiting_for_store():
             poll = self._store.poll(self._id, cursor, note)
             answered = self._clock()
         self._round_trips.append(time.monotonic() - self._polled)
         # The store's clock was read between `asked` and `answered`. Move only as far as that
         # proves necessary, so that the estimate closes in and deadlines do not wobble.
-        self._lead = min(max(self._lead, poll.now - answered), poll.now - asked)
+        self._clock_offset = min(max(self._clock_offset, poll.now - answered), poll.now - asked)
         self._cursor, self.workers = poll.cursor, poll.workers
-        with self._asking():
-            channels = roster.named_by(poll.news, self._store)
+        with self._waiting_for_store():
+            channels = source.named_by(poll.news, self._store)
         if not poll.remembered:
-            self._rereads |= cursor > 0  # its announcements may be numbered anew
-            self._noted = noted if note else None
-        for replica in roster.replicas():
-            replica.look_in()
+            self._must_reread |= cursor > 0  # its announcements may be numbered anew
+            self._sent_report = report if note else None
+        for replica in source.replicas():
+            replica.refresh_if_needed()
             if not poll.remembered:
                 channels += replica.make_due(to_read=True, to_restore=True)
         for channel in channels:
             self._due[weakref.ref(channel)] = 0.0
 
-    def _begin_round(self, roster: Roster) -> None:
-        self._routine = [weakref.ref(x) for each in roster.replicas() for x in each.begin_round()]
+    def _begin_round(self, source: ReplicaSource) -> None:
+        self._routine = [weakref.ref(x) for each in source.replicas() for x in each.begin_round()]
         random.shuffle(self._routine)
         crowd = self.workers * max(len(self._routine) / WRITES, 1 / WRITES_PER_RECORD)
         # Workers that start together must not stay in step.
         length = max(ROUND * random.uniform(0.9, 1.1), crowd * random.uniform(0.5, 1.5))
         self._round_ends = time.monotonic() + length
 
-    def _exchange(self, channels: list[AnyChannel], *, insist: bool) -> None:
-        for _ in range(RACES):
+    def _exchange(self, channels: list[AnyChannel], *, retry_all: bool) -> None:
+        for _ in range(MOST_TRIES):
             began = time.monotonic()
-            lost = self._try(channels)
+            lost = self._exchange_once(channels)
             took = time.monotonic() - began
-            channels = [each for each in lost if insist or each.is_awaited]
+            channels = [each for each in lost if retry_all or each.is_awaited]
             # The longer a try takes and the more workers there are, the likelier the next is to
             # lose too. Trying again at once would feed the crowd that caused it.
             later = random.uniform(0, min(took * self.workers, ROUND * self.workers / 10))
@@ -267,32 +269,32 @@ class SyncLoop:
                 self._due.setdefault(weakref.ref(channel), time.monotonic() + later)
             if not channels:
                 return
-            time.sleep(random.uniform(0, REST))
+            time.sleep(random.uniform(0, LEAST_PAUSE))
 
-    def _try(self, channels: list[AnyChannel]) -> list[AnyChannel]:
+    def _exchange_once(self, channels: list[AnyChannel]) -> list[AnyChannel]:
         """Read, merge and write back each record. Gives those where another worker came between."""
-        me = Sender(self._id, self._host, self._lead)
+        sender = Sender(self._id, self._host, self._clock_offset)
         keys = list({key for each in channels for key in each.pack(next(self._batch_numbers))})
-        with self._asking():
+        with self._waiting_for_store():
             stored = dict(zip(keys, self._store.read(keys), strict=True))
         swaps = {}
         for channel in channels:
-            if swap := channel.merge(stored, me):
+            if swap := channel.merge(stored, sender):
                 swaps[channel] = swap
             else:
                 self._arrived(channel)
-        with self._asking():
+        with self._waiting_for_store():
             done = self._store.swap([*swaps.values()]) if swaps else []
         for channel in itertools.compress(swaps, done):
             self._arrived(channel)
         return [channel for channel, won in zip(swaps, done, strict=True) if not won]
 
     def _arrived(self, channel: AnyChannel) -> None:
-        if channel.arrived(self._lead):
+        if channel.arrived(self._clock_offset):
             self._due[weakref.ref(channel)] = 0.0
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _waiting_for_store(self) -> Iterator[None]:
         self._asked_at = time.monotonic()
         try:
             yield

@@ -18,9 +18,9 @@ def overall(snapshots: list[Snapshot]) -> str:
     return "degraded" if any(map(_holds_calls_back, snapshots)) else "ok"
 
 
-def _holds_calls_back(it: Snapshot) -> bool:
-    is_limited = it.activity.limit is not None or it.share < 1
-    return it.state is not CLOSED or bool(it.tripped) or is_limited
+def _holds_calls_back(snapshot: Snapshot) -> bool:
+    is_limited = snapshot.activity.limit is not None or snapshot.share < 1
+    return snapshot.state is not CLOSED or bool(snapshot.tripped) or is_limited
 
 
 def covering(coverage: Coverage) -> Document:

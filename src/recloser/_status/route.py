@@ -14,8 +14,8 @@ from .._http.replies import Reply, json_reply, problem, reply, retry_after
 from .._registry.registry import Registry, RegistrySnapshot
 from .._settings import checks
 from . import controls, dashboard, document
-from .allowance import Allowance, Kept
 from .job import Job
+from .time_budget import CachedReply, TimeBudget
 
 FORMATS = ("json", "html", "prometheus")
 TOKEN_HEADER = "X-Recloser-Token"  # for where a proxy's own login takes up Authorization
@@ -57,8 +57,8 @@ class StatusRoute:
         self._registry, self._private = registry, private
         self._token = token.encode() if token else None
         # Apart, so that a crowd takes nothing from an operator, nor open tabs from a scraper.
-        self._allowances = {
-            (trusted, is_scrape): Allowance(registry._orders)
+        self._budgets = {
+            (trusted, is_scrape): TimeBudget(registry._orders)
             for trusted in (False, True)
             for is_scrape in (False, True)
         }
@@ -106,25 +106,25 @@ class StatusRoute:
             return dashboard.page(200, _VARY)
         openmetrics = OPENMETRICS in request.accept.lower()
         question = Question(name, form, trusted, "detail" in query, openmetrics)
-        return (yield from self._within_allowance(question))
+        return (yield from self._within_budget(question))
 
-    def _within_allowance(self, question: Question) -> Conversation:
+    def _within_budget(self, question: Question) -> Conversation:
         is_scrape = question.form == "prometheus"
-        allowance = self._allowances[question.trusted, is_scrape]
-        answer: Reply | Kept | None = allowance.kept(question)
+        budget = self._budgets[question.trusted, is_scrape]
+        answer: Reply | CachedReply | None = budget.cached(question)
         if answer is None:
             spent = 0.0
             if wait := self._registry._sync(question.name):
                 spent = EXCHANGE_COST * (1 if question.name else self._registry._size())
                 yield wait
-            yield (job := allowance.job(question, partial(self._reply_to, question), spent))
+            yield (job := budget.job(question, partial(self._reply_to, question), spent))
             answer = job.result
         if isinstance(answer, Reply):
             return answer
         if is_scrape and self._registry._coverage().workers > 1:
             # Another worker may have given higher totals since, and a fall reads as a restart.
             detail = "The metrics are being read too often."
-            return problem(429, detail, retry_after(allowance.owed))
+            return problem(429, detail, retry_after(budget.owed))
         return answer.reply._replace(headers=[*answer.reply.headers, ("Age", str(int(answer.age)))])
 
     def _reply_to(self, question: Question) -> Reply:

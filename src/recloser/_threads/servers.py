@@ -112,10 +112,10 @@ def file_of(master: int, kind: str = "sqlite") -> Path:
         container += f"_{os.stat('/proc/self/ns/pid').st_ino}"
     for path in directory.glob(f"{container}-*"):
         with suppress(OSError, ValueError):
-            _, pid, born = path.name.partition(".")[0].split("-")
-            if _birth(int(pid)) != born:
+            _, pid, start_time = path.name.partition(".")[0].split("-")
+            if _start_time(int(pid)) != start_time:
                 path.unlink()
-    name = f"{master}-{_birth(master)}.{kind}"
+    name = f"{master}-{_start_time(master)}.{kind}"
     of_version_1 = directory / f"{machine}-{name}"  # if the server has been reloaded since
     return of_version_1 if of_version_1.exists() else directory / f"{container}-{name}"
 
@@ -132,7 +132,7 @@ def _private_directory() -> Path:
     return directory
 
 
-def _birth(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
     """What tells a process from a later one with its pid, or None if it has ended."""
     with suppress(OSError):  # not Linux, or /proc hides other users' processes
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

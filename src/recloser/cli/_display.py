@@ -78,9 +78,9 @@ def notes_on(breaker: Document) -> list[str]:
     notes = []
     if breaker["override"]:
         left = breaker.get("override_ends_in")
-        term = "until reset" if left is None else f"for another {_span(math.ceil(left))}"
+        how_long = "until reset" if left is None else f"for another {_span(math.ceil(left))}"
         reason = f" ({breaker['reason']})" if breaker.get("reason") else ""
-        notes.append(f"forced {breaker['override']} {term}{reason}")
+        notes.append(f"forced {breaker['override']} {how_long}{reason}")
     elif breaker["state"] != "closed":
         wait, error = breaker["retry_after"], breaker["last_error"]
         notes.append(breaker["cause"])

@@ -86,15 +86,15 @@ class Remote:
                 return answer.document
         route, answer = min(answers.items(), key=lambda pair: pair[1].status not in _REFUSALS)
         if answer.status in _REFUSALS:
-            raise self._complaint(route, answer)
-        raise _stranger(route, answer)
+            raise self._error_for(route, answer)
+        raise _unexpected_answer(route, answer)
 
     def _expect(self, field: str, url: str, body: Document | None = None) -> Document:
         if field not in (answer := self._ask(url, body)).document:
-            raise self._complaint(url, answer)
+            raise self._error_for(url, answer)
         return answer.document
 
-    def _complaint(self, url: str, answer: Answer) -> CommandError:
+    def _error_for(self, url: str, answer: Answer) -> CommandError:
         if answer.status in _REFUSALS and "detail" not in answer.document:
             fix = "Check" if self._login else "If it wants a login, give"
             said = f"Something in front of {url} answered {answer.status}. {fix} --user."
@@ -104,7 +104,7 @@ class Remote:
             return CommandError(Exit.REFUSED, f"{url} {why} RECLOSER_TOKEN.")
         if answer.status in _EXIT_OF_HTTP and "detail" in answer.document:
             return CommandError(_EXIT_OF_HTTP[answer.status], answer.document["detail"])
-        return _stranger(url, answer)
+        return _unexpected_answer(url, answer)
 
     def _ask(self, url: str, body: Document | None = None) -> Answer:
         headers = {"Accept": "application/json", "User-Agent": "recloser"}
@@ -150,7 +150,7 @@ def _split(url: str) -> tuple[str, str]:
     return f"{scheme}://{parts.netloc}", parts.path.rstrip("/")
 
 
-def _stranger(url: str, answer: Answer) -> CommandError:
+def _unexpected_answer(url: str, answer: Answer) -> CommandError:
     if answer.location and 300 <= answer.status < 400:
         target = answer.location
         with suppress(ValueError):

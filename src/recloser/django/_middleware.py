@@ -41,7 +41,7 @@ class CircuitBreakerMiddleware:
     def __call__(self, request: HttpRequest) -> Any:
         if not self._has_served:
             _settings.import_views()
-            self._options.registry._report_strays()
+            self._options.registry._report_unmatched_overrides()
             self._has_served = True
         return self._serve_async(request) if self._is_async else self._serve(request)
 

@@ -16,10 +16,10 @@ from ..gate import Gate
 from ..stats import Stats
 
 HUNG_AFTER = 5.0  # seconds, or longer for a dependency that is known or allowed to take longer
-SAME_SPELL_WITHIN = 15.0  # seconds between two looks; a tab in the background takes 10
+SAME_HOLD_UP_WITHIN = 15.0  # seconds between two looks; a tab in the background takes 10
 
 # For a gate with a limit or a hang at the last look: when that spell began, and when that look was.
-_spells: WeakKeyDictionary[Gate, tuple[float, float]] = WeakKeyDictionary()
+_hold_ups: WeakKeyDictionary[Gate, tuple[float, float]] = WeakKeyDictionary()
 
 
 class Activity(NamedTuple):
@@ -81,7 +81,7 @@ def activity_of(gate: Gate) -> Activity:
             oldest = max((round((now - call.started) * 1000) for call in waiting), default=None)
             activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
             began = min([began, *(call.started for call in waiting if _is_hung(each, call, now))])
-    abandoned, lasted = len(gate.in_flight.abandoned), _length_of_spell(gate, began, now)
+    abandoned, lasted = len(gate.in_flight.abandoned), _hold_up_length(gate, began, now)
     if abandoned or lasted is not None:
         activity = activity.plus(Activity(abandoned, held_up_for=lasted))
     return activity
@@ -99,15 +99,15 @@ def _is_hung(gate: Gate, call: Call, now: float) -> bool:
     return age >= SLOWER * usual
 
 
-def _length_of_spell(gate: Gate, began: float, now: float) -> int | None:
+def _hold_up_length(gate: Gate, began: float, now: float) -> int | None:
     """Hung calls and limits take over from each other, so the present ones may not be the first."""
     if began == math.inf:
-        _spells.pop(gate, None)
+        _hold_ups.pop(gate, None)
         return None
-    earlier, seen_at = _spells.get(gate, (began, now))
-    if now - seen_at < SAME_SPELL_WITHIN:
+    earlier, seen_at = _hold_ups.get(gate, (began, now))
+    if now - seen_at < SAME_HOLD_UP_WITHIN:
         began = min(began, earlier)
-    _spells[gate] = began, now
+    _hold_ups[gate] = began, now
     return round((now - began) * 1000)
 
 
@@ -201,7 +201,7 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
     failing = (
         None
         if gate.family
-        else gate.recorder.failing_since(stats, now + offset, _mended_at(circuit) + offset)
+        else gate.recorder.failing_since(stats, now + offset, _recovered_at(circuit) + offset)
     )
     is_tripped = circuit.state is not State.CLOSED or share < 1
     return Snapshot(
@@ -238,7 +238,7 @@ def _first_trip(circuit: Circuit) -> float:
     return min([circuit.tripped_at, *trips[-ramp.relapses :]])
 
 
-def _mended_at(circuit: Circuit) -> float:
+def _recovered_at(circuit: Circuit) -> float:
     """Failures from before a circuit closed are over, unless more have followed."""
-    is_mended = circuit.evidence.last_failure <= circuit.since and not circuit.override
-    return circuit.since if circuit.changes and is_mended else -math.inf
+    has_recovered = circuit.evidence.last_failure <= circuit.since and not circuit.override
+    return circuit.since if circuit.changes and has_recovered else -math.inf

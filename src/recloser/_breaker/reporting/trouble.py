@@ -21,41 +21,41 @@ class Trouble(StrEnum):
     SHADOW = "shadow"
 
 
-def troubles(it: Snapshot) -> dict[Trouble, float | None]:
+def troubles(snapshot: Snapshot) -> dict[Trouble, float | None]:
     """Each that it has, worst first, with when it began in Unix time, if this host knows."""
-    activity, found = it.activity, dict[Trouble, float | None]()
-    held_up_at = None if activity.held_up_for is None else it.at - activity.held_up_for / 1000
-    if it.state is not CLOSED:
-        found[_of_circuit(it)] = it.tripped_at or it.since
+    activity, found = snapshot.activity, dict[Trouble, float | None]()
+    held_up_at = None if activity.held_up_for is None else snapshot.at - activity.held_up_for / 1000
+    if snapshot.state is not CLOSED:
+        found[_of_circuit(snapshot)] = snapshot.tripped_at or snapshot.since
     if activity.limit is not None:
         found[Trouble.LIMITING] = held_up_at
-    if it.share < 1:
-        found[Trouble.RAMPING] = it.tripped_at
-    if it.tripped:
-        found[Trouble.KEYS] = it.keys_tripped_at
-    if it.settings.shadow and found:  # it only pretends to do any of those
+    if snapshot.share < 1:
+        found[Trouble.RAMPING] = snapshot.tripped_at
+    if snapshot.tripped:
+        found[Trouble.KEYS] = snapshot.keys_tripped_at
+    if snapshot.settings.shadow and found:  # it only pretends to do any of those
         found = {Trouble.SHADOW: _earliest(found)}
     if held_up_at is not None and (activity.oldest or 0) / 1000 >= HUNG_AFTER:
         found[Trouble.HANGING] = held_up_at
-    if it.state is CLOSED:
-        if it.hosts and it.hosts[CLOSED] < sum(it.hosts.values()):
+    if snapshot.state is CLOSED:
+        if snapshot.hosts and snapshot.hosts[CLOSED] < sum(snapshot.hosts.values()):
             found[Trouble.OTHER_HOSTS] = None
-        if it.failing_since is not None:
-            found[Trouble.FAILING] = it.failing_since
+        if snapshot.failing_since is not None:
+            found[Trouble.FAILING] = snapshot.failing_since
     return {each: found[each] for each in Trouble if each in found} if found else found
 
 
-def worst(it: Snapshot) -> tuple[Trouble | None, float | None]:
+def worst(snapshot: Snapshot) -> tuple[Trouble | None, float | None]:
     """The worst trouble, and when the first of them began."""
-    found = troubles(it)
+    found = troubles(snapshot)
     return next(iter(found), None), _earliest(found)
 
 
-def _of_circuit(it: Snapshot) -> Trouble:
-    if it.override:
+def _of_circuit(snapshot: Snapshot) -> Trouble:
+    if snapshot.override:
         return Trouble.FORCED_OPEN
     # A busy breaker is half-open at every probe, and that is no change in its trouble.
-    is_rejecting = it.state is OPEN or it.stats.has_just_rejected(it.now)
+    is_rejecting = snapshot.state is OPEN or snapshot.stats.has_just_rejected(snapshot.now)
     return Trouble.REJECTING if is_rejecting else Trouble.UNTRIED
 
 

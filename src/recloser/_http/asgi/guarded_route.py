@@ -31,7 +31,7 @@ _STARTS = frozenset({"http.response.start", "websocket.http.response.start"})
 _BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 
 # Those that have had a request go to one of Starlette's `def` endpoints.
-_on_threads: "weakref.WeakSet[Gate]" = weakref.WeakSet()
+_gates_of_def_endpoints: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 
 class GuardedRoute:
@@ -51,7 +51,7 @@ class GuardedRoute:
 
     @classmethod
     async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
-        with tracker.expecting_thread() if gate in _on_threads else nullcontext():
+        with tracker.expecting_thread() if gate in _gates_of_def_endpoints else nullcontext():
             call = await gate.admit_async(route_outcomes.OPERATION, by_route=True)
         return cls(gate, call, tracker)
 
@@ -118,7 +118,7 @@ class GuardedRoute:
             call.settle(IGNORED)
             endpoint = scope.get("endpoint")
             if inspect.isfunction(endpoint) and not kind_of(endpoint):
-                _on_threads.add(self._gate)
+                _gates_of_def_endpoints.add(self._gate)
 
     def _locate(self, timeout: BaseException, scope: Any) -> None:
         """Have the timeout show the endpoint, which is on another thread or task, or has ended."""

@@ -18,7 +18,7 @@ with needs("redis"):
 SOCKET_TIMEOUT = 1.0
 
 STEP = 1.0  # seconds by which Redis's clock must jump for that to be noticed
-DOUBT = 1.0  # seconds for which a worker goes on by its own clock then
+STEP_CONFIRMED_AFTER = 1.0  # seconds for which a worker goes on by its own clock then
 
 # The namespace's clock is Redis's plus `skew`, which makes up for steps of that.
 _CLOCK = """
@@ -126,7 +126,7 @@ class RedisStore:
         self._index = [self._name(each) for each in names]
         self._poll = client.register_script(_POLL)
         self._swap = client.register_script(_SWAP)
-        self._lead: float | None = None  # of the namespace's clock over this process's
+        self._clock_offset: float | None = None  # of the namespace's clock over this process's
         self._agreed_at = 0.0
 
     def _name(self, key: str) -> str:
@@ -141,29 +141,31 @@ class RedisStore:
         now = int(seconds) + int(micros) / 1e6
         news += host_news + lasting
         return Poll(
-            now=self._steadied(now, float(skew), asked, is_alone=workers == 1),
+            now=self._corrected_time(now, float(skew), asked, is_alone=workers == 1),
             cursor=max([cursor, *(int(float(serial)) for serial in news[1::2])]),
             news=[_as_bytes(key).decode() for key in dict.fromkeys(news[::2])],
             workers=workers,
             remembered=bool(seen),
         )
 
-    def _steadied(self, redis_time: float, skew: float, asked: float, *, is_alone: bool) -> float:
+    def _corrected_time(
+        self, redis_time: float, skew: float, asked: float, *, is_alone: bool
+    ) -> float:
         """The namespace's time.
 
         The first worker to poll after a step finds all the others absent, and makes up for it. One
         that was itself suspended finds them present, and falls in with them.
         """
         now, answered = redis_time + skew, time.monotonic()
-        if self._lead is None or asked - STEP < now - self._lead < answered + STEP:
+        if self._clock_offset is None or asked - STEP < now - self._clock_offset < answered + STEP:
             pass
         elif is_alone:
-            now = answered + self._lead
+            now = answered + self._clock_offset
             self._client.hset(self._index[2], "skew", now - redis_time)
-        elif answered - self._agreed_at < DOUBT:
-            return answered + self._lead
-        if self._lead is None or answered - asked < STEP / 2:
-            self._lead = now - answered
+        elif answered - self._agreed_at < STEP_CONFIRMED_AFTER:
+            return answered + self._clock_offset
+        if self._clock_offset is None or answered - asked < STEP / 2:
+            self._clock_offset = now - answered
         self._agreed_at = answered
         return now
 

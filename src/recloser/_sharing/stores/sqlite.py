@@ -16,7 +16,7 @@ from typing import Any
 
 from .protocol import HEARTBEAT, PRESENCE, Poll, Swap
 
-LOCK_PATIENCE = 1.0
+LOCK_TIMEOUT = 1.0
 FORGOTTEN_AFTER = 60.0
 
 # The rollback journal, not WAL: WAL's side files outlive a deleted database and corrupt the next.
@@ -83,17 +83,17 @@ class SQLiteStore:
     def __init__(self, locate: Callable[[], Path], namespace: str) -> None:
         self._locate, self._namespace = locate, namespace
         self._open: tuple[sqlite3.Connection, Path, os.stat_result] | None = None
-        self._lead = time.time() - time.monotonic()
+        self._clock_offset = time.time() - time.monotonic()
         self._sweep_at = 0.0
 
     def poll(self, worker: str, cursor: int, note: bytes | None = None) -> Poll:
         tick = time.monotonic()
         me = {"worker": worker, "tick": tick}
-        (lead, silence, others, latest, news), _ = self._run(_POLL, me | {"cursor": cursor})
-        self._lead = self._lead if lead is None else float(lead)
+        (offset, silence, others, latest, news), _ = self._run(_POLL, me | {"cursor": cursor})
+        self._clock_offset = self._clock_offset if offset is None else float(offset)
         if silence is None or silence >= HEARTBEAT:
             beat = "REPLACE INTO workers VALUES (:namespace, :worker, :tick, :lead)"
-            self._run(beat, me | {"lead": self._lead})
+            self._run(beat, me | {"lead": self._clock_offset})
         if note is not None:
             self._run("REPLACE INTO notes VALUES (:worker, :note)", me | {"note": note.decode()})
         if tick >= self._sweep_at:
@@ -102,7 +102,8 @@ class SQLiteStore:
             self._run("DELETE FROM records WHERE expires < :now", {})
             self._sweep_at = tick + FORGOTTEN_AFTER
         keys = news.split() if news else []
-        return Poll(tick + self._lead, latest or cursor, keys, others + 1, silence is not None)
+        now = tick + self._clock_offset
+        return Poll(now, latest or cursor, keys, others + 1, silence is not None)
 
     def notes(self) -> list[bytes]:
         (lines,), _ = self._run(_NOTES, {"tick": time.monotonic()})
@@ -138,9 +139,9 @@ class SQLiteStore:
     def _run(self, statement: str, values: Mapping[str, object]) -> tuple[Any, int]:
         """A statement's row, and the number of rows that it changed."""
         # SQLite's own wait for a lock would block every greenlet of a gevent worker.
-        give_up = time.monotonic() + LOCK_PATIENCE
+        give_up = time.monotonic() + LOCK_TIMEOUT
         while True:
-            always = {"namespace": self._namespace, "now": time.monotonic() + self._lead}
+            always = {"namespace": self._namespace, "now": time.monotonic() + self._clock_offset}
             try:
                 with _not_forking:
                     cursor = self._connect().execute(statement, {**always, **values})

@@ -14,12 +14,12 @@ MOST_SAVED = 0.2  # seconds of work that may be done in one go
 LONG = 0.01  # seconds of work that an event loop should not do
 
 
-class Kept(NamedTuple):
+class CachedReply(NamedTuple):
     reply: Reply
     age: float
 
 
-class Allowance:
+class TimeBudget:
     """Every answer is new while there is time in hand. In debt, a question is answered once.
 
     Args:
@@ -36,7 +36,7 @@ class Allowance:
         self._orders, self._clock, self._work = orders, clock, work
         self._lock, self._turn = threading.RLock(), threading.Lock()
         self._paid_at = clock() - MOST_SAVED / SHARE
-        self._kept: dict[Hashable, tuple[Reply, float, object]] = {}
+        self._cache: dict[Hashable, tuple[Reply, float, object]] = {}
         self._costs: dict[Hashable, float] = {}
 
     @property
@@ -44,23 +44,27 @@ class Allowance:
         """Seconds until it is out of debt."""
         return max(0.0, self._paid_at - self._clock())
 
-    def kept(self, question: Hashable) -> Kept | None:
+    def cached(self, question: Hashable) -> CachedReply | None:
         """The answer that has to do for now, if there is one."""
-        if self.owed and (kept := self._kept.get(question)) and kept[2] == self._orders():
-            return Kept(kept[0], self._clock() - kept[1])
+        if self.owed and (cached := self._cache.get(question)) and cached[2] == self._orders():
+            return CachedReply(cached[0], self._clock() - cached[1])
         return None
 
-    def job(self, question: Hashable, make: Callable[[], Reply], spent: float) -> Job[Reply | Kept]:
+    def job(
+        self, question: Hashable, make: Callable[[], Reply], spent: float
+    ) -> Job[Reply | CachedReply]:
         """`spent` is the work that another thread has done for it."""
         is_long = self._costs.get(question, LONG) >= LONG  # the first may be, for all that is known
         return Job(partial(self._answer, question, make, spent), self._turn, is_long=is_long)
 
-    def _answer(self, question: Hashable, make: Callable[[], Reply], spent: float) -> Reply | Kept:
+    def _answer(
+        self, question: Hashable, make: Callable[[], Reply], spent: float
+    ) -> Reply | CachedReply:
         with self._lock:  # or a crowd would all begin before the first had been charged
-            if kept := self.kept(question):
-                return kept
+            if cached := self.cached(question):
+                return cached
             if not self.owed:
-                self._kept.clear()
+                self._cache.clear()
             orders, now, began = self._orders(), self._clock(), self._work()
             reply = make()
             cost = self._work() - began + spent
@@ -68,5 +72,5 @@ class Allowance:
             charge, self._costs[question] = min(cost, self._costs.get(question, 0.0)), cost
             self._paid_at = max(self._paid_at, now - MOST_SAVED / SHARE) + charge / SHARE
             if self.owed:
-                self._kept[question] = reply, now, orders
+                self._cache[question] = reply, now, orders
             return reply
