@@ -74,7 +74,7 @@ class Recloser:
             raise RuntimeError("this app has a Recloser already; give it one, once")
         keywords = app_settings.load(self.registry, app.config)
         for option, given in self._keywords.items():
-            if given is not None or option == "status_path":  # where None means off
+            if given is not None or option == "status_path":  # For `status_path`, None means off.
                 keywords[option] = given
         fallbacks = as_dict("RECLOSER_FALLBACKS", keywords.pop("fallbacks", None)) | self._fallbacks
         options = AdapterOptions(self.registry, fallbacks, False, **keywords)
@@ -107,7 +107,8 @@ def _at_first_request(app: Flask, action: Callable[[], None]) -> Callable[[], No
 
     @cache
     def once() -> None:
-        hooks[None] = [hook for hook in hooks[None] if hook is not once]  # the old list is in use
+        # Make a new list, because Flask is iterating over the old one.
+        hooks[None] = [hook for hook in hooks[None] if hook is not once]
         action()
 
     hooks.setdefault(None, []).insert(0, once)
@@ -126,7 +127,7 @@ def _answer_errors(app: Flask, options: AdapterOptions) -> None:
         return _refuse(app, options, raised, error)
 
     def handle_exception(raised: Exception) -> Response:
-        """For an error where no handler reaches: the session, `after_request`, or a handler."""
+        """Handle errors that skip the handlers: from the session, `after_request`, or a handler."""
         if (error := breaker_error(raised)) is None:
             return handle_last(raised)
         return app.finalize_request(_refuse(app, options, raised, error), from_error_handler=True)
@@ -185,7 +186,8 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
             raise
         except Exception as error:
             if breaker_error(error):
-                call.raised(error)  # now, so that a fallback's time is not the call's
+                # Settle now, so that a fallback's time does not count as the call's.
+                call.raised(error)
             current.environ[_ERROR] = error
             raise
 

@@ -43,7 +43,7 @@ class CircuitBreakerMiddleware(asgi.CircuitBreakerMiddleware):
         **options: Unpack[AdapterKeywords],
     ) -> None:
         apps: Any = fallbacks
-        if isinstance(fallbacks, Mapping):  # what is wrong with them is the base class's to say
+        if isinstance(fallbacks, Mapping):  # The base class reports any that are invalid.
             apps = {name: _as_app(fn) if callable(fn) else fn for name, fn in fallbacks.items()}
         super().__init__(app, registry, fallbacks=apps, **options)
 

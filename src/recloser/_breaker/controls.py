@@ -98,7 +98,7 @@ class Controls(Observable):
             gate.renew()
 
     def _snapshot(self, *, with_keys: bool) -> Snapshot:
-        """Across the workers, as this process last heard."""
+        """A snapshot that covers all the workers, without asking the store."""
         gate, others = self._gate, self._others
         shared = others.shared_stats(gate.family or gate) if others else None
         snapshot = self._read(shared, with_keys=with_keys)

@@ -12,15 +12,15 @@ SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 
 
 class Request(Scope):
-    """What follows in this context is inside it, until `end`.
+    """A request being served. Code that runs in this context belongs to it, until `end`.
 
     Args:
-        source: What the framework knows the request by.
+        source: The framework's own object for the request.
 
     Attributes:
         may_change_things: If this is false, so is `changes_things()`.
         answered_by: The breakers that have answered one of its calls, and failed none since.
-        let_through_by: Those whose gradual return has let it through.
+        let_through_by: The breakers that have let it through during a gradual return.
     """
 
     _has_written = False
@@ -44,7 +44,7 @@ class Request(Scope):
         self.done, self._source = True, None
         try:  # noqa: SIM105 (`suppress` would cost a request 3%)
             innermost.reset(self._token)
-        except ValueError:  # its coroutine is being collected unfinished, in some other context
+        except ValueError:  # The coroutine is being garbage collected in another context.
             pass
 
     def serving_request(self) -> "Request | None":
@@ -68,7 +68,8 @@ class Request(Scope):
     def with_route(self, operation: str) -> str:
         """The name of an operation that is told apart by the route that it is called from.
 
-        The route is the framework's pattern, in which all slugs are one, or else `page`.
+        The route is the framework's pattern if there is one, so that slugs do not multiply names.
+        Otherwise it is `page`.
         """
         if self._route is None and (pattern := self.pattern_of(self._source)):
             self._route = f"{names.of_method(self._method)} {pattern}"
@@ -80,7 +81,7 @@ class Request(Scope):
         return bool(self._transactions) and any(map(_is_open, self._transactions))
 
     def hold_transaction(self, is_open: Callable[[], bool]) -> None:
-        """Count as changing things while this method says so. Its connection may be collected."""
+        """Count as changing things while `is_open` is true. The method is held weakly."""
         if (transaction := WeakMethod(is_open)) not in self._transactions:
             self._transactions = (*filter(_is_open, self._transactions), transaction)
             self.may_change_things = True

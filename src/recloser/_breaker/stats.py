@@ -14,10 +14,10 @@ BOUNDS = tuple(float(f"{m}e{e}") for e in range(-4, 2) for m in (1, 1.5, 2, 3, 5
 
 OUTCOMES = ("success", "failure", "ignored", "rejected")
 
-STEP, STEPS = 5, 36  # the timeline: three minutes
+STEP, STEPS = 5, 36  # The timeline covers three minutes.
 PLOTTED = ("success", "failure", "rejected")
-SPAN, SPANS = 30, 3  # "recent": the last 60 to 90 seconds
-# A dependency is failing when this share of its recent calls fail, and they are this many.
+SPAN, SPANS = 30, 3  # "Recent" means the last 60 to 90 seconds.
+# A dependency is failing when at least this share, and this number, of its recent calls fail.
 FAILING_SHARE, FAILING_CALLS = 0.1, 3
 
 
@@ -39,7 +39,7 @@ class Counts:
     calls: dict[str, int] = field(default_factory=dict)
     latency: dict[int, int] = field(default_factory=dict)
     seconds: float = 0.0
-    last_error: tuple[str, str] | None = None  # its type, and its text
+    last_error: tuple[str, str] | None = None  # This holds the error's type and text.
 
     def beyond(self, other: Self) -> "Counts":
         """What this has that the other lacks."""
@@ -103,7 +103,7 @@ class Stats:
         return failures / calls if calls else None
 
     def failing_since(self, now: float, after: float = -math.inf) -> float | None:
-        """If a good share of the recent calls after this time failed, when the first did."""
+        """When recent calls began to fail, if a good share of those since `after` have failed."""
         recent = {
             slot * STEP: step
             for slot, step in self.steps.items()
@@ -147,12 +147,14 @@ class Recorder:
 
     def renew(self) -> None:
         self.stats = Stats()
-        # While sharing: what the store has yet to hear, and its clock's lead over ours.
+        # While sharing, these are the counts that the store lacks, and how far its clock is ahead
+        # of ours.
         self.unsent = Counts()
         self.offset = 0.0
         self._fresh = Counts()
         self._at = 0.0
-        # When a spell of failures began, which the timeline soon forgets, and was last seen.
+        # This holds when the failures began, which the timeline soon forgets, and when they were
+        # last seen.
         self._failing: tuple[float, float] | None = None
 
     def count(self, at: float, outcome: str, calls: int = 1) -> None:

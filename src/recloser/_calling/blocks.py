@@ -18,12 +18,13 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 class Block:
     """One guarded block.
 
-    A `with` statement looks `__exit__` up before it enters, and holds it to the end. So each gets
-    a method of a block of its own, in whatever thread or task it ends. If an interruption drops
-    that uncalled, the call goes back.
+    A `with` statement looks up `__exit__` before it enters, and holds it until the end. Each
+    look-up returns a method of a new `Block`, so the exit finds its call in any thread or task. If
+    an interruption drops that method uncalled, the call is released.
 
     Attributes:
-        frame: Where it was looked up, until it is entered; or where it was entered by hand.
+        frame: The frame that looked up `__exit__`, until the block is entered. For a block that is
+            entered by hand, the frame that entered it.
     """
 
     __slots__ = ("__weakref__", "breaker", "call", "deadline", "frame")
@@ -65,7 +66,7 @@ class Exit(property):
         self._leave = leave
 
     def __call__(self, breaker: object, *details: object) -> Any:
-        """As `ExitStack` calls it, by way of the class."""
+        """Handle a call through the class, as `ExitStack` makes."""
         return self._leave(_new(breaker, sys._getframe(1)), *details)
 
 
@@ -76,7 +77,8 @@ def _new(breaker: object, frame: FrameType) -> Block:
     return block
 
 
-# The block that is about to be entered. If another thread gets in between, it is entered by hand.
+# This block is about to be entered. If another thread replaces it first, the entry is treated as
+# one by hand.
 _looked_up: Block | None = None
 # An `ExitStack` or a delegating class enters by hand, and leaves from some other frame.
 _by_hand: dict[Block, None] = {}
@@ -116,14 +118,15 @@ def _begin(block: Block | None, breaker: object, call: Call, frame: FrameType) -
         _by_hand[block := _new(breaker, frame)] = None
         _by_hand_in_context.set((*filter(_by_hand.__contains__, _by_hand_in_context.get()), block))
     block.call = call
-    # A generator's mark would take in its consumer's calls too, which only a probe cannot avoid.
+    # In a generator, `innermost` would make the consumer's calls look nested in this one. Only a
+    # probe needs that.
     if not (frame.f_code.co_flags & _GENERATOR and _has_consumer(frame)) or call.is_probe:
         innermost.set(call)
     return block
 
 
 def _has_consumer(frame: FrameType) -> bool:
-    """Whether the frame yields to code that is no part of its block, as a context manager's is."""
+    """Whether the frame is a generator that yields to a consumer, and not a context manager."""
     if not frame.f_code.co_flags & _GENERATOR:
         return False
     return frame.f_back is None or frame.f_back.f_globals.get("__name__") != "contextlib"

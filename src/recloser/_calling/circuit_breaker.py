@@ -69,14 +69,16 @@ class CircuitBreaker(Controls):
             return functools.partial(self, fallback=fallback)
         if isinstance(fn, classmethod | staticmethod):
             return type(fn)(self(fn.__func__, fallback=fallback))
-        if isinstance(fn, type) and fn.__module__ != "builtins":  # `str` serves as a function
+        # Built-in types such as `str` are used as functions.
+        if isinstance(fn, type) and fn.__module__ != "builtins":
             raise TypeError(
                 f"a breaker cannot decorate the class {fn.__name__}: decorate its methods, "
                 f"or guard making one with breaker.call({fn.__name__}, ...)"
             )
         guarded = functools.wraps(fn)(guard(self._gate, fn, fallback))
         if self.key is not None:
-            vars(guarded)["_breaker"] = self  # so that it stays its key's breaker after eviction
+            # This reference keeps the key's breaker alive if the family evicts it.
+            vars(guarded)["_breaker"] = self
         return guarded
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

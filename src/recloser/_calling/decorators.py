@@ -39,7 +39,8 @@ def guard(gate: Gate, fn: Function, fallback: Function | None = None) -> Functio
 def kind_of(fn: Any) -> int:
     """The code flags that say how a callable is run."""
     plain = fn.__func__ if type(fn) is MethodType else fn
-    if type(plain) is FunctionType and not plain.__dict__:  # where nothing has marked it as async
+    # With no attributes, nothing can have marked the function as async.
+    if type(plain) is FunctionType and not plain.__dict__:
         return plain.__code__.co_flags & _KINDS
     while isinstance(fn, partial):
         fn = fn.func
@@ -79,7 +80,7 @@ def _falling_back(gate: Gate, fn: Function, guarded: Function, fallback: Functio
         if not (gave_awaitable := is_awaitable(result)):
             return result
         coroutine = _falling_back_async(gate, lambda *_, **__: result, fallback)(*args, **kwargs)
-        # A task that is cancelled at birth never awaits the result.
+        # A task that is cancelled before it starts never awaits the result.
         weakref.finalize(coroutine, result.close).atexit = False
         return coroutine
 

@@ -30,7 +30,7 @@ def is_awaitable(result: object) -> bool:
         return False
     if issubclass(kind, Awaitable):
         return True
-    if len(_plain_types) > 1000:  # some programs make classes without end
+    if len(_plain_types) > 1000:  # Some programs create classes endlessly.
         _plain_types.clear()
     _plain_types.add(kind)
     return False
@@ -131,7 +131,7 @@ def _hand_over(
 
     call.leave()
     call.free_thread()
-    # Its task may be cancelled at birth, and then it never runs.
+    # The task may be cancelled before it starts, and then `finish` never runs.
     call.tie_to(coroutine := finish())
     weakref.finalize(coroutine, lambda: _close_coroutine(*unused)).atexit = False
     return coroutine

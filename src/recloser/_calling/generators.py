@@ -1,6 +1,6 @@
 """Guarding generators. The call begins at the first item and ends with the last.
 
-Its time limits are on each wait for an item, so that its consumer's pace is no part of them.
+Time limits apply to each wait for an item, so a slow consumer does not count against them.
 """
 
 import sys
@@ -30,11 +30,12 @@ class _Steps:
         self._outside = innermost.set(self._inside)
 
     def __exit__(self, *_: object) -> None:
-        self._inside = innermost.get()  # a block of its own may span the yield
+        # The generator may have a guarded block open across the yield.
+        self._inside = innermost.get()
         try:  # noqa: SIM105 (`suppress` is too slow to run for every item)
             innermost.reset(self._outside)
         except ValueError:
-            pass  # it is being collected unfinished, in some other context
+            pass  # The generator is being garbage collected in another context.
 
 
 def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) -> Function:
@@ -102,7 +103,8 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
                 call.settle(SUCCESS)
                 return
             finally:
-                if not inner.ag_running:  # as it is if its task is collected unfinished
+                # The generator is still running if its task is garbage collected unfinished.
+                if not inner.ag_running:
                     with steps:
                         await inner.aclose()
         except BaseException as error:
@@ -134,7 +136,7 @@ def _settle(
 
 
 def _first_step(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
-    """Start a generator unknown to the loop, which would close it while its guard does too."""
+    """Start a generator without the loop's hooks, or the loop and the guard would both close it."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
     try:

@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 MOST_ABANDONED = 64
 MOST_ABANDONED_IN_FAMILY = 512
-AFTER_COMMIT = 0.25  # seconds in which a call that committed past its deadline may still return
+# A call that committed after its deadline has this many more seconds to return.
+AFTER_COMMIT = 0.25
 
 
 class _HelperThread(Generic[T]):
@@ -82,12 +83,13 @@ class _HelperThread(Generic[T]):
         raise self._gate.revoke(self._call)
 
     def _wait_for_commit(self, error: type[CallTimeoutError], late_by: float) -> None:
-        """The caller is better told the truth late than told of a timeout that was committed."""
+        """Wait for a commit in progress, or the caller could get a timeout for committed work."""
         with self._caller.changed:
             if not self._loan.is_committing:
                 return
             self._gate.abandon(self._call)
-        self._call.timed_out(error, late_by)  # now, so that the circuit can open for the others
+        # Count the timeout now, so that the circuit can open for other callers.
+        self._call.timed_out(error, late_by)
         self._caller.wait(lambda: not self._loan.is_committing)
         self._caller.wait(lambda: self._task.done, AFTER_COMMIT)
 
@@ -98,7 +100,8 @@ class _HelperThread(Generic[T]):
                 return
             self._get_frames = stacks.follow_this_thread()
             self._began, caller.helper = True, threading.get_ident()
-        context.run(self._work)  # and leave it before the caller wakes, who may go on in it
+        # The context must be exited before the caller wakes, since the caller may enter it next.
+        context.run(self._work)
         with caller.changed:
             task.done = True
             self._gate.reclaim(self._call)
@@ -112,7 +115,7 @@ class _HelperThread(Generic[T]):
                 )
 
     def _work(self) -> None:
-        if self._loop:  # for a function that only makes an awaitable
+        if self._loop:  # The function may need the loop in order to make an awaitable.
             sys.modules["asyncio"].set_event_loop(self._loop)
         (work := HelpersWork(self._call)).enter()
         try:
@@ -148,7 +151,7 @@ def run_blocking(
     follow_libraries()
     helper = _HelperThread(gate, call, work, discard)
     result = helper.run(context or contextvars.copy_context(), error)
-    if context is not None:  # in which the caller may go on
+    if context is not None:  # The caller may continue in this context.
         context.run(asgiref_locals.move_here)
     return result
 

@@ -41,12 +41,12 @@ class SharedTimer:
             self._timer.cancel()
 
     def _set(self, due: float) -> None:
-        # An empty context, or the timer would keep the first request's variables alive.
+        # Use an empty context, or the timer would keep the first request's variables alive.
         self._timer = self.loop.call_at(due, self._ring, due, context=contextvars.Context())
 
     def _ring(self, rung_for: float) -> None:
         self._timer = None
-        now = max(rung_for, self._now())  # a loop may ring a tick early
+        now = max(rung_for, self._now())  # A loop may run a timer one tick early.
         while self.pending:
             sleeper, due = next(iter(self.pending.items()))
             if due > now:

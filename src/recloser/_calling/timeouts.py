@@ -12,7 +12,8 @@ from .._runtime import event_loops, real_time
 from .shared_timer import RealTimer, SharedTimer
 from .watchdog import Watchdog
 
-_timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the latest loop to use it
+# For each `call_timeout`, this holds the timer of the latest loop to use it.
+_timers: dict[float, SharedTimer] = {}
 
 
 class Deadline:

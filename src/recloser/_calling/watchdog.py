@@ -1,4 +1,4 @@
-"""Work for a task of its own, if the current task has not called it off in time."""
+"""Running async work after a delay, in a separate task, unless it is called off first."""
 
 import contextvars
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ class Watchdog:
     """Unlike a task group, it leaves the current task's exceptions and cancellation as they are.
 
     Attributes:
-        call_off: Stops it, unless its work has begun.
+        call_off: Cancels the watchdog, unless its work has begun.
     """
 
     call_off: Callable[[], object]
@@ -28,7 +28,7 @@ class Watchdog:
             self.call_off = self._library.get_running_loop().call_later(seconds, self._wake).cancel
 
     async def wait(self) -> None:
-        """Wait for its work, if that has begun, and raise what that raised."""
+        """Wait for the work if it has begun, and raise any error from it."""
         if self._ended is not None:
             await self._ended.wait()
         if self._error is not None:

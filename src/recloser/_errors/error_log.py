@@ -17,16 +17,16 @@ from .._runtime.alarm import Alarm
 from .._runtime.log import tracebacks
 from .errors import LONGEST_CHAIN, CallTimeoutError, breaker_error
 
-INTERVAL = 60.0  # seconds for which repeats are counted
-MOST_SIGNATURES = 100  # in one interval, for one breaker
+INTERVAL = 60.0  # Repeats are counted for this many seconds before the count is logged.
+MOST_SIGNATURES = 100  # One breaker logs at most this many different errors in an interval.
 
 
 class Signature(NamedTuple):
-    """Errors are of one sort if all this is the same. It holds no error, text or frame."""
+    """Errors with the same signature count as repeats. It keeps no error, text or frame alive."""
 
     headline: str
     error_class: str
-    lines: tuple[str, ...]  # of the app's own code, innermost last
+    lines: tuple[str, ...]  # These are lines of the app's own code, innermost last.
 
     def __str__(self) -> str:
         place = f" at {self.lines[-1]}" if self.lines else ""
@@ -34,7 +34,7 @@ class Signature(NamedTuple):
 
 
 class ErrorLog:
-    """One breaker's errors. In each interval the first of a sort is logged, and the rest counted.
+    """One breaker's errors. In each interval an error is logged once, and its repeats are counted.
 
     The counts are logged when the interval ends, or the process does.
     """
@@ -54,7 +54,7 @@ class ErrorLog:
             self.write(headline, error)
 
     def write(self, headline: str, error: BaseException) -> None:
-        """`report`, whatever the error is."""
+        """Log or count an error, even if it is a rejection."""
         signature = Signature(headline, type(error).__name__, _apps_lines(error))
         if self._repeats and self._clock() - self._began >= INTERVAL:
             self.sum_up()
@@ -76,12 +76,13 @@ class ErrorLog:
             self._repeats[counted] = self._repeats.get(counted, 0) + 1
             is_first_repeat = self not in _counting
             _counting.add(self)
-        if is_first_repeat:  # apart from the lock, since under gevent starting a thread yields
+        # Do this outside the lock, because starting a thread yields under gevent.
+        if is_first_repeat:
             Alarm(self._began + INTERVAL - self._clock(), partial(self._end, self._began))
         return False
 
     def _end(self, began: float) -> None:
-        if began == self._began:  # or else that interval has been summed up already
+        if began == self._began:  # Otherwise that interval has already been logged.
             self.sum_up()
 
     def sum_up(self) -> None:
@@ -126,7 +127,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _apps_lines(error: BaseException) -> tuple[str, ...]:
-    """An app that is installed cannot be told from its libraries, so then theirs count too."""
+    """The app's lines in the traceback. If it is in site-packages, libraries' lines count too."""
     lines = dict.fromkeys(
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for each in _chain(error)
@@ -151,7 +152,7 @@ def _after_fork() -> None:
 
 
 _lock = threading.RLock()
-_counting: set[ErrorLog] = set()  # those with repeats that have yet to be logged
+_counting: set[ErrorLog] = set()  # These logs have repeats that have yet to be logged.
 
 atexit.register(sum_up_all)
 if hasattr(os, "register_at_fork"):

@@ -21,7 +21,10 @@ _STATUS_PARAMETER = re.compile(r"status|resp|^code$")
 
 @lru_cache(maxsize=512)
 def lineage(kind: type) -> frozenset[tuple[str, str]]:
-    """The library and name of a class and its bases. A driver's are also those of `PEP_249`."""
+    """The library and name of a class and its bases.
+
+    A SQL driver's classes also match `PEP_249`.
+    """
     names = {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
     if any(map(_is_pep_249_base, kind.__mro__)):
         names |= {(PEP_249, name) for _library, name in names}
@@ -29,13 +32,13 @@ def lineage(kind: type) -> frozenset[tuple[str, str]]:
 
 
 def _is_pep_249_base(kind: type) -> bool:
-    """By its whole family, because an app may have a `DatabaseError` or a `DataError` too."""
+    """Recognise a driver's base class by its subclasses, since apps use the same names too."""
     children: list[type] = kind.__subclasses__() if kind.__name__ == "DatabaseError" else []
     return _PEP_249_KINDS.issubset(child.__name__ for child in children)
 
 
 def class_of(subject: object) -> type:
-    """Its class, or itself if it is one. One that cannot be a cache's key is judged by a base."""
+    """The subject's class, or the subject if it is a class. For caching, it must be hashable."""
     kind = subject if isinstance(subject, type) else type(subject)
     return next(base for base in kind.__mro__ if isinstance(base, Hashable))
 
@@ -62,7 +65,7 @@ def http_status(error: Any) -> Codes:
 
 
 def _statuses(error: Any) -> Codes:
-    if _is(error, "elasticsearch", "BulkIndexError"):  # the worst of its items'
+    if _is(error, "elasticsearch", "BulkIndexError"):  # Take the worst status among the items.
         yield max(result["status"] for item in error.errors for result in item.values())
     if _is(error, "xmlrpc", "ProtocolError"):
         yield error.errcode
@@ -91,8 +94,8 @@ def status_with_retry_after(error: Any) -> Codes:
 
 def retry_after_header(carrier: object) -> str | None:
     """The `Retry-After` of a response, or of an error or the response that it holds."""
-    for place in (None, "response", "meta"):  # `meta` is Elasticsearch's
-        with suppress(Exception):  # the attributes may be missing, or anyone's properties
+    for place in (None, "response", "meta"):  # Elasticsearch keeps them in `meta`.
+        with suppress(Exception):  # The attributes may be missing, or be properties that raise.
             headers = _headers_of(getattr(carrier, place, None) if place else carrier)
             for name, value in headers.items():
                 if name.lower() == "retry-after":
@@ -103,7 +106,7 @@ def retry_after_header(carrier: object) -> str | None:
 def _headers_of(holder: Any) -> Any:
     if isinstance(holder, dict):  # botocore
         return holder["ResponseMetadata"]["HTTPHeaders"]
-    if hasattr(holder, "get_headers"):  # Werkzeug, which makes the header of `retry_after`
+    if hasattr(holder, "get_headers"):  # Werkzeug builds the header from `retry_after`.
         return dict(holder.get_headers())
     return getattr(holder, "headers", None) or {}
 
@@ -111,7 +114,8 @@ def _headers_of(holder: Any) -> Any:
 def is_for_any_status(kind: type) -> bool:
     """Whether a class is its library's general one, and not one that is picked by the status.
 
-    That is the first of its line to be given a status or a response, or one with such a name.
+    It is general if no base class takes a status or a response but it does, or if it has a general
+    name.
     """
     given_one = [base for base in kind.__mro__ if _is_given_a_status(base)]
     return given_one == [kind] or bool(_GENERAL_NAME.search(kind.__name__))
@@ -171,7 +175,7 @@ def mysql_number(error: Any) -> Codes:
 def mysql_sender(error: Any) -> Codes:
     """Sender, by the error's number. The 2000s and 5000s are the client libraries' own."""
     thousands = error.args[0] // 1000
-    if thousands > 0 and thousands not in (2, 5):  # below 1000 are the operating system's
+    if thousands > 0 and thousands not in (2, 5):  # Numbers below 1000 are the operating system's.
         yield "server"
 
 
@@ -194,7 +198,8 @@ def redis_code(error: Any) -> Codes:
 def mongo_code(error: Any) -> Codes:
     """Code, of the error and of each part of a bulk write."""
     details = error.details or {}
-    if details.get("error") is None:  # or else a bulk write was cut short, and its code is a dummy
+    # A bulk write that was cut short has an "error" here, and then its own code is a dummy.
+    if details.get("error") is None:
         yield error.code
         for part in ("writeErrors", "writeConcernErrors"):
             yield from (each.get("code") for each in details.get(part) or ())
@@ -218,7 +223,7 @@ def amqp_code(error: Any) -> Codes:
 def ldap_result(error: Any) -> Codes:
     """Result, which a failed `auto_bind` has only at the end of its message."""
     name = getattr(error, "description", None) or error.args[0].partition(" - ")[2]
-    if name.isalpha():  # or else it is a sentence about the socket
+    if name.isalpha():  # Anything else is a sentence about the socket.
         yield name
 
 
@@ -287,7 +292,7 @@ def psycopg_pool_state(error: Any) -> Codes:
         frame, step = step.tb_frame, step.tb_next
         if not frame.f_globals["__name__"].startswith("psycopg_pool."):
             continue
-        if frame.f_code.co_name == "wait":  # for its first connections
+        if frame.f_code.co_name == "wait":  # The pool is waiting for its first connections.
             yield "unable to connect"
         elif frame.f_code.co_name == "getconn":
             # Only an attempt that has failed is put off until later.

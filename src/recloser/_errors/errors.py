@@ -47,7 +47,7 @@ class CircuitOpenError(BreakerError):
 
     def __init__(self, name: str, retry_after: float = 0.0, *, key: str | None = None) -> None:
         self.name, self.key, self.retry_after = name, key, retry_after
-        self.args = name, retry_after  # all that Celery's JSON keeps
+        self.args = name, retry_after  # Celery's JSON serializer keeps only `args`.
 
     def __str__(self) -> str:
         why = f" ({with_error(self.cause, self.last_error)})" if self.cause else ""
@@ -95,10 +95,10 @@ def leaves(error: BaseException) -> list[BaseException]:
 
 
 def causes(error: BaseException, outer: Path = ()) -> Iterator[BaseException]:
-    """An error and what it was raised `from`, up to a cancellation or one that has been passed.
+    """Yield an error and its causes, stopping at a cancellation or at an error already seen.
 
     Args:
-        outer: Those passed on the way to a group that holds it. A leaf's cause can be its group.
+        outer: The errors already seen on the way here. A leaf's cause can be its own group.
     """
     passed = set(map(id, outer))
     link: BaseException | None = error
@@ -114,7 +114,7 @@ def breaker_error(
     """The breaker's error that this one is, or was raised `from`. A group must hold nothing else.
 
     Args:
-        owner: The name and key of the only breaker whose errors will do.
+        owner: If given, only errors from the breaker with this name and key count.
     """
     # A cancellation must go on its way, whatever caused it.
     if not isinstance(error, Exception):

@@ -9,8 +9,8 @@ from .errors import LONGEST_CHAIN, causes
 from .known_errors import is_throttling_403
 from .retry_after import retry_after_of
 
-# The names of the standard library's and of clients' classes. The drivers of databases, redis-py
-# and gRPC have no class for it, and say so only in words.
+# These match class names in the standard library and in clients. Database drivers, redis-py and
+# gRPC have no class for a failure to connect, so their messages are matched instead.
 _CANNOT_CONNECT = re.compile(
     r"ConnectionRefusedError|gaierror|Connect(ion)?Timeout(Error)?|ServerSelectionTimeoutError"
     r"|PoolTimeout|(Connect|NewConnection|ClientConnector|EndpointConnection)Error"
@@ -22,13 +22,14 @@ _CANNOT_CONNECT_TEXT = re.compile(
 
 
 class Failure(NamedTuple):
-    """It is read before the gate's lock is taken, because an error's attributes are anyone's code.
+    """The facts of a failure, read outside the gate's lock because an error can run any code.
 
     Attributes:
         kind: The name of the error's class.
         text: The start of its message.
         retry_after: The seconds for which the dependency has asked to be left alone.
-        is_timeout: Whether the caller's side stopped waiting. A 504 is the server's own word.
+        is_timeout: Whether the client stopped waiting. A 504 comes from the server, so it is not
+            one.
         is_throttled: Whether it is a 429, a 403 with `Retry-After`, or gRPC's equal.
     """
 
@@ -69,7 +70,7 @@ def _is_throttled(subject: object) -> bool:
 
 
 def _codes(subject: object) -> list[object]:
-    """Its HTTP status or its gRPC code."""
+    """The HTTP status or gRPC code of an error or a response."""
     for reader in (read.http_status, read.grpc_code):
         with suppress(Exception):
             if codes := [code for code in reader(subject) if isinstance(code, int | str)]:

@@ -28,7 +28,7 @@ SUCCESS, FAILURE, IGNORED = Outcome
 def judge_status(status: int, response: object) -> Outcome:
     if status < 400:
         return SUCCESS
-    if status == 403 and is_throttling_403(response):  # the others' headers need not be read
+    if status == 403 and is_throttling_403(response):  # Only a 403 needs its headers read.
         return FAILURE
     # No standard has a status above 599, so it is no answer either.
     return FAILURE if status > 599 or TROUBLED_STATUSES.has(str(status)) else SUCCESS
@@ -47,7 +47,7 @@ def judge_error(settings: Settings, error: BaseException) -> Outcome:
 
 
 def _judge(settings: Settings, error: BaseException, outer: Path) -> Outcome:
-    """Go down the causes to the first that is known. `outer` is the way here, through a group."""
+    """Judge an error by its first known cause. `outer` holds the errors that led to this one."""
     path, meaning = outer, None
     for link in causes(error, outer):
         path = (*path, link)
@@ -67,7 +67,7 @@ def _judge(settings: Settings, error: BaseException, outer: Path) -> Outcome:
 def _apply_fail_on(fail_on: ErrorFilter, errors: list[BaseException], meaning: Meaning) -> Outcome:
     """`errors` runs from the one that was raised to the one that gave the meaning."""
     if not isinstance(fail_on, tuple):
-        # Not its causes: `not isinstance(error, Mine)` would be true of them.
+        # A predicate sees no causes, since `not isinstance(error, Mine)` would be true of them.
         return FAILURE if _matches(fail_on, errors[0], on_error=True) else IGNORED
     named = [(kind, error) for kind in fail_on for error in errors if isinstance(error, kind)]
     if not named:

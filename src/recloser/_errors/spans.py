@@ -6,7 +6,7 @@ from .errors import BreakerError, CallTimeoutError
 
 
 def annotate_span(error: BreakerError) -> None:
-    """No lock of ours may be held. The span's status is left to whoever made the span."""
+    """Add the error to the current span, leaving its status alone. Hold no lock when calling."""
     if (trace := sys.modules.get("opentelemetry.trace")) is None:
         return
     try:

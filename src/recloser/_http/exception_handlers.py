@@ -6,7 +6,7 @@ from .._errors.error_log import ErrorLog
 from .._errors.errors import BreakerError, breaker_error
 from . import replies
 
-unregistered_errors = ErrorLog()  # for the breakers that only their errors tell of
+unregistered_errors = ErrorLog()  # This log is for breakers that are in no known registry.
 _LOGGED = "_was_logged"
 
 
@@ -33,12 +33,13 @@ def refusal(error: BaseException, accept: str | None = None) -> Refusal | None:
     if (cause := breaker_error(error)) is None:
         return None
     log_timeout(unregistered_errors, error, cause)
-    vars(cause)[_LOGGED] = True  # a handler may ask again, or leave the answer to an adapter
+    # Log it only once: a handler may ask again, or leave the answer to an adapter.
+    vars(cause)[_LOGGED] = True
     status, headers, body = replies.refusal(cause, accept or "")
     return Refusal(status, dict(headers), body)
 
 
 def log_timeout(log: ErrorLog, raised: BaseException, error: BreakerError) -> None:
-    """Report what a request raised, of which a response is about to be made."""
+    """Log the error that a response is about to replace, unless it has been logged already."""
     if _LOGGED not in vars(error):
         log.report(f"A request timed out at breaker {error.name!r}", raised)

@@ -40,7 +40,7 @@ class Reply(NamedTuple):
         return f"{self.status} {HTTPStatus(self.status).phrase}"
 
     def to(self, method: str) -> "Reply":
-        """As the answer to this method. Not every server leaves the body out for HEAD."""
+        """This reply as sent for a method. Not every server leaves the body out for HEAD."""
         return self._replace(body=b"") if method == "HEAD" else self
 
 
@@ -76,7 +76,7 @@ def retry_after(seconds: float | None) -> dict[str, str]:
 
 
 def refusal(error: BreakerError, accept: str = "") -> Reply:
-    """The answer to a breaker error that has no fallback. It says nothing of the error's own."""
+    """The answer to a breaker error that has no fallback. It never includes the error's text."""
     if isinstance(error, CallTimeoutError):
         status, headers, detail = 504, {}, "A dependency did not answer in time."
     elif isinstance(error, CircuitOpenError):

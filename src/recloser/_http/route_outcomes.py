@@ -4,7 +4,7 @@ from .._breaker import Call
 from .._errors.errors import breaker_error
 from .._errors.outcomes import FAILURE, IGNORED, SUCCESS
 
-OPERATION = "the view"  # which with its route is the name of a guarded route's operation
+OPERATION = "the view"  # A guarded route's operation is named by this and the route.
 
 
 def responded(call: Call, status: int, handled: BaseException | None = None) -> None:
@@ -24,7 +24,10 @@ def responded(call: Call, status: int, handled: BaseException | None = None) -> 
 
 
 def _is_the_cause(handled: BaseException, status: int) -> bool:
-    """A framework's `HTTPException` is no cause: it is the response, spelt another way."""
+    """Whether to judge by the exception.
+
+    An `HTTPException` is only the response in another form.
+    """
     is_response = status in (getattr(handled, "status_code", None), getattr(handled, "code", None))
     return not is_response and (status >= 500 or breaker_error(handled) is not None)
 

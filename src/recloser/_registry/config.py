@@ -40,7 +40,7 @@ def spelling(name: str) -> str:
 
 
 def bare(text: str) -> str:
-    """Without the spaces and quotes that env files and Docker leave on."""
+    """Strip the spaces and quotes that env files and Docker leave on a value."""
     return re.sub(r"""^(["'])(.*)\1$""", r"\2", text.strip()).strip()
 
 
@@ -139,7 +139,7 @@ def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
 
 
 def _overrides() -> Iterator[tuple[str, str, str]]:
-    """Each RECLOSER_BREAKERS__<NAME>__<SETTING> that is set, its name's spelling and setting."""
+    """Yield the variable, breaker and setting of each RECLOSER_BREAKERS__<NAME>__<SETTING>."""
     for source in list(os.environ):
         if source.upper().startswith("RECLOSER_BREAKER") and variable(source):
             name, _, setting = source[len(PREFIX) :].rpartition("__")

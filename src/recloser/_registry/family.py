@@ -16,7 +16,7 @@ from .._rules.circuit import CLOSED, HALF_OPEN
 from .._sharing.membership import Membership
 
 LONGEST_KEY = 512
-FORGOTTEN_AFTER = 600.0  # seconds in trouble with no call, after which a key counts as idle
+FORGOTTEN_AFTER = 600.0  # A troubled key counts as idle after this many seconds without a call.
 
 Key = str | int | UUID
 
@@ -31,7 +31,10 @@ class _Member(CircuitBreaker):
 
 
 class _RetireOnCollection:
-    """Dies with a member. In a `__del__` of its own, another thread could bring that back."""
+    """Retires a member's gate when the member is garbage collected.
+
+    The member has no `__del__` itself, because another thread could revive it while that ran.
+    """
 
     __slots__ = ("_gate",)
 
@@ -54,7 +57,7 @@ class Family(Controls):
     def __init__(self, family: Gate, max_keys: int, membership: Membership) -> None:
         self._gate, self._coded_max_keys, self._membership = family, max_keys, membership
         self._others = membership
-        self._max_keys = 0  # until `_resize`
+        self._max_keys = 0  # `_resize` sets the real size.
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
         self._alive: weakref.WeakValueDictionary[str, _Member] = weakref.WeakValueDictionary()
@@ -96,7 +99,7 @@ class Family(Controls):
             return False
         return self._gate.lock.run(any, (_text(key) in rank for rank in self._ranks))
 
-    __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
+    __iter__ = None  # Otherwise iteration would fall back on `__getitem__`, and make keys for ever.
 
     def _renew(self) -> None:
         super()._renew()
@@ -126,9 +129,12 @@ class Family(Controls):
         return member._gate if member else None
 
     def _evict(self) -> CircuitBreaker:
-        """Drop one key. Those passed over move to their rank, so that no key is looked at twice."""
+        """Drop one key.
+
+        Keys that are passed over move up to their rank, so the search stays short.
+        """
         now = self._gate.clock()
-        # The oldest of each higher rank gets a second look: it may have come to rest.
+        # The oldest key of each higher rank may have become idle since it was ranked.
         for rank in self._ranks[BUSY:]:
             if rank:
                 key, breaker = next(iter(rank.items()))
@@ -164,7 +170,8 @@ def _gates_of(alive: "weakref.WeakValueDictionary[str, _Member]") -> list[Gate]:
 
 
 def _text(key: Key) -> str:
-    return str.__str__(key) if isinstance(key, str) else str(key)  # a str enum's text, not label
+    # For a str enum, this gives the value and not the member's name.
+    return str.__str__(key) if isinstance(key, str) else str(key)
 
 
 def _rank(gate: Gate, now: float) -> int:

@@ -63,7 +63,8 @@ class Registry(Observable):
         self._configured: dict[str, dict[str, Any]] = {}
         self._reported: set[str] = set()
         self._skips_waits = False
-        config.check_environment()  # a misspelling stops start-up even if nothing is registered
+        # A misspelled variable must stop start-up even if nothing is registered.
+        config.check_environment()
         config.report_unknown_variables()
         self._given = store is not None, namespace is not None, host is not None
         location = _locate(config.variable("RECLOSER_STORE")) if store is None else locate(store)
@@ -78,7 +79,8 @@ class Registry(Observable):
                 raise ValueError(f"breaker {name!r}: max_keys is only for families")
             if breaker := self._unclaimed(name):
                 breaker._use(self._settings(name, settings))
-                if breaker.name != name:  # whoever holds it already keeps the same breaker
+                # Rename it in place, since other code may already hold it.
+                if breaker.name != name:
                     self._remove(breaker)
                     breaker._gate.rename(name)
                     self._insert(breaker)
@@ -93,7 +95,8 @@ class Registry(Observable):
         with self._lock:
             name, max_keys = checks.name(name), checks.count("max_keys", max_keys)
             if breaker := self._unclaimed(name):
-                self._settings(name, settings)  # a family that is refused replaces nothing
+                # Check the settings first, so that an error leaves the breaker in place.
+                self._settings(name, settings)
                 self._remove(breaker)
             gate = self._new_gate(name, settings)
             family = Family(gate, max_keys, self._membership)
@@ -137,7 +140,7 @@ class Registry(Observable):
         return breaker
 
     def _unclaimed(self, name: str) -> CircuitBreaker | None:
-        """The breaker spelt like this that an app's configuration made, and no code has claimed."""
+        """The breaker with this spelling, if configuration made it and no code has claimed it."""
         alike = self._names_by_spelling.get(config.spelling(name), ())
         return next((self[each] for each in alike if each not in self._from_code), None)
 
@@ -195,7 +198,7 @@ class Registry(Observable):
 
     def _configure(self, source: str, breakers: object) -> None:
         """Take settings from an app's configuration, and declare the breakers that are new."""
-        # `from_prefixed_env` puts its own spelling of a name beside the app's, so they add up.
+        # Flask's `from_prefixed_env` can add a second spelling of a name, so merge their settings.
         found: dict[str, tuple[str, dict[str, Any]]] = {}
         for name, settings in config.from_mapping(source, breakers).items():
             found.setdefault(config.spelling(name), (name, {}))[1].update(settings)
@@ -205,10 +208,11 @@ class Registry(Observable):
             for each in known:
                 self._reapply(each)
             if not known:
-                self._add(name.lower() if name.isupper() else name, {})  # the code may yet claim it
+                # `register` may claim this breaker later.
+                self._add(name.lower() if name.isupper() else name, {})
 
     def _share(self, store: object, namespace: str | None, host: str | None) -> None:
-        """Take from an app's configuration whichever of these the code left out."""
+        """Take the store, namespace and host from configuration, unless the code gave them."""
         location = None if store is None or self._given[0] else _locate(store)
         names = _checked(None if self._given[1] else namespace, None if self._given[2] else host)
         if location or any(names):
@@ -231,7 +235,7 @@ class Registry(Observable):
         self._membership.start()
 
     def _sync(self, name: str = "") -> Wait | None:
-        """Exchange this breaker with the store, or all. Gives what to wait for, if anything."""
+        """Sync one breaker with the store, or all if `name` is empty. Return any wait for that."""
         return self._membership.sync(self._entry(name)._gate if name else None)
 
     def _size(self) -> int:
@@ -254,7 +258,7 @@ class Registry(Observable):
         return self._last_snapshot()
 
     def _last_snapshot(self, name: str = "", *, with_keys: bool = False) -> RegistrySnapshot:
-        """This breaker or all, as this process last heard."""
+        """One breaker, or all if `name` is empty, without asking the store."""
         entries = [self._entry(name)] if name else list(self._entries.values())
         snapshots = [entry._snapshot(with_keys=with_keys) for entry in entries]
         return RegistrySnapshot(self._coverage(), snapshots)

@@ -24,7 +24,7 @@ class Reason(Enum):
     OTHER_HOSTS = "calls fail on several hosts, and none has succeeded since"
     A_HOST_SUCCEEDED = "a host's call succeeded"
     OTHER_WORKERS = "so are the other workers"
-    RECORDED = "{}"  # in a store that keeps only the words
+    RECORDED = "{}"  # A cause that is read from a store has only its text.
 
 
 class Cause(NamedTuple):

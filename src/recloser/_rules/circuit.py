@@ -11,12 +11,16 @@ from .ramp import Ramp
 from .trip import LONGEST_WAIT, SHORTEST_WAIT, Evidence, open_wait
 
 CHANGES_KEPT = 20
-SPARE_PROBES = 2  # that may go while earlier ones, whose slots have expired, are still running
-WRITTEN_OFF_AFTER = 60.0  # seconds past its slot, when a probe no longer counts as running
+# This many extra probes may go while earlier ones are still running past their slots.
+SPARE_PROBES = 2
+# A probe stops counting as running this many seconds after its slot expires.
+WRITTEN_OFF_AFTER = 60.0
 MOST_IGNORED = 3
 OUT_OF_DATE_AFTER = 600.0
-UNUSED_TURN = 10.0  # seconds with no probe, after which the answers to spared calls close it
-# So many probes may fail at once before the waits grow: a pool may hold as many dead connections.
+# After this many seconds half-open with no probe, a spared call's answer closes the circuit.
+UNUSED_TURN = 10.0
+# This many probes may fail instantly before the waits grow, since a pool may hold that many dead
+# connections.
 CHEAP_PROBES = 24
 
 
@@ -32,7 +36,7 @@ CLOSED, OPEN, HALF_OPEN = State
 
 
 class Override(NamedTuple):
-    """An operator's word, which stands in front of the circuit's own state."""
+    """A state that an operator has forced. It hides the circuit's own state while it lasts."""
 
     state: State
     until: float | None
@@ -43,7 +47,7 @@ class Override(NamedTuple):
 
 
 class Change(NamedTuple):
-    """`probes` is how many have failed in a row, which this one change stands for."""
+    """A change of state. Failed probes in a row are one change, and `probes` counts them."""
 
     at: float
     state: State
@@ -55,9 +59,10 @@ class Sample(NamedTuple):
     """How some calls ended.
 
     Attributes:
-        calls: How many. With 0, it is a probe from before the last change, and only ends its lease.
+        calls: How many calls. 0 marks a probe from before the last change, which only frees its
+            slot.
         retry_after: The dependency's own `Retry-After`.
-        lease: The slot of the probe that this was.
+        lease: If the call was a probe, the id of its slot.
         error: The name of a failure's class.
         operation: The name of the operation that failed.
         is_throttled: Whether the failure was a 429.
@@ -83,19 +88,22 @@ class Sample(NamedTuple):
 class Circuit:
     since: float
     state: State = CLOSED
-    # Goes up with every change. A call's outcome counts only in the generation that admitted it.
+    # This rises with every change. An outcome counts only in the generation that admitted its call.
     generation: int = 0
     override: Override | None = None
     tripped_by: Cause | None = None
     tripped_at: float = 0.0
-    error: str | None = None  # the class of the failure that last opened it
-    operation: str | None = None  # the one that failed last while it was closed, and so tripped it
-    is_only_throttled: bool = False  # whether the run, and each probe since, was that one's 429
-    outage_began: float = 0.0  # or the last sign of life since
+    error: str | None = None  # This is the class of the error that last opened the circuit.
+    # This operation was the last to fail while the circuit was closed.
+    operation: str | None = None
+    # True if every failure in the run, and every failed probe since, was a 429 from `operation`.
+    is_only_throttled: bool = False
+    outage_began: float = 0.0  # A probe that succeeds moves this forward.
     probe_at: float = 0.0
     probes_passed: int = 0
     probes_ignored: int = 0
-    leases: dict[str, float] = field(default_factory=dict)  # the expiry of each probe's slot
+    # These are the times when probes' slots expire.
+    leases: dict[str, float] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=Evidence)
     ramp: Ramp = field(default_factory=Ramp)
     changes: tuple[Change, ...] = ()
@@ -105,7 +113,7 @@ class Circuit:
         return self.override.state if self.override else self.state
 
     def shown_at(self, now: float) -> State:
-        """What `shown` would be, nearly, with no need to advance it."""
+        """Estimate what `shown` would be at `now`, without changing the circuit."""
         due = self.next_change
         if due is None or now < due:
             return self.shown
@@ -127,7 +135,7 @@ class Circuit:
         return cause and str(cause), self.error
 
     def is_running(self, state: State) -> bool:
-        """Whether the circuit is in this state of its own accord."""
+        """Whether the circuit is in this state with no override."""
         return self.state is state and self.override is None
 
     def advance(self, now: float) -> None:
@@ -150,7 +158,7 @@ class Circuit:
         return None
 
     def share(self, now: float) -> float:
-        """Of the calls, how many a closed circuit lets through."""
+        """The share of calls that a closed circuit lets through."""
         return self.ramp.share(now) if self.is_running(CLOSED) else 1.0
 
     def lapse(self, now: float, settings: Settings) -> bool:
@@ -175,7 +183,7 @@ class Circuit:
         self.leases = self._running_probes(now) | {lease: now + seconds}
 
     def take(self, sample: Sample, settings: Settings) -> bool:
-        """Weigh a sample, and say whether it had any bearing."""
+        """Apply a sample, and return whether it was relevant in the current state."""
         if sample.is_spared and self.state is not CLOSED:
             self._spared_call_answered(sample.at)
             return True
@@ -270,7 +278,8 @@ class Circuit:
         running = {} if state is CLOSED else self._running_probes(now)
         self.leases = {lease: min(ends, now) for lease, ends in running.items()}
         earlier, probes = self.changes, 0
-        if cause.reason is Reason.PROBE_FAILED:  # or one outage's probes would be all the history
+        # Merge failed probes into one change, or a single outage would fill the history.
+        if cause.reason is Reason.PROBE_FAILED:
             earlier = earlier[:-1] if earlier and earlier[-1].state is HALF_OPEN else earlier
             probes = 1 + (earlier[-1].probes if earlier else 0)
             earlier = earlier[:-1] if probes > 1 else earlier

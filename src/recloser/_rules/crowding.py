@@ -8,16 +8,18 @@ from typing import NamedTuple
 
 from .operations import SLOWER, Timing
 
-SHARE = 0.75  # of the threads, which any call may take
-BRIEF = 0.25  # seconds that no visitor notices
-STUCK = 1.5  # times its operation's longest answer, for a slow call to be unlikely to end soon
-BACKED_UP = 1.5  # seconds for which the server's queue must have waited before a call is refused
-LONGEST_WAIT = 5.0  # seconds that any call waits
-SHORT_WAIT = 2.0  # seconds that a call waits for the last thread, behind ones that are not slow yet
-HOLD = 3.0  # seconds for which a refusal is remembered, and so is the time that waits have taken
-WAITING_SHARE = 0.2  # of one thread's time. A pool that waits more is busy, and needs every thread
-FEW = 3  # threads: so many that a healthy dependency's long calls can hold them all by chance
-LOST = 60.0  # seconds after which slow calls may never come back, and one more is tried
+SHARE = 0.75  # Any call may take a thread while less than this share is in use.
+BRIEF = 0.25  # Visitors do not notice a delay of this many seconds.
+STUCK = 1.5  # A slow call is stuck once it takes this many times its operation's longest answer.
+BACKED_UP = 1.5  # Calls are refused once the server's queue has waited this many seconds.
+LONGEST_WAIT = 5.0  # A call that has waited this many seconds is sent or refused.
+# A call waits this many seconds for the last thread, behind calls that are not slow yet.
+SHORT_WAIT = 2.0
+HOLD = 3.0  # Refusals, and the time spent waiting, are remembered for this many seconds.
+# A pool whose waits take more than this share of one thread's time is busy, and needs every thread.
+WAITING_SHARE = 0.2
+FEW = 3  # A healthy dependency's long calls can hold this many threads by chance.
+LOST = 60.0  # Slow calls older than this many seconds may never end, so one more is let through.
 
 
 class Verdict(Enum):
@@ -40,8 +42,8 @@ class PooledCall(NamedTuple):
         ends_within: The age by which its operation's calls are known to end. It is 0 if nothing
             is known, and such a call is stuck as soon as it is slow.
         sent: When it was sent, or for one that wants a thread, the present time.
-        is_between_calls: Whether the call has ended, at `sent`, in a request that must be
-            finished. Its thread is spoken for, since the request's next call must go.
+        is_between_calls: Whether the call ended, at `sent`, in a request that must be finished. Its
+            thread stays reserved, because the request's next call cannot be refused.
     """
 
     dependency: int
@@ -80,7 +82,7 @@ class Crowd(NamedTuple):
 
 
 def judge(now: float, call: PooledCall, waited: float, crowd: Crowd) -> Verdict:
-    """What becomes of a call that has waited for so many seconds."""
+    """Decide whether a call goes, waits or is refused. It has waited for `waited` seconds."""
     if len(crowd.calls) < free_threads(crowd.threads) or crowd.threads == 1:
         return GO
     is_last_thread = len(crowd.calls) >= crowd.threads - 1
@@ -117,7 +119,7 @@ def _counting_against(
     call: PooledCall, slow: list[PooledCall], own: list[PooledCall]
 ) -> list[PooledCall]:
     """Those of a dependency's slow calls that are a reason to hold this one back."""
-    # They must be most of its calls, also once this one has joined the others.
+    # Slow calls must be most of the dependency's calls, even after this one is added.
     if len(slow) < len(own) and len(slow) <= (len(own) + 1) / 2:
         return []
     operations = {each.operation for each in slow}
@@ -130,7 +132,7 @@ def _counting_against(
 
 
 def _are_stragglers(now: float, slow: list[PooledCall]) -> bool:
-    """Whether they are a few everyday long calls, to wait for which would back the queue up.
+    """Whether these are a few normal long calls, so that waiting would only back the queue up.
 
     If the oldest is about to outlast every answer, a moment's wait will tell.
     """
@@ -140,7 +142,7 @@ def _are_stragglers(now: float, slow: list[PooledCall]) -> bool:
 
 
 def paid_at_after(now: float, waited: float, paid_at: float) -> float:
-    """When a pool will have made up for its waits, with one more that has ended in a go."""
+    """The new `waits_paid_at`, after a call has waited `waited` seconds and then been sent."""
     return min(max(now, paid_at) + waited / WAITING_SHARE, now + 2 * HOLD)
 
 
@@ -155,7 +157,7 @@ def slow_after(timing: Timing) -> float:
 
 
 def slow_in_pool_after(timing: Timing, threads: int) -> float:
-    """A call is slow from its start if its operation's latest calls have been, on average.
+    """The age at which a call is slow, or 0 if its operation's latest calls were slow on average.
 
     In a tiny pool one long call looks like a hang, so there it has to outlast every answer by far.
     """
@@ -166,5 +168,5 @@ def slow_in_pool_after(timing: Timing, threads: int) -> float:
 
 
 def ends_within(timing: Timing) -> float:
-    """Its longest answer, unless calls have lately outlasted that and failed."""
+    """The operation's longest answer, or 0 if calls have lately run past that and failed."""
     return timing.longest if timing.lately <= timing.longest else 0.0

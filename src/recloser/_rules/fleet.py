@@ -1,4 +1,4 @@
-"""The circuit of all the hosts together, for those that have no evidence of their own."""
+"""The circuit that all hosts share. A host follows it when it has no evidence of its own."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,8 @@ from .._settings.settings import Settings
 from .causes import Cause, Reason
 from .circuit import CLOSED, Circuit, Sample
 
-OWN_EVIDENCE_LASTS = 60.0  # seconds after a host's last success
+# A host ignores the fleet's circuit for this many seconds after a success.
+OWN_EVIDENCE_LASTS = 60.0
 HOSTS_TO_TRIP = 3
 
 
@@ -16,7 +17,7 @@ def is_followed_by(host: Circuit, now: float) -> bool:
 
 
 def settings_for(host: Settings) -> Settings:
-    """The fleet hears of few successes, so a rate would mislead it, and one success is plenty."""
+    """The fleet's settings. It hears of few successes, so it uses no rate and closes on one."""
     by_rate = host.minimum_calls if host.failure_rate else None
     return Settings(
         failure_threshold=host.failure_threshold or by_rate,
@@ -27,7 +28,7 @@ def settings_for(host: Settings) -> Settings:
 
 @dataclass(slots=True)
 class Fleet:
-    """Times are on one clock.
+    """The fleet's circuit and the hosts that are failing, with all times on one clock.
 
     Attributes:
         failing: The last few hosts to fail since any host succeeded, and when each last did.

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 MOST_OPERATIONS, MOST_FOR_A_KEY = 256, 16
 LONGEST_NAME = 120
-NOTABLE = 5  # of each sort, in the status
+NOTABLE = 5  # The status lists this many each of the busiest, slowest and failing operations.
 # The name of a database call until its first statement is known.
 CONNECTING = "connecting"
 
-SLOWER = 3  # times its operation's usual time, for a call to be slow
-SEVERAL = 3  # answers, which are enough to go by
-REMEMBERED_FOR = 600.0  # seconds after its last answer, for which an operation counts as working
+SLOWER = 3  # A call is slow once it takes this many times its operation's usual time.
+SEVERAL = 3  # An operation counts as working after this many answers in a row.
+# An operation stops counting as working this many seconds after its last answer.
+REMEMBERED_FOR = 600.0
 TIMER_GRAIN = 0.01  # Timers cannot tell times apart that differ by fewer seconds than this.
 
 # Each figure of a `Timing` covers about this many of the latest calls.
@@ -44,8 +45,9 @@ class Timing:
         """Add the times of some answers.
 
         Args:
-            in_trouble: Whether they filled a pool or a queue. They must not make that usual. But a
-                pool that is busy from its start has to learn too, so its first few count a little.
+            in_trouble: Whether the calls filled a pool or a queue. Such times must not become the
+                usual time. A pool that is busy from the start still has to learn, so its first few
+                answers count, with a cap.
         """
         count, mean = len(answers), sum(answers) / len(answers)
         self.lately += (mean - self.lately) * (1 - (1 - 1 / LATELY_CALLS) ** count)
@@ -73,7 +75,7 @@ class Operation:
 
     Attributes:
         streak: How many of its calls have been answered since one last failed.
-        prompt_within: The seconds within which an answer is no news, once it has a record.
+        prompt_within: An answer within this many seconds counts as prompt, once there is a record.
     """
 
     name: str

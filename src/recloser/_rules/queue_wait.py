@@ -6,8 +6,9 @@ from .crowding import BRIEF
 class QueueWait:
     """Servers tell only how long their queue is, so the wait is worked out from marks.
 
-    A mark notes a time, and how many requests will have been served once all that were in the
-    queue at that time have. Until then, the first in the queue has waited since the mark at least.
+    A mark holds a time, and what the count of served requests will be once everything queued at
+    that time is served. Until the count gets there, the first request has waited at least since the
+    mark.
     """
 
     __slots__ = ("marks",)

@@ -1,4 +1,4 @@
-"""Sending fewer calls at a time to a dependency whose queue has outgrown its callers' patience."""
+"""Sending fewer calls at a time to a dependency whose queue makes its callers time out."""
 
 import math
 from collections import deque
@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 from .operations import Timing
 
-LATE = 1.5  # times its operation's usual time, for an answer to have been in a queue
-SHORTEST_LATE = 0.01  # seconds
-RUN = 5  # timeouts in a row
-MEMORY = 0.75  # what each answer leaves of the share of slow ones before it
+LATE = 1.5  # An answer was probably queued if it took this many times the usual time.
+SHORTEST_LATE = 0.01  # An answer within this many seconds is never late.
+RUN = 5  # The limit is cut after this many timeouts in a row.
+MEMORY = 0.75  # Each answer decays the share of slow answers by this factor.
 LONGEST_MEMORY = 0.95
 ANSWERS_KEPT = 128
-HEADROOM = 0.75  # of the timeout, which answers must stay within for the limit to rise
-TRY_MORE_AFTER = 100  # answers with no timeout, after which it rises all the same
-UNUSED_FOR = 10.0  # seconds without binding, after which the limit goes
-# If so many cuts bring no calm, the slowness is not of our making, and the rule stands down.
+HEADROOM = 0.75  # The limit rises while answers take less than this share of the timeout.
+TRY_MORE_AFTER = 100  # The limit also rises after this many answers with no timeout.
+UNUSED_FOR = 10.0  # The limit is lifted once it has held nothing back for this many seconds.
+# If `MOST_CUTS` cuts bring no run of `CALM` answers, our load is not the cause. The rule then
+# switches off for `REST` seconds.
 MOST_CUTS, CALM, REST = 3, 20, 300.0
 
 
@@ -26,7 +27,7 @@ def late_after(timing: Timing) -> float:
 
 @dataclass(slots=True)
 class Queueing:
-    """The limit is on calls at a time.
+    """A limit on concurrent calls, which is cut after timeouts and raised by answers.
 
     Attributes:
         timeout: How long callers wait, as the latest run of timeouts showed.
@@ -38,7 +39,7 @@ class Queueing:
     needed_at: float = -math.inf
     _cut_at: float = -math.inf
     _slow_share: float = 0.0
-    _longest: float = 0.0  # of the latest answers
+    _longest: float = 0.0  # This is a decaying maximum of the latest answers' times.
     _slow_answers: deque[float] | None = None
     _timeouts: int = 0
     _answers: int = 0
@@ -76,7 +77,7 @@ class Queueing:
         if duration <= late_after(timing):
             return
         self._answers = 0
-        if now - duration < self._cut_at:  # it was sent under the old limit
+        if now - duration < self._cut_at:  # The call was sent before the last cut.
             return
         self._timeouts += 1
         if self._timeouts < RUN or self._slow_share < 0.5:
@@ -84,14 +85,14 @@ class Queueing:
         if not (capacity := self._capacity(now, duration)):
             return
         self._timeouts, self._cuts, self._cut_at = 0, self._cuts + 1, now
-        # By Little's law, so many at a time are answered in half the timeout.
+        # By Little's law, this many concurrent calls can be answered in half the timeout.
         self.limit = max(1.0, min(capacity * duration, self.limit) / 2)
         self.timeout, self.needed_at = duration, now
         if self._cuts >= MOST_CUTS:
             self.limit, self._cuts, self._cut_at = math.inf, 0, now + REST
 
     def _capacity(self, now: float, timeout: float) -> float:
-        """Answers a second, just before they stopped. Zero if that was not lately."""
+        """The answers per second just before timeouts began, or 0 if no answer is recent."""
         answers = self._slow_answers or deque([-math.inf])
         if now - answers[-1] > 2 * timeout + RUN:
             return 0.0

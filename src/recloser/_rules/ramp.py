@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# A trip is a relapse if it comes at once. So is one that comes within about as long as the outage
-# before it lasted, unless it is a mere blip.
+# A trip is a relapse if it comes within `AT_ONCE` seconds of closing. It is also one if it comes
+# within about the previous outage's length, and lasts at least `BLIP` seconds.
 AT_ONCE = BLIP = 1.0
 LEAST_WATCH, MOST_WATCH = 5.0, 30.0
 # Each further relapse starts from half the share, and takes twice as long.
 FIRST_SHARE, FIRST_LENGTH, MOST_RELAPSES = 0.1, 8.0, 5
-TRICKLE = 1.0  # calls a second that pass whatever the share
+TRICKLE = 1.0  # This many calls a second pass, however small the share.
 MOST_SAVED = 3.0
 
 
@@ -20,14 +20,14 @@ class Ramp(NamedTuple):
     relapses: int = 0
     began: float = -math.inf
     closed_at: float = -math.inf
-    watch: float = 0.0  # seconds past its end
+    watch: float = 0.0  # A trip within this many seconds of the ramp's end may be a relapse.
 
     @property
     def ends(self) -> float:
         return self.began + (FIRST_LENGTH * 2.0 ** (self.relapses - 1) if self.relapses else 0)
 
     def share(self, now: float) -> float:
-        """Of the calls, how many to let through."""
+        """The share of calls to let through."""
         if now >= self.ends or not self.relapses:
             return 1.0
         to_go = (self.ends - now) / (self.ends - self.began)

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from .operations import Timing
 
-QUIET = 4.0  # the least number of seconds with no answer
-SOONEST = 0.5  # no call is overdue before this age
-# The requests that must be waiting. A dependency that has lately left some calls hanging while it
-# answered others takes a longer run, which chance will not give.
+QUIET = 4.0  # A silence takes at least this many seconds with no answer.
+SOONEST = 0.5  # No call is overdue before this age, in seconds.
+# A silence needs `SEVERAL` waiting requests. It needs `MANY` if the dependency has lately left some
+# calls hanging while it answered others, since a few could then hang by chance.
 SEVERAL, MANY = 4, 15
 PATCHY_FOR = 60.0
-# The calls that are refused before the first trial, the second, and each of the rest.
+# This many calls are refused before the first trial, the second, and each later one.
 REFUSALS = (3, 15, 25)
-LEAST_APART, MOST_APART = 1.0, 30.0  # seconds between trials
+LEAST_APART, MOST_APART = 1.0, 30.0  # These bound the seconds between trials.
 
 
 def overdue_after(timing: Timing) -> float:
@@ -32,11 +32,11 @@ class Unanswered(NamedTuple):
 
 @dataclass(slots=True)
 class Silence:
-    """Any answer ends it.
+    """A period in which the dependency answers nothing. Any answer ends it.
 
     Attributes:
-        began: When, or infinity if there is none.
-        operations: Those of the calls that it began with.
+        began: When the silence began, or infinity if there is none.
+        operations: The operations of the calls that were waiting when it began.
         patchy_at: When a call last hung while others were answered.
     """
 
@@ -51,7 +51,7 @@ class Silence:
         return self.began < math.inf
 
     def look(self, now: float, calls: list[Unanswered]) -> float:
-        """Begin if it is time to, and say when to look again."""
+        """Begin a silence if enough calls are overdue, and return when to check again."""
         needed = MANY if now - self.patchy_at < PATCHY_FOR else SEVERAL
         soonest = sorted(calls)[:needed]
         if len(soonest) < needed:
@@ -72,6 +72,6 @@ class Silence:
         return True
 
     def follow(self, now: float, heard_at: float) -> None:
-        """End at an answer, or when nobody has called for so long that anything may be true."""
+        """End the silence at an answer, or when the last trial is too old to prove anything."""
         if heard_at >= self.began or now - self.tried_at > 2 * MOST_APART:
             self.began = math.inf

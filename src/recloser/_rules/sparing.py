@@ -6,11 +6,11 @@ from typing import Generic, Protocol, TypeVar
 
 from .operations import CONNECTING, Operation, Operations
 
-MOST_FAILURES = 3  # of spared calls, with no answer between
+MOST_FAILURES = 3  # Sparing stops after this many spared calls fail with no answer between.
 
 
 class Trial(Protocol):
-    """A spared call that is going by itself."""
+    """A spared call that is sent alone, to find out whether others may follow."""
 
     @property
     def is_waiting(self) -> bool: ...
@@ -25,7 +25,7 @@ class Sparing(Generic[C]):
 
     Attributes:
         is_answering: Whether the last of them to end was answered. If not, one goes at a time.
-        on_trial: The one that is going by itself.
+        on_trial: The call that has been sent alone.
     """
 
     began: float

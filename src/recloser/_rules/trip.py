@@ -9,20 +9,20 @@ from operator import itemgetter
 from .._settings.settings import Settings
 from .causes import Cause, Reason
 
-# The self-tuned threshold: the shortest run with these odds at the recent error rate.
+# The self-tuned threshold is the shortest run that is this unlikely at the recent error rate.
 ODDS = 1e-6
 SHORTEST_RUN, LONGEST_RUN = 5, 15
-# What each call leaves of the error rate before it, over about the last 20 calls and the last 100.
-# The higher rate counts: the first is quick to see a brownout begin, and the second is steady.
+# These decay factors average the error rate over about the last 20 calls and the last 100. The
+# higher rate is used: the first is quick to see a brownout begin, and the second is steady.
 MEMORIES = (0.95, 0.99)
 
 BROWNOUT = 0.1
 
 SHORTEST_WAIT, LONGEST_WAIT = 1.0, 60.0
 JITTER = 0.1
-# A busy breaker's first waits are shorter: the time that so many calls take to arrive.
+# A busy breaker's first waits are shorter: only as long as this many calls take to arrive.
 FIRST_WAIT_CALLS, QUICKEST_WAIT = 3, 0.02
-TRAFFIC_MEMORY = 10.0  # seconds
+TRAFFIC_MEMORY = 10.0  # The rate of successes is averaged over about this many seconds.
 
 WINDOW_SLICES = 30
 
@@ -38,10 +38,10 @@ class Evidence:
     run_began: float = 0.0
     last_failure: float = -math.inf
     last_success: float = -math.inf
-    # These leave out the run in progress, which is on trial and must not raise its own bar.
+    # These leave out the current run of failures, which must not raise its own threshold.
     error_rates: tuple[float, ...] = (0.0,) * len(MEMORIES)
-    successes: float = 0.0  # as of the last one, with older ones weighing less
-    # [start, calls, failures] for each slice of the window that saw a call, oldest first.
+    successes: float = 0.0  # This count decays with time, and is as of `last_success`.
+    # This has [start, calls, failures] for each slice of the window that saw a call, oldest first.
     window: list[list[float]] = field(default_factory=list)
 
     def succeeded(self, at: float, calls: int, settings: Settings) -> None:
@@ -56,7 +56,7 @@ class Evidence:
         self.last_success = max(self.last_success, at)
 
     def failed(self, at: float, settings: Settings, *, is_overtaken: bool = False) -> None:
-        """A failure `is_overtaken` if a later call has been answered. It then lengthens no run."""
+        """Count a failure. If a later call has been answered, it does not lengthen a run."""
         if at < self.last_success or (is_overtaken and self.run):
             self._average(1.0, 1)
         else:
@@ -84,7 +84,7 @@ class Evidence:
         return min(max(math.ceil(math.log(ODDS, rate)), SHORTEST_RUN), LONGEST_RUN)
 
     def expects_runs(self, settings: Settings) -> bool:
-        """Whether a short run of failures is no news, since the threshold has risen to allow it."""
+        """Whether errors are so common that the threshold has risen, and short runs are normal."""
         return settings.failure_threshold is None and max(self.error_rates) > BROWNOUT
 
     def first_wait(self, now: float) -> float:
@@ -92,7 +92,7 @@ class Evidence:
         return max(QUICKEST_WAIT, FIRST_WAIT_CALLS / max(rate, FIRST_WAIT_CALLS / SHORTEST_WAIT))
 
     def wait_after_cheap_probe(self) -> float:
-        """The time in which a few calls come, also by the pace of the run that tripped it."""
+        """The time that a few calls take to arrive, judged by successes or by the failures."""
         apart = (self.last_failure - self.run_began) / max(1, self.run - 1)
         return max(QUICKEST_WAIT, min(self.first_wait(self.run_began), FIRST_WAIT_CALLS * apart))
 
@@ -100,7 +100,7 @@ class Evidence:
         return self.successes * math.exp(min(0.0, self.last_success - now) / TRAFFIC_MEMORY)
 
     def steady_until(self, now: float, settings: Settings) -> float:
-        """Until when no success can open the circuit, as by making up `minimum_calls`."""
+        """The time until which no success can open the circuit, as by reaching `minimum_calls`."""
         if settings.failure_rate is None:
             return math.inf
         calls, failures = self._window_totals()
@@ -119,7 +119,7 @@ class Evidence:
         self.window = []
 
     def _end_run(self, at: float) -> None:
-        """End the run at a success. Of failures that came after it, keep the likely number."""
+        """End the run at a success, but keep an estimate of the failures that came after it."""
         after = 0
         if at < self.last_failure:
             later = (self.last_failure - at) / (self.last_failure - self.run_began)

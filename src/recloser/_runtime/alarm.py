@@ -28,7 +28,7 @@ class Alarm:
         self._timer.add(self, self._due)
 
     def cancel(self) -> bool:
-        """Whether that was in time. Either way the action is not running, and never will be."""
+        """Return True if the action never ran. Either way, it is not running now and never will."""
         self._timer.pending.pop(self, None)
         with self._ringing:
             self._action = None
@@ -67,26 +67,30 @@ class _Timer:
                 self._wakes_at = min(self._wakes_at, due)
 
     def _ring_those_due(self) -> None:
-        self._wakes_at = soonest = math.inf  # so that one that is added meanwhile says so
+        # With no wake-up time, any alarm that is added during the scan reports its own.
+        self._wakes_at = soonest = math.inf
         for alarm, due in self.pending.copy().items():
             if due > real_time.now():
                 soonest = min(soonest, due)
             elif self.pending.pop(alarm, None) is not None:
-                try:  # apart, because in an outage many fall due at once, and each may wait
+                # Each gets a thread, because many fall due at once in an outage, and each may
+                # block.
+                try:
                     threading.Thread(target=alarm.ring, name="recloser-alarm", daemon=True).start()
                 except RuntimeError:
                     alarm.ring()
         self._wakes_at = soonest
 
 
-_timers: dict[int, _Timer] = {}  # by process, since uWSGI forks without running Python's hooks
+# The key is a process id, because uWSGI forks without running Python's hooks.
+_timers: dict[int, _Timer] = {}
 
 
 def _start_timer() -> _Timer:
     if (timer := _timers.setdefault(os.getpid(), new := _Timer())) is new:
         try:
             threading.Thread(target=timer.run, name="recloser-timer", daemon=True).start()
-        except RuntimeError:  # a call without a deadline is better than no call
+        except RuntimeError:  # A call without a deadline is better than no call.
             del _timers[os.getpid()]
             tracebacks.exception("Could not start the thread that ends calls at their deadlines")
     return timer

@@ -1,4 +1,4 @@
-"""A thread that waits for a helper thread, and meanwhile does for it what only it can do."""
+"""A caller that waits for a helper thread, and runs the helper's thread-bound work meanwhile."""
 
 import threading
 from collections.abc import Callable
@@ -33,16 +33,16 @@ class Task(Generic[T]):
         try:
             raise self.error
         finally:
-            self.error = None  # its traceback leads back here
+            self.error = None  # The traceback refers to this task, which would make a cycle.
 
 
 class CallerThread:
     """The waiting side of one timed blocking call.
 
     Attributes:
-        changed: Whoever changes something that `wait` may be waiting for holds and notifies this.
+        changed: Hold and notify this when changing anything that `wait` may be waiting for.
         helper: The identity of the thread that runs the call.
-        found: What the helper has asked for once, and need not ask for again.
+        found: A cache of the answers that the helper has already asked for.
     """
 
     helper: int | None = None
@@ -75,7 +75,8 @@ class CallerThread:
                 if (task := self._asked) is None or (left is not None and left <= 0):
                     return until()
                 self._asked = None
-            task.run(Exception)  # an interruption is the caller's own
+            # An interruption is meant for the caller, so it is not passed to the helper.
+            task.run(Exception)
             with self.changed:
                 task.done = True
                 self.changed.notify_all()

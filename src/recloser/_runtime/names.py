@@ -14,7 +14,8 @@ _METHOD = re.compile(r"[A-Z]{1,12}")
 def of_request(method: str, path: str) -> str:
     """Such as `GET /orders/*/items`. The path must have no query."""
     if len(path) > LONGEST_PATH:
-        path = path[:LONGEST_PATH].rpartition("/")[0]  # or the start of a secret could be a word
+        # Cut at a slash, since the start of a secret could look like a word.
+        path = path[:LONGEST_PATH].rpartition("/")[0]
     return _of_request(method[:LONGEST_PATH], path)
 
 
@@ -50,6 +51,6 @@ def of_block(frame: FrameType) -> str:
 
 @lru_cache(maxsize=1024)
 def _within(module: str | None, name: str) -> str:
-    """The end is kept, because it tells functions apart. That leaves room for a route too."""
+    """A qualified name, cut to leave room for a route. The end is kept, being the distinct part."""
     name = name.replace("<locals>.", "")
     return (f"{module}.{name}" if module else name)[-60:]

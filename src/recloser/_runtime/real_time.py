@@ -9,7 +9,8 @@ from functools import partial
 from types import BuiltinFunctionType
 
 if sys.platform == "win32":
-    now = partial(time.perf_counter)  # wrapped, since freezegun replaces it in every module
+    # The wrapper hides it from freezegun, which replaces it in every module.
+    now = partial(time.perf_counter)
 else:
     now = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
 

@@ -53,7 +53,7 @@ def _of_thread(ident: int, greenlet: Any) -> list[FrameType]:
 
 
 def of_coroutine(coroutine: object) -> list[FrameType]:
-    """Its frames, and those of the thread or task that a framework has handed its work to."""
+    """A coroutine's frames, then those of any thread or task that it has handed its work to."""
     frames = list(_awaiting(coroutine))
     handed_to = (_on_thread(frame) or _in_task(frame) for frame in reversed(frames))
     return frames + next(filter(None, handed_to), [])
@@ -66,7 +66,7 @@ def _awaiting(coroutine: object) -> Iterator[FrameType]:
 
 
 def _on_thread(waiting: FrameType) -> list[FrameType]:
-    """For a `def` endpoint. Its thread is the one that runs the context that was made for it."""
+    """The frames of a `def` endpoint's thread, found by the context that was made for it."""
     if (context := _context_in(waiting)) is not None:
         for frames in map(_leading_to, sys._current_frames().values()):
             for depth, frame in enumerate(frames):

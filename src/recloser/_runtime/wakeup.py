@@ -14,7 +14,7 @@ class Wakeup:
         self._unset.acquire()
 
     def set(self) -> None:
-        with suppress(RuntimeError):  # it is set already
+        with suppress(RuntimeError):  # It is already set.
             self._unset.release()
 
     def take(self, timeout: float = 0.0) -> bool:

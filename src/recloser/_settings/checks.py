@@ -66,7 +66,7 @@ def _of_one_argument(setting: str, value: Any, what: str) -> Any:
         inspect.signature(value).bind(None)
     except TypeError:
         raise _refuse(setting, f"a function of {what} alone", value, right_type=False) from None
-    except ValueError:  # a built-in that does not say
+    except ValueError:  # Some built-ins have no signature.
         pass
     return value
 
@@ -94,10 +94,11 @@ def name(value: Any) -> str:
     if not (is_text and value.strip() and value != "*" and len(value) <= LONGEST_NAME):
         takes = f"1 to {LONGEST_NAME} characters of text, other than '*'"
         raise _refuse("a breaker's name", takes, value, right_type=is_text)
-    if {".", ".."} & set(value.split("/")):  # in its URL, that would lead to another of the app's
+    # In the breaker's URL, such a segment would lead to another of the app's routes.
+    if {".", ".."} & set(value.split("/")):
         takes = "text that can be part of a URL's path, with no '.' or '..' for a segment"
         raise _refuse("a breaker's name", takes, value, right_type=True)
-    return str.__str__(value)  # the text of a str enum's member, not its label
+    return str.__str__(value)  # For a str enum, this gives the value and not the member's name.
 
 
 def reason(value: Any) -> str | None:

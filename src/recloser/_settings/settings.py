@@ -79,7 +79,7 @@ _CIRCUIT_SETTINGS = ("failure_threshold", "failure_rate", "open_timeout", "half_
 
 def no_such_setting(wrong: str, valid: Collection[str]) -> str:
     hint = checks.nearest(wrong, valid)
-    # By its letters a plain "timeout" is as near to one as to the other.
+    # A plain "timeout" is about as close to either setting, so offer both.
     if re.match(r"(?!call|open).*time?_?out", wrong, re.IGNORECASE):
         hint = "did you mean 'call_timeout' (for a call) or 'open_timeout' (before a probe)?"
     return f"there is no setting {wrong!r}; {hint}"
@@ -117,7 +117,8 @@ class Settings:
         given = dict(self.given)
         for options in layers:
             if "failure_rate" in given and options.get("failure_rate", True) is None:
-                given |= dict.fromkeys(_RATE_DETAILS)  # they go with their rule
+                # Turning `failure_rate` off also clears the settings that depend on it.
+                given |= dict.fromkeys(_RATE_DETAILS)
             given |= {setting: _checked(setting, value) for setting, value in options.items()}
             given = {setting: value for setting, value in given.items() if value is not None}
         settings = type(self)(**given)

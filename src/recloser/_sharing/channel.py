@@ -1,4 +1,4 @@
-"""One gate's dealings with one record: packing a batch, merging it, and adopting the result."""
+"""Syncing one gate with one record: packing a batch, merging it, and adopting the result."""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,21 +26,25 @@ R = TypeVar("R", HostRecord, FleetRecord)
 Stored = Mapping[str, bytes | None]
 Imported = tuple[HostRecord, FleetRecord] | None
 
-SUCCESSES_WAIT = 3.0  # how long they may, while nothing in the host's record needs them
+# Successes that change nothing in the host's record may wait this many seconds to be sent.
+SUCCESSES_WAIT = 3.0
 
 
 class NotOursError(Exception):
-    """The record must be left as it is."""
+    """The stored record belongs to another key or a newer release, and must not be overwritten."""
 
 
 class Channel(ABC, Generic[R]):
-    """The gate's lock guards it. An exchange is `pack`, `merge`, and if that holds, `arrived`.
+    """Syncs one record.
+
+    An exchange calls `pack`, `merge`, and then `arrived` unless it lost a race. The gate's lock
+    guards the channel's state.
 
     Attributes:
         last: The record as the store last had it.
-        journal: What has yet to be packed.
-        waits: Those who want to know when that has arrived.
-        is_urgent: Whether it should go without waiting for the round.
+        journal: The entries that are not in a batch yet.
+        waits: The callers that are waiting for the journal to reach the store.
+        is_urgent: Whether the journal should be sent now, rather than in the next round.
         is_due: Whether the next batch takes the totals too.
     """
 
@@ -53,7 +57,7 @@ class Channel(ABC, Generic[R]):
         self.journal: list[Entry] = []
         self.waits: list[Wait] = []
         self.is_urgent = self.is_due = self._was_urgent = False
-        self._batch: Batch | None = None  # packed, and not yet known to have arrived
+        self._batch: Batch | None = None  # A batch stays here until the store is known to have it.
         self._packed_waits: list[Wait] = []
         self._merged: R | None = None
         self._logged_problem: str | None = None
@@ -90,7 +94,7 @@ class Channel(ABC, Generic[R]):
             self._batch = replace(self._batch, entries=[])
 
     def pack(self, number: int) -> list[str]:
-        """Make a batch, unless one has yet to arrive. Gives the keys that `merge` needs read."""
+        """Make a batch, unless one is still on its way. Return the keys to read for `merge`."""
 
         def step() -> None:
             entries, self.journal = self.journal, []
@@ -158,7 +162,7 @@ class Channel(ABC, Generic[R]):
             self._gate.limit.forget_trouble()
 
     def _version_1(self, stored: Stored) -> Imported:
-        """It is imported once, by whoever first finds no record for the fleet."""
+        """Read a version 1 record. Only a worker that finds no fleet record imports it."""
         if (old := stored.get(self._keys.version_1)) and stored.get(self._keys.fleet) is None:
             with suppress(DamagedRecordError, NewerRecordError):
                 if (both := encoding.decode_version_1(old))[0].key == self._gate.key:
@@ -194,7 +198,7 @@ class HostChannel(Channel[HostRecord]):
 
     def __init__(self, gate: Gate, keys: Keys, orders: OrderBook) -> None:
         super().__init__(gate, keys, keys.host(gate.settings.shadow), orders)
-        self.own_failure_run = 0  # this worker's failures since its last success
+        self.own_failure_run = 0  # This counts the worker's failures since its last success.
 
     @property
     def has_shared_failure_run(self) -> bool:
@@ -211,12 +215,14 @@ class HostChannel(Channel[HostRecord]):
     def _pack(self, number: int, entries: list[Entry]) -> Batch:
         gate = self._gate
         if (key := self._keys.host(gate.settings.shadow)) != self._key:
-            self._key, self.last, entries = key, None, []  # they belong to the other circuit
+            # Shadow mode was switched, so these entries belong to the other circuit.
+            self._key, self.last, entries = key, None, []
         return Batch(number, entries)
 
     def _first_record(self, imported: Imported, now: float) -> HostRecord:
         gate, entries = self._gate, self._batch.entries if self._batch else []
-        # It begins before its first entries, or a reset from before them would overtake them.
+        # The circuit must begin before its first entry, or an earlier reset would discard the
+        # entries.
         since = min([gate.circuits.own.since, *(entry.at for entry in entries)])
         circuit = Circuit(since=min(now, since + now - gate.clock()))
         return imported[0] if imported else HostRecord(key=gate.key, written=now, circuit=circuit)
@@ -230,7 +236,8 @@ class HostChannel(Channel[HostRecord]):
         self._obey(shared, record.obeyed, now, clock_offset)
         replay(self.journal, shared, gate.settings, 0.0)
         shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
-        # The others' failures trip it by way of the store, which knows if their run has ended.
+        # Other workers' failures must trip the circuit only in the store, which knows whether their
+        # run has ended.
         shared.evidence.run = min(shared.evidence.run, self.own_failure_run)
         gate.circuits.adopt(shared)
 
@@ -248,7 +255,7 @@ class FleetChannel(Channel[FleetRecord]):
         if self._merged and self._merged.orders.reset > self._orders.known.reset:
             self._on_reset(
                 self._merged.orders.reset, clock_offset
-            )  # with no lock: keys may be many
+            )  # This runs outside the lock, because a family may have many keys.
         return super().arrived(clock_offset)
 
     def _has_routine_news(self) -> bool:

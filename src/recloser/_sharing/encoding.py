@@ -95,7 +95,7 @@ def _of_counts(counts: Counts) -> dict[str, object]:
 
 
 def _time(at: float) -> float:
-    """0 is never."""
+    """JSON has no infinity, so 0 stands for "never"."""
     return at if math.isfinite(at) else 0
 
 
@@ -111,12 +111,12 @@ def decode_fleet(stored: bytes) -> FleetRecord:
 
 
 def decode_version_1(stored: bytes) -> tuple[HostRecord, FleetRecord]:
-    """The two records that one of version 1 has become."""
+    """Split a version 1 record into a host record and a fleet record."""
     return _decode(stored, 1, _split)
 
 
 def key_in(stored: bytes) -> tuple[str | None, bool]:
-    """Of any record, the family's key that it is for, and whether that is simply closed."""
+    """The family key that a record is for, and whether it is closed with no override."""
 
     def read(fields: Any) -> tuple[str | None, bool]:
         override = fields["override"] or fields.get("orders", {}).get("override")
@@ -269,7 +269,7 @@ def _count(value: object) -> int:
 
 
 def _number(value: Any) -> float:
-    if not abs(value) < 1e11:  # NaN fails this too
+    if not abs(value) < 1e11:  # NaN fails this test too.
         raise ValueError(value)
     return float(value)
 

@@ -1,4 +1,4 @@
-"""What a worker did to its own circuit, to be done again to a shared one."""
+"""What happened to a worker's own circuit, recorded so that it can be replayed on a shared one."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeGuard
@@ -10,12 +10,12 @@ from .._rules.trip import WINDOW_SLICES
 from .._settings.settings import Settings
 
 LONGEST = 2048
-# How far two workers' ideas of one moment may differ.
+# Two workers' estimates of the store's clock may differ by this many seconds.
 SKEW = 0.02
 
 
 class Claim(NamedTuple):
-    """For a probe's slot, or for more time in it. With no lease, the circuit has lapsed."""
+    """A request to lease or renew a probe's slot. With no lease, it reports a `Circuit.lapse`."""
 
     at: float
     lease: str | None = None
@@ -31,13 +31,14 @@ def is_routine(entry: Entry) -> TypeGuard[Sample]:
 
 
 def add(journal: list[Entry], entry: Entry, settings: Settings) -> None:
-    """Successes in a row become one entry. While the store is away, the oldest entries go."""
+    """Add an entry, merging successes in a row. A full journal drops its oldest entries."""
     journal.append(entry)
     if len(journal) > 1:
         width = settings.window / WINDOW_SLICES
         if settings.failure_rate is None or entry.at // width == journal[-2].at // width:
             _fold(journal, len(journal) - 2)
-        elif journal[1].at < entry.at - settings.window:  # a rate no longer needs their times
+        # The oldest entries have left the window, so their exact times no longer matter.
+        elif journal[1].at < entry.at - settings.window:
             _fold(journal, 0)
     del journal[:-LONGEST]
 
@@ -72,7 +73,7 @@ def replay(
     """Apply entries to a circuit whose clock is `clock_offset` seconds ahead of theirs.
 
     Args:
-        take: Gets every sample, in place of the circuit.
+        take: If given, this gets each sample instead of the circuit.
     """
     generation = circuit.generation
     for entry in entries:
@@ -82,7 +83,8 @@ def replay(
             _claim(circuit, entry, settings, was_reopened=circuit.generation != generation)
         elif take:
             take(entry, settings)
-        elif circuit.changes and entry.at + SKEW < circuit.since:  # it has been overtaken
+        # The state has changed since this call ended, so only free its slot.
+        elif circuit.changes and entry.at + SKEW < circuit.since:
             circuit.leases.pop(entry.lease or "", None)
         else:
             circuit.take(entry, settings)
@@ -90,7 +92,8 @@ def replay(
 
 def _claim(circuit: Circuit, claim: Claim, settings: Settings, *, was_reopened: bool) -> None:
     at, lease, seconds, renews = claim
-    # If this replay opened it, the wait was drawn again, and the real one was over.
+    # If this replay opened the circuit, it picked a new random wait. The worker's real wait was
+    # already over.
     if circuit.is_running(OPEN) and not renews and (was_reopened or at + SKEW >= circuit.probe_at):
         circuit.probe_at = min(circuit.probe_at, at)
         circuit.advance(at)

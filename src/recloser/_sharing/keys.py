@@ -35,7 +35,7 @@ class Keys(NamedTuple):
         return f"fleet:{self.tail}"
 
     def host(self, is_shadow: bool) -> str:
-        """A host's shadow workers have a circuit of their own."""
+        """The key of a host's record. Workers in shadow mode share a separate circuit."""
         return f"{OF_HOST}{'shadow' if is_shadow else 'circuit'}:{self.tail}"
 
     @property

@@ -23,7 +23,7 @@ class ListenerThread:
         """Start the thread if there is work. It ends when there is none, or a listener exits."""
         if self._waiting and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._run, name="recloser-events", daemon=True)
-            with suppress(RuntimeError):  # no thread to be had, so try again next time
+            with suppress(RuntimeError):  # If no thread can start now, the next call tries again.
                 self._thread.start()
 
     def _run(self) -> None:

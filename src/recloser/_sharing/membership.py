@@ -41,7 +41,7 @@ _registries_by_site: Counter[str] = Counter()
 
 
 class Coverage(NamedTuple):
-    """Whose calls the figures take in, and through what."""
+    """Which workers the status covers, and the store that they share."""
 
     scope: str
     workers: int
@@ -52,7 +52,7 @@ class Coverage(NamedTuple):
 
 class Membership:
     _started: bool
-    _may_share: bool  # until it is known that this process has nobody to share with
+    _may_share: bool  # This is true until the process is known to have nobody to share with.
     _sync_loop: SyncLoop
 
     def __init__(
@@ -74,7 +74,7 @@ class Membership:
     def add(self, gate: Gate) -> None:
         with self._lock:
             self._gates[Keys.of(gate.name)] = gate
-        for each in (gate, *gate.members()):  # a key's slot depends on its family's size
+        for each in (gate, *gate.members()):  # A key's slot depends on its family's size.
             self._replicate(each)
         self.start_in_server()
 
@@ -94,7 +94,7 @@ class Membership:
         gate.share_through(None)
 
     def _identify(self, gate: Gate) -> None:
-        """In a pool's table, tell it from another registry's breaker that has the same name."""
+        """Keep the gate distinct, in a pool's table, from another registry's of the same name."""
         gate.limit.identify_as((self._namespace or self._creation_site, gate.name, gate.key))
 
     def _all_gates(self) -> list[Gate]:
@@ -112,7 +112,7 @@ class Membership:
             gate.share_through(replica)
             gate.circuits.follow_fleet(None)
             self._identify(gate)
-            if gate.family is None:  # its counts are a parent process's, or from before this store
+            if gate.family is None:  # Drop the counts from before a fork or a change of store.
                 gate.recorder.take_unsent()
 
         gate.update(link)
@@ -153,7 +153,8 @@ class Membership:
                     else gate.circuits.deciding().shown_at(gate.clock())
                 )
                 report[gate.name] = state, activity_of(gate)
-        self._orders_heard = heard  # here, since a reader cannot afford to look at every gate
+        # Sum the orders here, because a status request cannot afford to visit every gate.
+        self._orders_heard = heard
         return report
 
     def note_order(self) -> None:
@@ -181,7 +182,7 @@ class Membership:
 
     def start(self) -> None:
         """Start sharing, if this process should."""
-        if self._process != os.getpid():  # uWSGI runs no fork hooks
+        if self._process != os.getpid():  # uWSGI forks without running Python's hooks.
             self.after_fork()
         with self._lock:
             if not self._started:
@@ -201,7 +202,10 @@ class Membership:
             self._leave()
 
     def _leave(self) -> None:
-        """It may miss an order while it is away, so it must not put back those that it heard."""
+        """Leave the store, and forget the orders that it already has.
+
+        One of them may be lifted while this process is away, and must not be restored later.
+        """
         for replica in self.replicas():
             if replica.is_delivered:
                 replica.orders.known = Orders()
@@ -238,20 +242,24 @@ class Membership:
         return Coverage(scope, workers, location.kind, healthy, not location.private)
 
     def shared_stats(self, gate: Gate) -> Stats | None:
-        """The store's counts alone. With a worker's own on top, the next answer could be lower."""
+        """The store's counts, without this worker's unsent ones.
+
+        If those were added, the next worker to answer could report a lower total.
+        """
         last = gate.replica.fleet.last if isinstance(gate.replica, Replica) else None
         return last.stats if last and self._sync_loop.healthy else None
 
     def with_others(self, snapshot: Snapshot) -> Snapshot:
-        """With what the other workers said of themselves, when it last asked."""
+        """The snapshot combined with the other workers' latest reports."""
         if not (sync_loop := self._sync_loop).healthy:
             return snapshot
         others, name = sync_loop.presence, snapshot.name
-        state = CLOSED if snapshot.settings.shadow else snapshot.state  # as in its note
+        # A breaker in shadow mode reports itself as closed.
+        state = CLOSED if snapshot.settings.shadow else snapshot.state
         hosts = others.hosts(name, state) if sync_loop.has_fleet else None
         own, activity = snapshot.activity, others.activity(name, snapshot.activity)
         if snapshot.changes and snapshot.at - snapshot.since < 2 * HEARTBEAT:
-            # Their notes may be from before an order, and tell of what it has ended.
+            # The state has just changed, so the others' reports may show limits that have ended.
             activity = own._replace(
                 in_flight=activity.in_flight, oldest=activity.oldest, keys=activity.keys
             )
@@ -268,7 +276,10 @@ def _replicas_of(gates: list[Gate]) -> list[Replica]:
 
 
 def _find_creation_site() -> str:
-    """What tells a registry from the others in its process, and is the same in every worker."""
+    """Name a registry by the code that created it.
+
+    The name is unique within a process, and is the same in every worker.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] == "recloser":
         frame = frame.f_back

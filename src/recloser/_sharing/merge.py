@@ -1,4 +1,4 @@
-"""Putting a worker's batch into a record. It is pure: the store only swaps the result in."""
+"""Merging a worker's batch into a record. There is no I/O here: the store swaps the result in."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,19 +13,20 @@ from .orders import Orders, obey
 from .record import FleetRecord, HostRecord, Record, shifted
 
 RECEIPTS_KEPT = 32
-STEP_BACK = 1.0  # a time this far ahead of the store's clock shows that the clock has stepped
-QUIET = 0.2  # seconds with no failure, after which the next is news
+# A record written this many seconds in the future shows that the store's clock has jumped back.
+STEP_BACK = 1.0
+QUIET = 0.2  # A failure is announced if it follows this many seconds with none.
 
 
 class Sender(NamedTuple):
     worker: str
     host: str
-    clock_offset: float  # of the store's clock over this worker's
+    clock_offset: float  # The store's clock is this far ahead of the worker's.
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """News on its way to a record. It never grows, so its number can stand for it."""
+    """Changes on their way to a record. A batch never grows, so its number identifies it."""
 
     number: int
     entries: list[Entry] = field(default_factory=list)
@@ -48,7 +49,7 @@ def merge_host(
     sender: Sender,
     now: float,
 ) -> Merged:
-    """`last` is the record as this worker last saw it."""
+    """Merge a batch into a host's record. `last` is the record as this worker last saw it."""
     was_repaired = _restore_host(record, last, now)
     if record.written > now + STEP_BACK:
         record.circuit, was_repaired = shifted(record.circuit, now - record.written), True
@@ -58,7 +59,7 @@ def merge_host(
     record.obeyed = obey(circuit, record.obeyed, orders, now)
     if is_new := _is_unseen(record, batch, sender):
         replay(batch.entries, circuit, settings, sender.clock_offset)
-    # The others are told when a run begins or ends too, but not at each one of a brownout.
+    # Announce the start and end of a run of failures too, unless runs are common just now.
     run_began = circuit.evidence.run > 0 and not was.run and now - was.last_failure > QUIET
     run_ended = was.run > circuit.evidence.run and now - was.run_began > QUIET / 2
     is_news = was_repaired or before != _announced_parts(circuit)
@@ -96,12 +97,12 @@ def merge_fleet(
 
 
 def _announced_parts(circuit: Circuit) -> object:
-    """What every worker has to know of."""
+    """The parts of a circuit that every worker must hear about when they change."""
     return circuit.changes, circuit.leases.copy()
 
 
 def _is_unseen(record: Record, batch: Batch, sender: Sender) -> bool:
-    """Whether the record lacks the batch. From now on it has a receipt for it."""
+    """Whether the batch is new to the record. Either way, this adds a receipt for it."""
     receipt = record.receipts.pop(sender.worker, None)
     record.receipts = dict(
         [*record.receipts.items(), (sender.worker, batch.number)][-RECEIPTS_KEPT:]
@@ -111,7 +112,8 @@ def _is_unseen(record: Record, batch: Batch, sender: Sender) -> bool:
 
 def _restore_host(record: HostRecord, last: HostRecord | None, now: float) -> bool:
     """Put back what this worker saw and the store has lost, in a restart or a failover."""
-    if last is None or last.written > now + STEP_BACK:  # that was before its clock stepped
+    # A record from before a jump in the store's clock cannot be compared.
+    if last is None or last.written > now + STEP_BACK:
         return False
     seen, stored = last.circuit.changes[-1:], record.circuit.changes
     if not seen or (stored and (stored[-1].at >= seen[0].at or stored[-1][:2] == seen[0][:2])):
@@ -123,7 +125,7 @@ def _restore_host(record: HostRecord, last: HostRecord | None, now: float) -> bo
 def _restore_totals(record: FleetRecord, last: FleetRecord | None, now: float) -> bool:
     if last is None or last.written > now + STEP_BACK:
         return False
-    # A record that was made anew has new counts of its own, on top of what was carried into it.
+    # A recreated record holds new counts on top of those that were carried into it.
     is_remade = record.born > last.born
     lost = last.stats.total.beyond(record.carried if is_remade else record.stats.total)
     if lost.calls:

@@ -1,7 +1,7 @@
 """Operators' orders, which hold for the whole fleet.
 
-An order's number is its time on the store's clock, or later if it follows one with a later number.
-So the later of two orders can be told with no store to ask.
+An order's number is its time on the store's clock, raised if need be to exceed the previous number.
+That way two orders can be compared without asking the store.
 """
 
 from dataclasses import dataclass, field
@@ -10,9 +10,10 @@ from typing import NamedTuple
 from .._rules.circuit import Circuit, Override
 from .journal import SKEW
 
-# A reset this long before a circuit's history began is not about it, however its clock errs.
+# A reset this many seconds before a circuit's history began does not apply to the circuit, even
+# allowing for clock error.
 LONG_BEFORE = 2.0
-TICK = 0.001  # the least between two orders' numbers
+TICK = 0.001  # Two orders' numbers differ by at least this much.
 
 
 class Orders(NamedTuple):
@@ -27,7 +28,7 @@ class Orders(NamedTuple):
         return latest._replace(reset=max(self.reset, other.reset))
 
     def then(self, at: float, override: Override | None) -> "Orders":
-        """With one more order. No override is a reset."""
+        """These orders with one more added. An `override` of None is a reset."""
         number = max(at, self.number + TICK)
         return Orders(number, override, self.reset if override else number)
 
@@ -37,10 +38,10 @@ class OrderBook:
     """One gate's orders.
 
     Attributes:
-        given: This worker's, on its own clock, until it knows the store's and can number them.
-        obeyed: The number of the last that the gate has carried out.
-        family: For a key, its family's. A reset there is an order to the key too, with the same
-            number, and the key has carried it out by the time that it is known there.
+        given: Orders given in this worker. They get numbers once the store's clock is known.
+        obeyed: The number of the last order that the gate has carried out.
+        family: For a key, the family's order book. A family's reset is also an order to the key,
+            with the same number. The key has already obeyed it by the time it appears there.
         floor: The least number for the next order, so that it comes after those of its keys.
     """
 

@@ -1,4 +1,4 @@
-"""What each worker says of itself as it polls, and what that adds up to for a reader."""
+"""The report that each worker leaves in the store, and the sum of those reports for the status."""
 
 import json
 from collections import Counter
@@ -15,11 +15,11 @@ _WORST_FIRST = (OPEN, HALF_OPEN, CLOSED)
 
 WorkerReport = dict[
     str, tuple[State, Activity]
-]  # a worker's breakers that are not both closed and idle
+]  # A report leaves out breakers that are closed and idle.
 
 
 def is_news(report: WorkerReport, before: WorkerReport | None, age: float) -> bool:
-    """At once for a change of state. Calls in flight change all the time, and can wait."""
+    """Whether to send a report. A change of state goes at once, but calls in flight can wait."""
     if before is None or _states(report) != _states(before):
         return True
     return report != before and age > HEARTBEAT
@@ -41,14 +41,14 @@ def _activity(in_flight: int, *others: Any) -> Activity:
 
 
 class Presence:
-    """The other workers' notes, from one host's point of view."""
+    """The other workers' reports, as seen from one host."""
 
     def __init__(self, notes: Iterable[bytes], worker: str, host: str) -> None:
         self._host, self._hosts = host, {host}
         self._states: dict[str, dict[str, State]] = {}
         self._activity: dict[str, Activity] = {}
         for note in notes:
-            with suppress(Exception):  # one that cannot be read is only missing from the status
+            with suppress(Exception):  # An unreadable report is left out of the status.
                 note_worker, note_host, report = json.loads(note)
                 self._hosts.add(note_host)
                 for name, (state, activity) in report.items() if note_worker != worker else ():
@@ -61,7 +61,7 @@ class Presence:
             self._activity[name] = self.activity(name, activity)
 
     def activity(self, name: str, own: Activity) -> Activity:
-        """Of this host's workers together."""
+        """The breaker's activity, summed over this host's workers."""
         return own.plus(self._activity.get(name, IDLE))
 
     def hosts(self, name: str, own: State) -> dict[State, int]:

@@ -8,18 +8,19 @@ from .._rules.fleet import Fleet
 from .orders import Orders
 from .stores.protocol import HOST_LIFE, IDLE_LIFE
 
-# Keys of a family share a bounded number of slots. These say how long one keeps its slot.
+# A family's keys share a bounded number of slots. A key keeps its slot for this many seconds after
+# its last write.
 KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
 
 
 @dataclass(slots=True, kw_only=True)
 class Record:
-    """What the two kinds have in common.
+    """The fields that host records and fleet records have in common.
 
     Attributes:
         key: The key within a family.
-        receipts: For its latest writers, the number of their last batch. A worker that never
-            heard the answer to a write looks here, so that it counts nothing twice.
+        receipts: The number of the last batch from each recent writer. A worker whose write got no
+            reply looks here, so that it counts nothing twice.
     """
 
     key: str | None
@@ -29,7 +30,7 @@ class Record:
 
 @dataclass(slots=True, kw_only=True)
 class HostRecord(Record):
-    """`obeyed` is the number of the last order that its circuit has carried out."""
+    """One host's circuit. `obeyed` is the number of the last order applied to it."""
 
     circuit: Circuit
     obeyed: float = 0.0
@@ -45,7 +46,7 @@ class FleetRecord(Record):
 
     Attributes:
         carried: The part of its totals that came from an earlier record, which the store lost.
-        permanent: Whether it stands in front of a record of version 1 that never expires.
+        permanent: Whether it must never expire, because it hides a version 1 record that does not.
     """
 
     born: float
@@ -66,9 +67,9 @@ class FleetRecord(Record):
 
 
 def keeps_slot(record: HostRecord | FleetRecord, now: float, *, against_override: bool) -> bool:
-    """Whether another key of its family has to go without a record."""
+    """Whether the record keeps its slot when another key of the family wants it."""
     if (life := record.life) is None or life > IDLE_LIFE + max(0.0, now - record.written):
-        return True  # it has an override
+        return True  # Only an override makes a record live this long.
     kept = KEPT_WHILE_CLOSED if record.circuit.state is CLOSED else KEPT_WHILE_OPEN
     return now - record.written < kept and not against_override
 

@@ -14,14 +14,14 @@ from .journal import Claim, Entry, is_routine
 from .keys import Keys
 from .orders import OrderBook, is_reset_by
 
-BURST = 8  # failures that may each go to the store at once, before they are sent in batches
-# In the store a probe has its slot for this long at a time, so that a killed worker's comes free.
+BURST = 8  # This many results may each be sent at once. Later ones wait for a batch.
+# A probe leases its slot for this many seconds at a time, so a killed worker's slot is soon free.
 LEASE_SECONDS = 3.0
-CLAIM_TRIPS = 7  # a claim may have to wait out a poll and an exchange, and then lose a race
+CLAIM_TRIPS = 7  # A claim may take this many round trips: a poll, an exchange, and a lost race.
 
 
 class Syncer(Protocol):
-    """Who carries a replica's news."""
+    """The part of the sync loop that a replica uses."""
 
     has_fleet: bool
 
@@ -38,9 +38,11 @@ class Replica:
 
     def __init__(self, gate: Gate, keys: Keys, syncer: Syncer, start: Callable[[], None]) -> None:
         self.gate, self._syncer, self._start, self.orders = gate, syncer, start, OrderBook()
-        if isinstance(before := gate.replica, Replica):  # in the parent process, or another store
+        # Keep the orders from before a fork or a change of store.
+        if isinstance(before := gate.replica, Replica):
             self.orders = before.orders
-        elif override := gate.circuits.own.override:  # as one made at import, under `--preload`
+        # The override may have been set at import, under `--preload`.
+        elif override := gate.circuits.own.override:
             self.orders.give(gate.circuits.own.since, override)
         if gate.family and isinstance(family := gate.family.replica, Replica):
             self.orders.family = family.orders
@@ -48,9 +50,11 @@ class Replica:
         self.host = HostChannel(gate, keys, self.orders)
         self.channels: list[Channel[Any]] = [self.fleet, self.host]
         self._joining: Wait | None = None
-        self._probes: dict[str, tuple[float, float]] = {}  # when each was last renewed, and ends
+        # For each lease, this holds when it was last renewed and when it ends.
+        self._probes: dict[str, tuple[float, float]] = {}
         self._urgent_writes_left = BURST
-        if gate.family is None or self.orders.given or self.orders.obeyed:  # a quiet key has none
+        # A key with no orders may have no record to read.
+        if gate.family is None or self.orders.given or self.orders.obeyed:
             self._mark_urgent(None, self.channels)
 
     # What the gate says
@@ -69,7 +73,7 @@ class Replica:
         if self.gate.family is not None:
             return replica.join() if (replica := self.gate.family.replica) else None
         self._start()
-        if self.gate.replica is not self:  # the process has just found that it was forked
+        if self.gate.replica is not self:  # `_start` noticed a fork, and replaced this replica.
             return self.gate.replica.join() if self.gate.replica else None
         if self._joining is None:
             self._joining = Wait(self._syncer.wait_timeout(0), len(self.channels))
@@ -82,7 +86,8 @@ class Replica:
         host.own_failure_run = (
             0 if is_success else host.own_failure_run + (sample.outcome is FAILURE)
         )
-        # A spared call's success changes the state by closing it, and any other by opening it.
+        # This result changed the state if it was a probe's, if it was spared and the circuit is now
+        # closed, or if it was not spared and the circuit is no longer closed.
         is_change = (
             sample.lease is not None or (gate.circuits.own.state is CLOSED) is sample.is_spared
         )
@@ -134,7 +139,10 @@ class Replica:
         return [self.fleet if each is self.gate.circuits.fleet else self.host for each in probed]
 
     def _take_urgent_write(self, sample: Sample) -> bool:
-        """Whether it may begin, lengthen or end a run in the store, and one more may go at once."""
+        """True if this result changes the shared run of failures, and may be sent at once.
+
+        The write is then taken from a small budget, which a family's keys share.
+        """
         budget_owner = self.gate.family.replica if self.gate.family else self
         if not isinstance(budget_owner, Replica) or not budget_owner._urgent_writes_left:
             return False
@@ -171,8 +179,9 @@ class Replica:
         """The channels with news, whose next batches will take all their counts.
 
         Args:
-            to_read: Whether to give those with no news too, unless this is a family's key.
-            to_restore: Whether to give any that has seen a record, which the store may have lost.
+            to_read: Whether to include channels with no news, unless this is a family's key.
+            to_restore: Whether to include channels that have seen a record, in case the store lost
+                it.
         """
         if self.gate.has_fresh_successes:
             self.gate.refresh()
@@ -183,7 +192,7 @@ class Replica:
         return due
 
     def refresh_if_needed(self) -> None:
-        """Have the gate count what the others should not have to wait a round for."""
+        """Renew leases, and count the results that other workers need before the next round."""
         gate = self.gate
         is_wanted = gate.has_fresh_successes and (
             self.host.has_shared_failure_run or gate.circuits.fleet
@@ -204,7 +213,7 @@ class Replica:
                     self._add_entry(channel, claim, True)
 
     def fall_back_to_local(self) -> None:
-        """The store cannot be used."""
+        """Stop waiting for the store and following the fleet, because the store has failed."""
         if (joining := self._joining) is not None:
             joining.answer(len(self.channels))
         if self.gate.circuits.fleet is not None:
@@ -212,7 +221,7 @@ class Replica:
 
 
 def _reset_keys(family_gate: Gate, number: float, clock_offset: float) -> None:
-    """Pass another worker's reset on to this one's keys, whether or not they have records."""
+    """Apply another worker's reset to a family's keys here, whether or not they have records."""
 
     def reset(key: Gate) -> None:
         if isinstance(replica := key.replica, Replica):

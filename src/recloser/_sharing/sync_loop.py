@@ -24,12 +24,12 @@ from .replica import Replica
 from .stores.location import Location
 from .stores.protocol import Store
 
-POLL = 0.1  # seconds between looks for news
-LEAST_PAUSE = 0.002  # the least between two exchanges
-RETRY = 0.25  # between tries while the store is away
-# On top of its round trips, an answer that takes this much longer means that the store is unwell.
+POLL = 0.1  # The store is polled for announcements this often, in seconds.
+LEAST_PAUSE = 0.002  # The thread rests for at least this many seconds between exchanges.
+RETRY = 0.25  # A store that is failing is tried this often, in seconds.
+# The store is unhealthy once an answer takes this many seconds longer than a round trip.
 STALL = 0.25
-CALL_WAIT = 0.08  # and a call waits this long for one
+CALL_WAIT = 0.08  # A call waits this many seconds for the store, on top of the round trips.
 RECORDS_AT_ONCE = 50
 MOST_TRIES = 6
 
@@ -72,7 +72,7 @@ class SyncLoop:
         self._round_trips: deque[float] = deque(maxlen=10)
         self._polled = self._round_ends = self._report_sent_at = self._started_at = -math.inf
         self._failing = self._stopping = self._must_reread = False
-        self._sent_report: presence.WorkerReport | None = None  # what the store has
+        self._sent_report: presence.WorkerReport | None = None  # The store has this one.
         self._asked_at: float | None = None
         self._wake = Wakeup()
         self._due: dict[weakref.ref[AnyChannel], float] = {}
@@ -110,7 +110,7 @@ class SyncLoop:
         if self._thread is not None or time.monotonic() < self._started_at + RETRY:
             return
         self._started_at = time.monotonic()
-        self._wake = Wakeup()  # one from before gevent's patching would block every greenlet
+        self._wake = Wakeup()  # A lock made before gevent's patching would block every greenlet.
         # The thread must not keep alive a registry that its program has dropped.
         thread = threading.Thread(
             target=self._run, args=(weakref.ref(source),), name="recloser-sharing", daemon=True
@@ -119,7 +119,7 @@ class SyncLoop:
             self._store = self._location.open(self._namespace, self._host)
             thread.start()
             self._thread = thread
-        except Exception as error:  # as from a Python that was built without SQLite
+        except Exception as error:  # For example, Python may have been built without SQLite.
             self._fail(error)
 
     def send_soon(self, channel: AnyChannel) -> None:
@@ -128,7 +128,7 @@ class SyncLoop:
             self._wake.set()
 
     def reread_announcements(self) -> None:
-        """Hear all announcements anew, for a family that was not there to hear them."""
+        """Read all announcements again, for a family that was registered after they were made."""
         self._must_reread = True
 
     def sync(self, timeout: float, replicas: list[Replica]) -> Wait | None:
@@ -152,7 +152,7 @@ class SyncLoop:
         delegate.set(listener_thread.add)
         while (source := find_source()) is not None:
             if os.getpid() != pid:
-                return  # under gevent this is a greenlet, and lives on in a forked child
+                return  # Under gevent this is a greenlet, which survives in a forked child.
             listener_thread.resume()
             is_last = self._stopping
             self._wake.take()
@@ -184,7 +184,8 @@ class SyncLoop:
                 self._poll(source)
             if now >= self._round_ends and not self._routine:
                 self._begin_round(source)
-            # Few at a time in a crowd, so that there is little time for another to come between.
+            # With many workers, small batches make it less likely that another writes between our
+            # read and our write.
             size = min(RECORDS_AT_ONCE, max(4, 4 * RECORDS_AT_ONCE // self.workers))
             due = self._take_due(now, size)
             syncs_everything = is_last or self._failing
@@ -213,7 +214,7 @@ class SyncLoop:
                 wait.answer()
 
     def _take_due(self, now: float, most: int) -> list[AnyChannel]:
-        """The urgent channels, and up to `most` of the round's."""
+        """Take all the urgent channels, and up to `most` of those left in this round."""
         urgent = [ref for ref, at in self._due.copy().items() if at <= now]
         for ref in urgent:
             del self._due[ref]
@@ -239,7 +240,8 @@ class SyncLoop:
         with self._waiting_for_store():
             channels = source.named_by(poll.news, self._store)
         if not poll.remembered:
-            self._must_reread |= cursor > 0  # its announcements may be numbered anew
+            # A store that has lost its data may number announcements from the start again.
+            self._must_reread |= cursor > 0
             self._sent_report = report if note else None
         for replica in source.replicas():
             replica.refresh_if_needed()
@@ -263,7 +265,7 @@ class SyncLoop:
             took = time.monotonic() - began
             channels = [each for each in lost if retry_all or each.is_awaited]
             # The longer a try takes and the more workers there are, the likelier the next is to
-            # lose too. Trying again at once would feed the crowd that caused it.
+            # lose its race too. Retrying at once would add to the contention.
             later = random.uniform(0, min(took * self.workers, ROUND * self.workers / 10))
             for channel in lost:
                 self._due.setdefault(weakref.ref(channel), time.monotonic() + later)
@@ -272,7 +274,7 @@ class SyncLoop:
             time.sleep(random.uniform(0, LEAST_PAUSE))
 
     def _exchange_once(self, channels: list[AnyChannel]) -> list[AnyChannel]:
-        """Read, merge and write back each record. Gives those where another worker came between."""
+        """Read, merge and write each record. Return the channels that lost a race to write."""
         sender = Sender(self._id, self._host, self._clock_offset)
         keys = list({key for each in channels for key in each.pack(next(self._batch_numbers))})
         with self._waiting_for_store():
@@ -309,7 +311,7 @@ class SyncLoop:
                 self._location.kind,
                 self._location.explain(error),
             )
-            # It has no traceback, which would show the text with the password still in it.
+            # Log no traceback, because it would show the error's text with the password in it.
             tracebacks.warning(
                 "The %s store raised %s", self._location.kind, self._location.quote(error)
             )

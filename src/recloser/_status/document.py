@@ -29,7 +29,7 @@ def covering(coverage: Coverage) -> Document:
 
 
 def whole(registry: RegistrySnapshot, name: str, *, trusted: bool, detail: bool) -> Document:
-    """Of every breaker, or of the one that has this name."""
+    """The status of every breaker, or of the named one."""
     coverage, snapshots = registry
     breakers = {each.name: describe(each, trusted=trusted, detail=detail) for each in snapshots}
     document = {"status": overall(snapshots), **covering(coverage)}

@@ -1,4 +1,4 @@
-"""The making of one answer, which may take too long for an event loop to wait."""
+"""Building one answer, which may take too long to do on an event loop."""
 
 import threading
 from collections.abc import Callable
@@ -13,10 +13,10 @@ LOOK_AGAIN = 0.01
 
 
 class Job(Generic[T]):
-    """An adapter waits for it as for a `Wait`, and then it has a `result`.
+    """Work that an adapter waits for like a `Wait`. Afterwards it has a `result`.
 
     Args:
-        turn: Held by the job that is running, so that a crowd needs one thread at most.
+        turn: The running job holds this lock, so that many requests need only one thread.
     """
 
     result: T
@@ -28,7 +28,7 @@ class Job(Generic[T]):
         self.result = self._work()
 
     async def sleep(self) -> None:
-        while not self._turn.acquire(blocking=False):  # polling suits any loop
+        while not self._turn.acquire(blocking=False):  # Polling works on both asyncio and trio.
             await event_loops.sleep(LOOK_AGAIN)
         try:
             if self._is_long:
@@ -39,7 +39,7 @@ class Job(Generic[T]):
             self._turn.release()
 
     async def _on_own_thread(self) -> None:
-        """Not on one of the loop's, which in an incident may all be waiting for a dependency."""
+        """Use a new thread, because in an incident all of the loop's may be stuck in calls."""
         thread = ThreadPoolExecutor(1, "recloser-status")
         running = thread.submit(self._work)
         thread.shutdown(wait=False)

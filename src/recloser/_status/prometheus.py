@@ -23,7 +23,10 @@ _SUFFIXES = {"counter": "_total", "info": "_info"}
 
 
 class Exposition:
-    """One snapshot, as a collector. One with no scope is for the names, and keeps empty metrics."""
+    """A collector for one snapshot.
+
+    With no scope it only lists names, so empty metrics are kept.
+    """
 
     def __init__(self, snapshot: RegistrySnapshot) -> None:
         self._snapshot = snapshot
@@ -36,7 +39,7 @@ class Exposition:
 def expose(snapshot: RegistrySnapshot, accept: str) -> tuple[str, bytes]:
     """The content type and the body in this media type.
 
-    It is never a client's own Accept header, which the library would copy into the content type.
+    Never pass a client's own Accept header, which the library would copy into the content type.
     """
     registry = CollectorRegistry()
     registry.register(Exposition(snapshot))

@@ -18,8 +18,10 @@ from .job import Job
 from .time_budget import CachedReply, TimeBudget
 
 FORMATS = ("json", "html", "prometheus")
-TOKEN_HEADER = "X-Recloser-Token"  # for where a proxy's own login takes up Authorization
-EXCHANGE_COST = 0.0003  # about the seconds that the sharing thread works to exchange a breaker
+# This header is for sites where a proxy's login already uses Authorization.
+TOKEN_HEADER = "X-Recloser-Token"
+# Syncing one breaker costs the sharing thread about this many seconds of work.
+EXCHANGE_COST = 0.0003
 _CHALLENGE = {"WWW-Authenticate": 'Bearer realm="recloser"'}
 _VARY = {"Vary": f"Accept, Authorization, {TOKEN_HEADER}"}
 
@@ -46,8 +48,9 @@ class Question(NamedTuple):
     openmetrics: bool
 
 
-# An adapter drives this. For a number it sends up to that many bytes of the request's body. For
-# anything else it waits, and sends b"".
+# An adapter drives this generator. When it yields a number, the adapter sends it up to that many
+# bytes of the request's body. When it yields anything else, the adapter waits for that and sends
+# b"".
 Conversation = Generator[Wait | Job[Any] | int, bytes, Reply]
 
 
@@ -56,7 +59,8 @@ class StatusRoute:
         self.path = path.rstrip("/")
         self._registry, self._private = registry, private
         self._token = token.encode() if token else None
-        # Apart, so that a crowd takes nothing from an operator, nor open tabs from a scraper.
+        # The budgets are separate, so that anonymous readers cannot use up an operator's time, nor
+        # open dashboards a scraper's.
         self._budgets = {
             (trusted, is_scrape): TimeBudget(registry._orders)
             for trusted in (False, True)
@@ -148,7 +152,7 @@ class StatusRoute:
         length, limit = request.content_length.strip(), controls.LARGEST_BODY
         if length and not length.isdecimal():
             return problem(400, "Content-Length is not a number.")
-        size = float(length) if length else None  # `int` refuses thousands of digits
+        size = float(length) if length else None  # `int` would refuse thousands of digits.
         wanted = limit + 1 if size is None else int(min(size, limit))
         if (size or 0) > limit or len(body := (yield wanted)) > limit:
             return problem(413, f"The body is over {limit} bytes.")

@@ -10,8 +10,8 @@ from .._http.replies import Reply
 from .job import Job
 
 SHARE = 0.1
-MOST_SAVED = 0.2  # seconds of work that may be done in one go
-LONG = 0.01  # seconds of work that an event loop should not do
+MOST_SAVED = 0.2  # This many seconds of work may be done in one burst.
+LONG = 0.01  # Work that takes this many seconds is moved off the event loop.
 
 
 class CachedReply(NamedTuple):
@@ -20,7 +20,7 @@ class CachedReply(NamedTuple):
 
 
 class TimeBudget:
-    """Every answer is new while there is time in hand. In debt, a question is answered once.
+    """Answers afresh while there is time left in the budget, and from a cache while there is not.
 
     Args:
         orders: Gives a value that changes with every order. No answer outlives an order.
@@ -41,11 +41,11 @@ class TimeBudget:
 
     @property
     def owed(self) -> float:
-        """Seconds until it is out of debt."""
+        """The seconds until the budget has time left again."""
         return max(0.0, self._paid_at - self._clock())
 
     def cached(self, question: Hashable) -> CachedReply | None:
-        """The answer that has to do for now, if there is one."""
+        """The cached answer, if the budget is spent and no order has been given since."""
         if self.owed and (cached := self._cache.get(question)) and cached[2] == self._orders():
             return CachedReply(cached[0], self._clock() - cached[1])
         return None
@@ -53,14 +53,19 @@ class TimeBudget:
     def job(
         self, question: Hashable, make: Callable[[], Reply], spent: float
     ) -> Job[Reply | CachedReply]:
-        """`spent` is the work that another thread has done for it."""
-        is_long = self._costs.get(question, LONG) >= LONG  # the first may be, for all that is known
+        """A job that answers the question.
+
+        `spent` is the seconds that another thread worked on it.
+        """
+        # A question whose cost is not known yet is assumed to be long.
+        is_long = self._costs.get(question, LONG) >= LONG
         return Job(partial(self._answer, question, make, spent), self._turn, is_long=is_long)
 
     def _answer(
         self, question: Hashable, make: Callable[[], Reply], spent: float
     ) -> Reply | CachedReply:
-        with self._lock:  # or a crowd would all begin before the first had been charged
+        # Without the lock, many requests could begin before the first was charged.
+        with self._lock:
             if cached := self.cached(question):
                 return cached
             if not self.owed:
@@ -68,7 +73,8 @@ class TimeBudget:
             orders, now, began = self._orders(), self._clock(), self._work()
             reply = make()
             cost = self._work() - began + spent
-            # The lesser of two, since an import or a garbage collection can fall within one.
+            # Charge the lesser of the last two costs, since one may include an import or a garbage
+            # collection.
             charge, self._costs[question] = min(cost, self._costs.get(question, 0.0)), cost
             self._paid_at = max(self._paid_at, now - MOST_SAVED / SHARE) + charge / SHARE
             if self.owed:

@@ -25,7 +25,7 @@ def serve_status(
         token=environ.get("HTTP_X_RECLOSER_TOKEN", ""),
         content_length=environ.get("CONTENT_LENGTH", ""),
     )
-    # With neither, a read would wait for ever for a body that has no end.
+    # With no length and no terminated input, a read would wait for ever.
     can_read = request.content_length.strip() or environ.get("wsgi.input_terminated")
     conversation = route.answer(request)
     try:

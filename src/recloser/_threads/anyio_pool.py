@@ -27,7 +27,7 @@ class AnyioPool(Pool):
             self.resize(int(threads))
 
     def held(self) -> int:
-        """Threads under a limiter of the app's own are anyio's too, but no part of this pool."""
+        """Count held threads, leaving out those that anyio runs under an app's own limiter."""
         # A guarded route writes its row just before it takes its thread.
         return min(super().held(), int(self._limiter.borrowed_tokens) + 1)
 
@@ -42,7 +42,7 @@ class AnyioPool(Pool):
 
 
 class _Owner:
-    """Only a thread's own locals hold it, so it is freed as that thread ends."""
+    """Frees a thread's row when the thread ends, since only its thread-local data holds this."""
 
     def __init__(self, thread: PoolThread) -> None:
         self.thread = thread

@@ -14,13 +14,13 @@ class Pool:
 
     Args:
         queued: Gives how many requests are waiting for a thread.
-        table: One that other workers use too. Left out, the pool is this process's alone.
+        table: A table that other workers use too. Left out, the pool is this process's alone.
         indexes: The rows of the table that are this process's to use. The last is used first.
-        clock: For all times in the table, since breakers' own clocks need not agree.
+        clock: The clock for all times in the table, since breakers' own clocks need not agree.
 
     Attributes:
         free_threads: How many of its threads any call may take.
-        indexes_used: Only the first so many rows of the table can be in use.
+        indexes_used: Only rows below this index can be in use.
     """
 
     indexes_used = 0
@@ -93,7 +93,7 @@ class PoolThread:
         self._waits_since = 0.0
 
     def hold(self, call: object, description: bytes) -> bool:
-        """Have the call hold this thread. Unless this gives True, `ask` whether it may keep it.
+        """Mark this thread as held by the call. If this returns False, the caller must `ask` next.
 
         Nothing locks the table, so a call writes its row first and counts afterwards. Of two calls
         that want the last place, at least one then sees the other.
@@ -107,7 +107,10 @@ class PoolThread:
         return has_room and self._waiting is None
 
     def ask(self, call: object, description: bytes) -> Verdict:
-        """Put a call to the rule for a crowded pool. It holds the thread only if it may go."""
+        """Apply the rule for a crowded pool.
+
+        The call holds the thread only if the verdict is GO.
+        """
         pool, table, now = self.pool, self.pool.table, self.pool.clock()
         pool.follow_size()
         waited = now - self._waits_since if self._waiting is call else 0.0
@@ -117,7 +120,7 @@ class PoolThread:
         self.release(call)
         wanted = as_call(description, now)
         others = [each for index, each in table.calls().items() if index != self._index]
-        # A thread between calls is spoken for only by the dependency that must finish its request.
+        # A thread between calls counts only against the dependency that it is reserved for.
         calls = [x for x in others if not x.is_between_calls or x.dependency == wanted.dependency]
         queued_for, refused_at = pool.queued_for(now), table.refused_at(wanted.dependency)
         crowd = Crowd(pool.threads, calls, queued_for, refused_at, table.waits_paid_at)
@@ -158,7 +161,7 @@ class PoolThread:
             self._reserved_for = request
 
     def end_reservation(self, request: object) -> None:
-        """The request is over. A call that runs on behind it keeps the row."""
+        """End the request's reservation. A call that outlives the request keeps the row."""
         if self._reserved_for is request:
             self._reserved = self._reserved_for = None
             self._show_what_is_left()

@@ -15,13 +15,14 @@ from .._rules.crowding import PooledCall
 from .._rules.operations import Timing
 
 MOST_THREADS = 1024
-# These are found by a number's remainder. If two numbers meet, the later one has the row.
+# Rows in these sections are indexed by a number's remainder. In a collision, the last write wins.
 REFUSAL_ROWS, TIMING_ROWS = 256, 4096
 
 # A row holds the fields of a `PooledCall`. Its description is all of them but the last, `sent`.
 _CALL, _DESCRIPTION = struct.Struct("3I?2d?7xd"), struct.Struct("3I?2d?7x")
-_REFUSAL = struct.Struct("2d")  # a dependency's number, and a time
-_TIMING = struct.Struct(f"{1 + len(Timing.__match_args__)}d")  # an operation's number comes first
+_REFUSAL = struct.Struct("2d")  # It holds a dependency's number and a time.
+# The operation's number comes before the fields of its `Timing`.
+_TIMING = struct.Struct(f"{1 + len(Timing.__match_args__)}d")
 _figures_of = attrgetter(*Timing.__match_args__)
 
 # The buffer begins with a byte for each index, which is 1 while it is taken. Two floats follow.
@@ -71,7 +72,7 @@ class PoolTable:
         return row[: _DESCRIPTION.size], row[_DESCRIPTION.size :].cast("d")
 
     def taken(self, indexes: int = MOST_THREADS) -> int:
-        """How many of the first so many indexes."""
+        """How many of the rows below `indexes` are taken."""
         return self.buffer[:indexes].count(1)
 
     def calls(self) -> dict[int, PooledCall]:

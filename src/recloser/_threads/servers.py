@@ -56,7 +56,7 @@ def master_pid() -> int | None:
 
 
 def _own_master() -> int | None:
-    """A bare parent pid or process group would also join the children of any script or pool."""
+    """Ask each known server. The parent's pid alone would also group any script's children."""
     if (worker := gunicorn_worker()) is not None:
         return int(worker.ppid)
     if (uwsgi := uwsgi_in_worker()) is not None:
@@ -71,7 +71,7 @@ def _own_master() -> int | None:
 
 
 def when_uwsgi_forks(start: Callable[[], None]) -> None:
-    """If another hook takes this one's place, a worker finds out at its first call."""
+    """Have uWSGI call `start` after it forks. If this hook is replaced, the first call does so."""
     if is_about_to_fork():
         uwsgi = _uwsgi_module()
         earlier = getattr(uwsgi, "post_fork_hook", bool)
@@ -104,7 +104,10 @@ def when_gunicorn_worker_runs(start: Callable[[], None]) -> None:
 
 
 def file_of(master: int, kind: str = "sqlite") -> Path:
-    """The server's file, in this user's private directory, which is cleared of dead servers'."""
+    """The path of the server's file in this user's private directory.
+
+    Dead servers' files are deleted.
+    """
     directory, machine = _private_directory(), socket.gethostname().encode().hex()[:128]
     # Containers may share a temporary directory and even a name, but not their pids.
     container = machine
@@ -116,12 +119,13 @@ def file_of(master: int, kind: str = "sqlite") -> Path:
             if _start_time(int(pid)) != start_time:
                 path.unlink()
     name = f"{master}-{_start_time(master)}.{kind}"
-    of_version_1 = directory / f"{machine}-{name}"  # if the server has been reloaded since
+    # A server that was reloaded from an older release still has its file under the old name.
+    of_version_1 = directory / f"{machine}-{name}"
     return of_version_1 if of_version_1.exists() else directory / f"{container}-{name}"
 
 
 def _private_directory() -> Path:
-    if sys.platform == "win32":  # where the temporary directory is the user's own
+    if sys.platform == "win32":  # On Windows each user has a private temporary directory.
         (directory := Path(tempfile.gettempdir(), "recloser")).mkdir(exist_ok=True)
         return directory
     directory = Path(tempfile.gettempdir(), f"recloser-{os.geteuid()}")
@@ -133,12 +137,12 @@ def _private_directory() -> Path:
 
 
 def _start_time(pid: int) -> str | None:
-    """What tells a process from a later one with its pid, or None if it has ended."""
-    with suppress(OSError):  # not Linux, or /proc hides other users' processes
+    """A start time that tells a process from a later one with its pid, or None if it has ended."""
+    with suppress(OSError):  # This fails off Linux, or if /proc hides other users' processes.
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return None if state == b"Z" else fields[18].decode()
     try:
-        if sys.platform != "win32":  # where signal 0 would interrupt the process
+        if sys.platform != "win32":  # On Windows, signal 0 would interrupt the process.
             os.kill(pid, 0)
     except ProcessLookupError:
         return None

@@ -14,12 +14,12 @@ from .pool import Pool
 from .worker_pool import WorkerPool
 
 _finding = threading.Lock()
-_pools: dict[int, Pool | None] = {}  # by process
+_pools: dict[int, Pool | None] = {}  # The key is a process id.
 _is_expected = False
 
 
 def servers_pool() -> Pool | None:
-    """None unless the server has a fixed number of threads for requests."""
+    """The server's pool, or None unless it has a fixed number of threads for requests."""
     if (process := os.getpid()) not in _pools:
         with _finding:
             if process not in _pools:

@@ -10,19 +10,19 @@ from . import servers
 from .pool import Pool
 from .pool_table import MOST_THREADS, SIZE, PoolTable
 
-_PID = struct.Struct("q")  # one for each index, after the table
+_PID = struct.Struct("q")  # The file has one pid for each index, after the table.
 _PIDS = struct.Struct(f"{MOST_THREADS}q")
-RECOUNT_EVERY = 0.25  # seconds
+RECOUNT_EVERY = 0.25  # The workers are counted this often, in seconds.
 
 
 class WorkerPool(Pool):
-    """Its table is a file that every worker maps. A worker's lock on a byte keeps its index.
+    """A pool whose table is a file that every worker maps. Each claims a row by locking a byte.
 
-    Its size is the number of those that are alive, since a server can add workers and remove them.
+    The size is the number of live workers, since a server can add and remove them.
     """
 
     def __init__(self, queued: Callable[[], int]) -> None:
-        import fcntl  # these servers do not run on Windows
+        import fcntl  # Windows has no fcntl, but these servers do not run there.
 
         # Workers of two releases, as in a reload, must not read each other's layout.
         path = servers.file_of(servers.master_pid() or os.getppid(), f"pool{SIZE}")
@@ -55,11 +55,12 @@ class WorkerPool(Pool):
             self._count_workers()
 
     def _count_workers(self) -> None:
-        """It also clears the rows of workers that were killed in a call."""
+        """Count the live workers, and clear the rows of any that were killed during a call."""
         pids = {index: pid for index, pid in enumerate(self._pids()) if pid}
         alive = [index for index, pid in pids.items() if _is_alive(pid)]
         for index in pids.keys() - alive:
-            if self._pids()[index] == pids[index]:  # else a new worker has just taken its index
+            # Read the pid again, because a new worker may have just taken this index.
+            if self._pids()[index] == pids[index]:
                 self.table.buffer[index] = 0
                 _PID.pack_into(self._memory, SIZE + index * _PID.size, 0)
         self.resize(len(alive))

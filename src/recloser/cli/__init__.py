@@ -9,6 +9,6 @@ try:
         from ._commands import main
 except ModuleNotFoundError as missing:
     print(f"Error: {missing}", file=sys.stderr)
-    sys.exit(2)  # as for any mistake in the command
+    sys.exit(2)  # This is the exit code for a usage error.
 
 __all__ = ["main"]

@@ -70,7 +70,7 @@ def _state(breaker: Document) -> Text:
 
 
 def _rank(breaker: Document) -> tuple[int, bool]:
-    trouble = breaker.get("trouble")  # a newer server may know more kinds
+    trouble = breaker.get("trouble")  # A newer server may know more kinds.
     return _WORST_FIRST.index(trouble) if trouble in _WORST_FIRST else 0, not breaker["override"]
 
 
@@ -98,7 +98,7 @@ def notes_on(breaker: Document) -> list[str]:
 
 
 def _held_back(breaker: Document) -> list[str]:
-    """What the state of this host's circuit does not tell."""
+    """Notes on trouble that the state of this host's circuit does not show."""
     notes, trouble = [], breaker.get("trouble")
     would = "would be " if breaker.get("shadow") else ""
     if (limit := breaker.get("limit")) is not None:

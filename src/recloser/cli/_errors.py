@@ -27,5 +27,5 @@ class CommandError(click.ClickException):
 
 
 def printable(text: object) -> str:
-    """A server's text, with whatever could drive a terminal spelt out."""
+    """A server's text, with any characters that could control a terminal escaped."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -23,7 +23,7 @@ _EXIT_OF_HTTP = {400: Exit.USAGE, 404: Exit.UNKNOWN_BREAKER, 405: Exit.REFUSED}
 
 class Answer(NamedTuple):
     status: int
-    document: Document  # empty unless the body is a JSON object
+    document: Document  # This is empty unless the body is a JSON object.
     location: str | None
 
 
@@ -58,7 +58,8 @@ class Remote:
 
     def read(self, name: str = "") -> Document:
         """The status of every breaker, or of the one named."""
-        for route in self._routes if name else ():  # which spares the app reading the others
+        # Ask for the one breaker first, which saves the app from reading the others.
+        for route in self._routes if name else ():
             document = self._ask(f"{route}/{quote(name, safe='')}?format=json").document
             if document.get("name") == name and "store" in document:
                 self._routes = [route]
@@ -74,7 +75,9 @@ class Remote:
     def order(self, name: str, order: Document) -> Document:
         if not self._token:
             raise CommandError(Exit.REFUSED, "Set RECLOSER_TOKEN to the server's token.")
-        self.read(name)  # so that no order is ever posted to a route of the app's own
+        # Find the status route first, so that an order is never posted to one of the app's own
+        # routes.
+        self.read(name)
         return self._expect("shared", f"{self._routes[0]}/{quote(name, safe='')}", order)
 
     def _find(self) -> Document:

@@ -58,7 +58,7 @@ def _may_query_first() -> list[str]:
 def _may_query(path: str) -> bool:
     if path.startswith("django.contrib.sessions."):
         return bool(settings.SESSION_SAVE_EVERY_REQUEST or settings.CSRF_USE_SESSIONS)
-    if path.startswith("django.middleware.cache."):  # a cache may be kept in the database
+    if path.startswith("django.middleware.cache."):  # A cache may be kept in the database.
         return True
     return not path.startswith(_HARMLESS)
 
@@ -66,6 +66,6 @@ def _may_query(path: str) -> bool:
 def _is_ours(path: str) -> bool:
     try:
         middleware = import_string(path)
-    except ImportError:  # which Django reports as it starts
+    except ImportError:  # Django reports this itself when it starts.
         return False
     return isinstance(middleware, type) and issubclass(middleware, CircuitBreakerMiddleware)

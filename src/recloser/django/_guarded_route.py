@@ -47,7 +47,8 @@ def note_error(request: HttpRequest, error: Exception) -> None:
     """Hear of an error that Django is about to make a response of."""
     if (call := vars(request).get(_CALL)) is not None:
         if breaker_error(error):
-            call.raised(error)  # now, so that a fallback's time is not the call's
+            # Settle now, so that a fallback's time does not count as the call's.
+            call.raised(error)
         vars(request)[_ERROR] = error
 
 
@@ -68,7 +69,8 @@ def _inside(call: Call, request: HttpRequest) -> Iterator[None]:
 
 def _judged(call: Call, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     route_outcomes.responded(call, response.status_code, vars(request).get(_ERROR))
-    is_file = getattr(response, "file_to_stream", None) is not None  # wrapping it ends sendfile
+    # Wrapping a file would stop the server from using sendfile.
+    is_file = getattr(response, "file_to_stream", None) is not None
     if call.done or is_file or not response.streaming:
         call.settle(SUCCESS)
     else:

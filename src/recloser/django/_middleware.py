@@ -46,7 +46,7 @@ class CircuitBreakerMiddleware:
         return self._serve_async(request) if self._is_async else self._serve(request)
 
     def process_exception(self, request: HttpRequest, raised: Exception) -> HttpResponseBase | None:
-        if is_abandoned():  # its client has had the 504, so this goes nowhere
+        if is_abandoned():  # The client has already had a 504, so this response is never sent.
             return unlogged(HttpResponse(status=504))
         _guarded_route.note_error(request, raised)
         error = breaker_error(raised)

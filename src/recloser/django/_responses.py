@@ -41,7 +41,7 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
 
 
 def answer_status(route: StatusRoute, request: HttpRequest) -> HttpResponseBase:
-    """`META` is a WSGI environ under ASGI too, but for the path's encoding and the body."""
+    """Serve the status as WSGI. Under ASGI only the path and the body in `META` need fixing."""
     environ = request.META | {"PATH_INFO": request.path_info.encode().decode("latin-1")}
     # Under WSGI, Django takes a chunked body for an empty one, and leaves it with the server.
     if environ.get("CONTENT_LENGTH") or "wsgi.input" not in environ:
@@ -52,6 +52,6 @@ def answer_status(route: StatusRoute, request: HttpRequest) -> HttpResponseBase:
 
 
 def unlogged(response: HttpResponseBase) -> HttpResponseBase:
-    """Or Django logs each 5xx as an error, and in an outage mails `ADMINS` for every request."""
+    """Mark a response as logged, or in an outage Django would mail `ADMINS` for every 5xx."""
     response._has_been_logged = True
     return response

@@ -52,7 +52,7 @@ class Project:
         return gate_of(self.registry[name])
 
     def adapter_options(self) -> AdapterOptions:
-        """These, once all else in the settings has been found right too."""
+        """The middleware's options. This checks the database settings too."""
         self.database_gates  # noqa: B018
         keywords = dict(self._keywords)
         with _as_improperly_configured():
@@ -87,7 +87,7 @@ def current() -> Project:
 
 
 def database_gate(alias: str) -> Gate | None:
-    """Every query asks, so of the settings this reads only the one."""
+    """The gate for a database. Every query calls this, so it rereads only one setting."""
     project = _project
     if project is None or project.values.get(_DATABASES) != getattr(settings, _DATABASES, None):
         project = current()
@@ -95,13 +95,16 @@ def database_gate(alias: str) -> Gate | None:
 
 
 def import_views() -> None:
-    """They may register breakers, and Django leaves them until it first resolves a URL."""
+    """Import the views, which may register breakers.
+
+    Django would wait for its first URL look-up.
+    """
     if getattr(settings, "ROOT_URLCONF", None):
         get_resolver().urlconf_module  # noqa: B018
 
 
 def _require_asgiref() -> None:
-    """In older ones, contexts share their `Local`s, and a request with a timed view can hang."""
+    """Before asgiref 3.9, contexts share `Local`s, and a request with a timed view can hang."""
     if tuple(map(int, asgiref.__version__.split(".")[:2])) < (3, 9):
         raise ImproperlyConfigured(
             f"RECLOSER_ROUTES needs asgiref 3.9 or later, not {asgiref.__version__}; "

@@ -1,7 +1,7 @@
 """`call_timeout` on a route: running the view with a helper thread in its request thread's place.
 
-Under ASGI, to cancel would not do. A request's blocking code all runs on one thread, so the 504
-would wait behind a hung view for its turn in any other middleware.
+Under ASGI, cancelling is not enough. All of a request's blocking code runs on one thread, so the
+504 would wait behind the hung view to get through any blocking middleware.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ def run(
     try:
         response = run_blocking(gate, call, work, lambda late: late.close(), context=context)
     except CallTimeoutError as error:
-        if _has_async_view(request):  # for which the helper thread is only waiting
+        if _has_async_view(request):  # The helper thread is only waiting for the view's task.
             for task in tasks[:1]:
                 stacks.extend(error, stacks.of_coroutine(task.get_coro()))
         _cancel(tasks)
@@ -72,7 +72,7 @@ def _has_async_view(request: HttpRequest) -> bool:
 
 
 def _lend_body(request: HttpRequest) -> None:
-    """Django has taken the body from the environ already."""
+    """Lend the body to the helper thread. Django has already taken it out of the environ."""
     if "wsgi.input" in request.META:
         lend(environ := {"wsgi.input": request._stream})
         request._stream = environ["wsgi.input"]
@@ -80,5 +80,5 @@ def _lend_body(request: HttpRequest) -> None:
 
 def _cancel(tasks: list[asyncio.Task[object]]) -> None:
     for task in tasks.copy():
-        with suppress(RuntimeError):  # it has ended meanwhile, and its loop with it
+        with suppress(RuntimeError):  # The task has ended meanwhile, and its loop is closed.
             task.get_loop().call_soon_threadsafe(task.cancel)

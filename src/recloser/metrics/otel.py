@@ -45,7 +45,7 @@ def instrument(
 
 
 class _Collection:
-    """One snapshot for all the instruments. A collection has begun when one is asked again."""
+    """Shares one snapshot among the instruments, and takes a new one when any is asked again."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry, self._lock = registry, threading.Lock()
@@ -63,8 +63,9 @@ class _Collection:
     def _take_snapshot(self) -> RegistrySnapshot:
         if type(threading.Lock()) is type(self._lock):
             return self._registry._snapshot()
-        # gevent has patched the process since. If this greenlet waited for the store, the next
-        # collection would stop all of them for good, at a lock of the SDK's from before that.
+        # gevent has patched the process since this was created, so the SDK holds an unpatched lock.
+        # If this greenlet waited for the store, the next collection would block every greenlet on
+        # that lock for good.
         self._registry._sync()
         return self._registry._last_snapshot()
 

@@ -15,10 +15,14 @@ from ..call import Call
 from ..gate import Gate
 from ..stats import Stats
 
-HUNG_AFTER = 5.0  # seconds, or longer for a dependency that is known or allowed to take longer
-SAME_HOLD_UP_WITHIN = 15.0  # seconds between two looks; a tab in the background takes 10
+# A call is hung after this many seconds, unless it is known or allowed to take longer.
+HUNG_AFTER = 5.0
+# Hold-ups seen within this many seconds count as one. A dashboard in a background tab polls every
+# 10.
+SAME_HOLD_UP_WITHIN = 15.0
 
-# For a gate with a limit or a hang at the last look: when that spell began, and when that look was.
+# For each gate that had a limit or a hang when last read, this holds when that began and when it
+# was read.
 _hold_ups: WeakKeyDictionary[Gate, tuple[float, float]] = WeakKeyDictionary()
 
 
@@ -26,7 +30,7 @@ class Activity(NamedTuple):
     """What each worker has of its own: the calls that are running, and its limit on them.
 
     Attributes:
-        oldest: The age of the one that has waited longest for an answer, in milliseconds.
+        oldest: The age, in milliseconds, of the call that has waited longest for an answer.
         limit: The number of calls at a time that the breaker is holding them to.
         held_up_for: For how many milliseconds there has been a limit or a hang, if there is one.
         why: What makes the limit bind.
@@ -43,9 +47,10 @@ class Activity(NamedTuple):
     tripped: int | None = None
 
     def plus(self, other: "Activity") -> "Activity":
-        """A limit is each worker's own, or the same one for all, so limits do not add up.
+        """Add the calls in flight, and take the larger of each other figure.
 
-        Nor do keys, since one key may be in many workers.
+        Limits do not add up, since workers may share one. Nor do keys, since a key may be in many
+        workers.
         """
         pairs: list[tuple[Any, Any]] = list(zip(self[1:], other[1:], strict=True))
         most = (max((each for each in pair if each is not None), default=None) for pair in pairs)
@@ -66,7 +71,7 @@ def tripped_circuits(members: Iterable[Gate], now: float) -> list[Circuit]:
 
 
 def activity_of(gate: Gate) -> Activity:
-    """With its family's keys, if it has any. It needs no lock."""
+    """A gate's activity, including that of its keys if it is a family. It needs no lock."""
     members, now = list(gate.members()), gate.clock()
     activity, began = IDLE, math.inf
     if gate.members is not tuple:
@@ -88,19 +93,19 @@ def activity_of(gate: Gate) -> Activity:
 
 
 def _is_hung(gate: Gate, call: Call, now: float) -> bool:
-    """It goes by the usual time. By the longest, the first slow answer would excuse the rest."""
+    """Compare with the usual time. Using the longest would let one slow answer excuse the rest."""
     age = now - call.started
     if age < max(HUNG_AFTER, gate.settings.slow_call or gate.settings.call_timeout or 0):
         return False
     usual = gate.operations.usual_or_quickest(call.operation)
-    if gate.family:  # a key may have had few answers or none
+    if gate.family:  # A key may have had few answers, so use the family's mean too.
         total = gate.recorder.stats.total
         usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))
     return age >= SLOWER * usual
 
 
 def _hold_up_length(gate: Gate, began: float, now: float) -> int | None:
-    """Hung calls and limits take over from each other, so the present ones may not be the first."""
+    """The milliseconds since a hold-up began, counting the hangs and limits that led into it."""
     if began == math.inf:
         _hold_ups.pop(gate, None)
         return None
@@ -117,14 +122,14 @@ class Snapshot:
 
     Attributes:
         retry_after: Seconds until time alone changes an open state, if it will.
-        override: With `until` as seconds from now.
+        override: The override in force, with `until` as seconds from now.
         since: When the state last changed, in Unix time, as are all the times but `now`.
         threshold: The run of failures that would open it now, if that rule applies.
         stats: Its own counts, or its family's.
         now: The time to give to the methods of `stats`.
         at: When it was taken.
-        tripped_at: When the outage began that it is in, or is coming back from.
-        share: Of the calls, how many its ramp lets through.
+        tripped_at: When the current outage began, or the one that it is recovering from.
+        share: The share of calls that its ramp lets through.
         failing_since: When a good share of its calls began to fail, if they still do.
         members: For a family, and if asked for, the snapshots of its keys that are not closed.
         keys_tripped_at: For a family, when the first of its tripped keys tripped.
@@ -170,7 +175,7 @@ class Snapshot:
 
     @property
     def tripped(self) -> int | None:
-        """Likewise the most, since a key whose slot in the store is taken trips in one worker."""
+        """The most tripped keys in any worker, since a key with no slot trips in one only."""
         return self.activity.tripped
 
     @property
@@ -221,7 +226,7 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
         tripped_at=_first_trip(circuit) + to_unix if is_tripped else None,
         share=share,
         ramp_ends_in=circuit.ramp.ends - now,
-        # It falls on a whole second, and the error in the offsets would put it on either side.
+        # The true value is a whole second, and error in the offsets could put it just below.
         failing_since=None if failing is None else round(failing - offset + to_unix),
         activity=activity_of(gate),
         operations=gate.operations.most_notable(),
@@ -239,6 +244,9 @@ def _first_trip(circuit: Circuit) -> float:
 
 
 def _recovered_at(circuit: Circuit) -> float:
-    """Failures from before a circuit closed are over, unless more have followed."""
+    """When the circuit last changed state, if nothing has failed since.
+
+    Earlier failures are over.
+    """
     has_recovered = circuit.evidence.last_failure <= circuit.since and not circuit.override
     return circuit.since if circuit.changes and has_recovered else -math.inf

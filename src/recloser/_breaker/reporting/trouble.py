@@ -7,7 +7,7 @@ from .snapshot import HUNG_AFTER, Snapshot
 
 
 class Trouble(StrEnum):
-    """Worst first. What an operator has forced is known already, and so comes after a trip."""
+    """Kinds of trouble, worst first. A forced state ranks below a trip, since it is no surprise."""
 
     REJECTING = "rejecting"
     LIMITING = "limiting"
@@ -22,7 +22,7 @@ class Trouble(StrEnum):
 
 
 def troubles(snapshot: Snapshot) -> dict[Trouble, float | None]:
-    """Each that it has, worst first, with when it began in Unix time, if this host knows."""
+    """The breaker's troubles, worst first, each with the Unix time that it began, if known."""
     activity, found = snapshot.activity, dict[Trouble, float | None]()
     held_up_at = None if activity.held_up_for is None else snapshot.at - activity.held_up_for / 1000
     if snapshot.state is not CLOSED:
@@ -33,7 +33,7 @@ def troubles(snapshot: Snapshot) -> dict[Trouble, float | None]:
         found[Trouble.RAMPING] = snapshot.tripped_at
     if snapshot.tripped:
         found[Trouble.KEYS] = snapshot.keys_tripped_at
-    if snapshot.settings.shadow and found:  # it only pretends to do any of those
+    if snapshot.settings.shadow and found:  # In shadow mode, none of these holds any call back.
         found = {Trouble.SHADOW: _earliest(found)}
     if held_up_at is not None and (activity.oldest or 0) / 1000 >= HUNG_AFTER:
         found[Trouble.HANGING] = held_up_at

@@ -26,7 +26,7 @@ def meaning_of(error: BaseException) -> Meaning | None:
 
 
 def _wraps_a_known_error(error: BaseException) -> bool:
-    for _ in range(2):  # SQLAlchemy wraps asyncpg's twice
+    for _ in range(2):  # SQLAlchemy wraps asyncpg's errors twice.
         wraps = any(row.meaning is WRAPPER for row in _rows_for(class_of(error)))
         if not wraps or (inner := cause_of(error)) is None:
             break

@@ -14,19 +14,19 @@ class Meaning(Enum):
 
 
 ANSWERED, NOT_ASKED, IN_TROUBLE = Meaning
-# No meaning of its own if the error inside is known. If that is not, the later rows apply.
+# A wrapper takes the meaning of the error inside it. If that is unknown, later rows apply.
 WRAPPER = None
 
 
 class Row:
-    """One kind of error. Each text is a list with commas.
+    """One kind of error. The text arguments are comma-separated lists.
 
     Args:
         libraries: The top-level modules that define the classes. Empty for any error at all.
         classes: Their names. Subclasses match too.
         reader: Finds the error's codes, if its class is not enough.
-        codes: One of these must be among them. A last `*` stands for any ending, and with a first
-            one too, the text may be anywhere.
+        codes: The error must have one of these codes. `abc*` matches a prefix, and `*abc*` matches
+            anywhere.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ def _split(text: str) -> tuple[str, ...]:
 
 def codes_of(reader: Callable[[object], Codes], subject: object) -> list[str]:
     codes: list[str] = []
-    with suppress(Exception):  # the attributes may be missing, or anyone's properties
+    with suppress(Exception):  # The attributes may be missing, or be properties that raise.
         for code in reader(subject):
             if isinstance(code, str | int):
                 codes.append(str(code))

@@ -24,7 +24,8 @@ SERVICES = (
     Row(NOT_ASKED, "pymongo", "WaitQueueTimeoutError, InvalidOperation, InvalidName"),
     Row(NOT_ASKED, "bson", "InvalidId, InvalidDocument, InvalidStringData"),
     Row(IN_TROUBLE, "pymongo", "ConnectionFailure, ExecutionTimeout, WriteConcernError"),
-    # Those that the driver retries; then internal errors, a login, time, room and throttling.
+    # The first line has the codes that the driver retries. The second has internal errors, failed
+    # logins, timeouts, lack of space and throttling.
     Row(IN_TROUBLE, "pymongo", "OperationFailure", read.mongo_code,
         "6, 7, 89, 91, 134, 189, 262, 9001, 10058, 10107, 11600, 11602, 13435, 13436, "
         "1, 8, 18, 50, 64, 133, 146, 202, 462, 8000, 14031, 16500"),

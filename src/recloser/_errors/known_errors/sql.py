@@ -14,7 +14,8 @@ _MYSQL = "pymysql, MySQLdb, mysql"
 SQL = (
     # ORMs
     Row(WRAPPER, "django, peewee", "DatabaseError, InterfaceError"),
-    Row(WRAPPER, "sqlalchemy", "StatementError, Error"),  # `Error` is its stand-in for asyncpg's
+    # `Error` is the class that SQLAlchemy puts around asyncpg's errors.
+    Row(WRAPPER, "sqlalchemy", "StatementError, Error"),
     Row(ANSWERED, "sqlalchemy",
         "NoResultFound, MultipleResultsFound, StaleDataError, ObjectDeletedError, "
         "NoSuchTableError"),
@@ -108,6 +109,6 @@ SQL = (
     Row(ANSWERED, PEP_249, "IntegrityError, DataError, ProgrammingError, NotSupportedError"),
     Row(IN_TROUBLE, PEP_249, "DatabaseError"),
     Row(IN_TROUBLE, "sqlalchemy", "DBAPIError"),
-    Row(NOT_ASKED, "sqlalchemy", "StatementError"),  # a value that could not be bound
+    Row(NOT_ASKED, "sqlalchemy", "StatementError"),  # A value could not be bound.
 )
 # fmt: on

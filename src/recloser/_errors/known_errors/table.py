@@ -65,9 +65,9 @@ TABLE = (
     Row(ANSWERED, "boto3", "S3UploadFailedError", read.aws_code_in_message,
         "AccessDenied, NoSuchBucket, EntityToo*, Invalid*, KeyTooLong*, MetadataTooLarge"),
 
-    # Other SDKs
-    Row(ANSWERED, "stripe", "StripeError", read.stripe_code, "lock_timeout"),  # one object's 429
-    Row(IN_TROUBLE, "stripe", "RateLimitError"),  # which can be a 400
+    # A `lock_timeout` is a 429 about one object, and not about the service.
+    Row(ANSWERED, "stripe", "StripeError", read.stripe_code, "lock_timeout"),
+    Row(IN_TROUBLE, "stripe", "RateLimitError"),  # Its status can be 400.
     Row(NOT_ASKED, "stripe", "SignatureVerificationError"),
     Row(ANSWERED, "openai", "LengthFinishReasonError, ContentFilterFinishReasonError"),
     Row(ANSWERED, "hvac", "InvalidRequest, Unauthorized, Forbidden, InvalidPath"),
@@ -121,7 +121,7 @@ TABLE = (
     Row(ANSWERED, "slack_sdk", "SlackApiError", read.slack_code, "*"),
 
     # Answers whose class has no status. They mean this with a status or without one.
-    Row(ANSWERED, "botocore", "WaiterError"),  # what it waits for is late, or has failed
+    Row(ANSWERED, "botocore", "WaiterError"),  # The awaited resource is late, or has failed.
     Row(ANSWERED, "stripe", "CardError, InvalidRequestError, IdempotencyError"),
     Row(ANSWERED, "elasticsearch", "NotFoundError, ConflictError, BadRequestError"),
     Row(ANSWERED, "azure",
@@ -132,8 +132,9 @@ TABLE = (
     Row(NOT_ASKED, "builtins", "ValueError, OverflowError", read.message,
         "A string literal cannot contain NUL*, Python int too large to convert to SQLite INTEGER"),
     Row(NOT_ASKED, "builtins", "ValueError, TypeError", read.message,
-        "*' expected a number but got *"),  # Django's, as for `filter(id="abc")`
-    Row(NOT_ASKED, "builtins", "ValueError", read.message, "metadata was invalid: *"),  # old gRPC's
+        "*' expected a number but got *"),  # Django raises this for `filter(id="abc")`.
+    # Older releases of gRPC raise this.
+    Row(NOT_ASKED, "builtins", "ValueError", read.message, "metadata was invalid: *"),
     Row(NOT_ASKED, "builtins", "UnicodeEncodeError", read.encoding_reason,
         "surrogates not allowed"),
 

@@ -24,13 +24,13 @@ from ..options import AdapterOptions
 from .refusals import refuse
 from .response_tracker import PRELUDES, App, ResponseTracker
 
-# Seconds that a cancelled app has to end in, before the client is answered without it.
+# A cancelled app has this many seconds to end before the client is answered without it.
 GRACE = 0.05
 
 _STARTS = frozenset({"http.response.start", "websocket.http.response.start"})
 _BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 
-# Those that have had a request go to one of Starlette's `def` endpoints.
+# These gates have had a request go to one of Starlette's `def` endpoints.
 _gates_of_def_endpoints: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 
@@ -108,11 +108,12 @@ class GuardedRoute:
             if call.has_timed_out and not self._abandoned:
                 self._locate(self._timeout or error, scope)
             if self._timeout and isinstance(error, Exception):
-                raise self._timeout from None  # whatever the app has made of it
+                # Raise the timeout, whatever error the app has turned it into.
+                raise self._timeout from None
             raise
         else:
             if not (tracker.answered or tracker.client_left):
-                call.settle(FAILURE)  # the server answers 500 for an app that says nothing
+                call.settle(FAILURE)  # The server answers 500 for an app that sends nothing.
         finally:
             tracker.deliver = self._deliver
             call.settle(IGNORED)
@@ -151,7 +152,8 @@ class GuardedRoute:
                 self._ends_at_first_chunk = route_outcomes.is_endless(_content_type(message))
         is_last = kind in _BODIES and (self._ends_at_first_chunk or not message.get("more_body"))
         if is_last or kind.startswith("websocket."):
-            call.settle(SUCCESS)  # first, so that the client's next request finds it counted
+            # Settle before sending, so that the client's next request finds it counted.
+            call.settle(SUCCESS)
         try:
             await self._deliver(message)
         except OSError:
@@ -160,5 +162,6 @@ class GuardedRoute:
 
 
 def _content_type(start: Any) -> str:
-    start["headers"] = headers = list(start.get("headers", ()))  # it may be an iterator
+    # The headers may be an iterator, which reading would use up.
+    start["headers"] = headers = list(start.get("headers", ()))
     return next((v.decode("latin-1") for name, v in headers if name.lower() == b"content-type"), "")

@@ -1,4 +1,4 @@
-"""An ASGI request, and the threads of anyio's that it uses."""
+"""An ASGI request, and the anyio threads that it uses."""
 
 import sys
 import threading
@@ -15,10 +15,10 @@ from ..._threads.pool import PoolThread
 
 
 class AsyncRequest(Request):
-    """It holds a thread only while it runs blocking code on one of anyio's."""
+    """A request that holds a thread only while it runs blocking code in anyio's pool."""
 
     _pool: AnyioPool | None = None
-    _threads: dict[int, PoolThread] | None = None  # by their identities
+    _threads: dict[int, PoolThread] | None = None  # The key is a thread's identifier.
     # This stands for the thread that a guarded route's `def` endpoint is going to take.
     _routes_thread: PoolThread | None = None
     _expects_thread = False
@@ -30,7 +30,8 @@ class AsyncRequest(Request):
         if self._routes_thread is not None:
             self._routes_thread.close()
         if (pool := self._pool) is not None and pool.queue_wait.marks and self._took_a_thread():
-            pool.table.count_request()  # as it ends, since nothing shows it leave the queue
+            # Count it at its end, because nothing shows when it leaves the queue.
+            pool.table.count_request()
         Request.end(self)
 
     def _took_a_thread(self) -> bool:

@@ -70,7 +70,8 @@ class ResponseTracker(AsyncRequest):
         # Not a coroutine: one for each message would be a fifth of what the middleware costs.
         if not self.committed or self.held is not None:
             if self.held is not None or message.get("status", 500) == 500:
-                return self._send_or_hold(message)  # anything but the start of a usual response
+                # This is anything but the start of a normal response.
+                return self._send_or_hold(message)
             self.committed = True
         deliver = self.deliver
         return deliver(message)
@@ -114,7 +115,7 @@ class ResponseTracker(AsyncRequest):
 
 
 def mark_send_as_async() -> None:
-    """Or asgiref warns when it is given `send`. Not at import, since asyncio loads `ssl`."""
+    """Mark `send` as async, or asgiref warns. Doing so at import would load asyncio and `ssl`."""
     if sys.version_info >= (3, 12):
         inspect.markcoroutinefunction(ResponseTracker.send)
     else:

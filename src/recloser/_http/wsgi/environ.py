@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 def lend(environ: WSGIEnvironment) -> None:
     """Make the parts that belong to the server's thread safe to use from another."""
-    # uWSGI's is a function that finds the request by its thread. A class is known by identity.
+    # uWSGI's wrapper is a function that finds the request by its thread. Other servers use a class,
+    # and recognise its instances, so a class is left alone.
     if (wrapper := environ.get("wsgi.file_wrapper")) and not isinstance(wrapper, type):
         environ["wsgi.file_wrapper"] = partial(on_servers_thread, wrapper)
     if "wsgi.input" in environ:

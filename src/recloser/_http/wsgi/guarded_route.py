@@ -31,7 +31,8 @@ class GuardedRoute(ResponseTracker):
         context = None
         if call.settings.call_timeout is not None:
             lend(self._environ)
-            context = contextvars.copy_context()  # a generator has to go on where it began
+            # A generator must resume in the context where it began.
+            context = contextvars.copy_context()
         try:
             work, discard = partial(self._begin, app), partial(_run, context, close)
             body: Iterable[bytes] = run_blocking(
@@ -50,7 +51,7 @@ class GuardedRoute(ResponseTracker):
         return GuardedBody(body, call, content_type, context)
 
     def _is_file(self, body: object) -> bool:
-        """A server knows its file wrapper by its class, and without that cannot use sendfile."""
+        """Whether the body is a file. Wrapping one would stop the server from using sendfile."""
         wrapper = self._environ.get("wsgi.file_wrapper")
         is_wrapper = isinstance(wrapper, type) and isinstance(body, wrapper)
         return is_wrapper or hasattr(body, "filelike") or isinstance(body, io.IOBase)
@@ -70,12 +71,12 @@ class GuardedRoute(ResponseTracker):
         try:
             self._write(data)
         except OSError:
-            self._call.settle(IGNORED)  # the client has left
+            self._call.settle(IGNORED)  # The client has left.
             raise
 
 
 class BodyJudge:
-    """What a streamed body does to its route's call. Each chunk is got inside its `with`."""
+    """Settles a route's call from its streamed body. Fetch each chunk inside its `with` block."""
 
     def __init__(self, call: Call, content_type: str) -> None:
         self._call = call

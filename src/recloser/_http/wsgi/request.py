@@ -9,7 +9,7 @@ from ..._threads.serving import servers_pool
 
 
 class BlockingRequest(Request):
-    """It holds the thread that began it, until `end`."""
+    """A request that holds the thread it began on, until `end`."""
 
     def __init__(
         self, method: str, path: str, source: Any = None, pool: Pool | None = None

@@ -10,7 +10,7 @@ Headers = list[tuple[str, str]]
 
 
 class ResponseTracker:
-    """One request. Servers disagree about a second `start_response`, so theirs is called once.
+    """One request. The server's `start_response` is called once, as servers differ on repeats.
 
     Attributes:
         committed: Whether the server has been given the head.

@@ -1,4 +1,4 @@
-"""From what the user wrote as `store` to the store itself."""
+"""Turning the user's `store` setting into a store."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,8 +19,8 @@ class Location:
 
     Attributes:
         open: Gives this process's store for a namespace and a host.
-        hints: For a pattern in an error's text, what it means.
-        private: Whether it belongs to one server, so that nothing else can be meant to use it.
+        hints: Maps patterns in an error's text to advice for the log.
+        private: Whether the store is the default file, which only one server's workers use.
     """
 
     kind: str
@@ -37,7 +37,7 @@ class Location:
         return "; ".join([type(error).__name__, *meant])
 
     def quote(self, error: Exception) -> str:
-        """Its class and its text, without the store's password."""
+        """The error's class and text, with the store's password masked."""
         text = f"{type(error).__name__}: {error}"
         for secret in self.secrets:
             text = text.replace(secret, "***")
@@ -103,7 +103,7 @@ def _redis_url(url: str) -> Location:
 
     if not is_valid(url):
         base, _, query = url.partition("?")
-        # An @ would show that the question mark is in the password, and so is what follows it.
+        # If the query has an @, the "?" is part of the password, so none of it may be quoted.
         for option in query.split("&") if "@" not in query and is_valid(base) else ():
             if not is_valid(f"{base}?{option}"):
                 raise ValueError(

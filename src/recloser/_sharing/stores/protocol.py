@@ -3,26 +3,26 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-HEARTBEAT = 1.0  # seconds between a worker's signs of life
-PRESENCE = 3.0  # seconds after the last one that it still counts
+HEARTBEAT = 1.0  # A worker tells the store that it is alive this often, in seconds.
+PRESENCE = 3.0  # A worker counts as present for this many seconds after its last heartbeat.
 IDLE_LIFE = 24 * 3600.0
-HOST_LIFE = 900.0  # seconds for which the records of a host that has gone are kept
-OF_HOST = "host:"  # a key that begins so is one host's own, and so are its announcements
+HOST_LIFE = 900.0  # A host's records are kept for this many seconds after their last write.
+OF_HOST = "host:"  # A key with this prefix, and its announcements, are private to one host.
 
 
 class Poll(NamedTuple):
-    now: float  # the store's clock, near Unix time, which every time in a record is on
+    now: float  # This is the store's clock, near Unix time. Every time in a record is on it.
     cursor: int
-    news: list[str]  # the keys that were announced after the cursor given
+    news: list[str]  # These keys were announced after the cursor that was given.
     workers: int
-    remembered: bool  # False if the store has lost this worker, and so perhaps everything
+    remembered: bool  # If false, the store has lost this worker, and perhaps its records too.
 
 
 class Swap(NamedTuple):
     key: str
     old: bytes | None
     new: bytes
-    life: float | None  # seconds until it expires
+    life: float | None  # The record expires after this many seconds.
     announce: bool
 
 
@@ -33,12 +33,15 @@ class Store(Protocol):
         """Count the worker as present, keep its note if it has a new one, and say what is new."""
 
     def notes(self) -> list[bytes]:
-        """Those of the workers that are present."""
+        """The latest note of each worker that is present."""
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]: ...
 
     def swap(self, swaps: Sequence[Swap]) -> list[bool]:
-        """Replace each record, atomically, if it is still `old`. A False may be mistaken."""
+        """Replace each record, atomically, if it is still `old`.
+
+        A swap can be reported as False although it was written, so it must be safe to repeat.
+        """
 
     def leave(self, worker: str) -> None: ...
 

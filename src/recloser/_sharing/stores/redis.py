@@ -17,10 +17,11 @@ with needs("redis"):
 
 SOCKET_TIMEOUT = 1.0
 
-STEP = 1.0  # seconds by which Redis's clock must jump for that to be noticed
-STEP_CONFIRMED_AFTER = 1.0  # seconds for which a worker goes on by its own clock then
+STEP = 1.0  # A jump in Redis's clock is noticed if it is at least this many seconds.
+# After such a jump, a worker trusts its own clock for this many seconds.
+STEP_CONFIRMED_AFTER = 1.0
 
-# The namespace's clock is Redis's plus `skew`, which makes up for steps of that.
+# The namespace's clock is Redis's clock plus `skew`, which cancels out any jumps.
 _CLOCK = """
 local workers, notes, clock, news, host_news, lasting = unpack(KEYS, 1, 6)
 local time = redis.call('TIME')
@@ -92,7 +93,7 @@ end
 return done
 """
 
-# What Redis says, and what that means here.
+# These map patterns in Redis's error messages to advice for the log.
 HINTS = {
     "MOVED|CROSSSLOT": "this is a node of a cluster, so pass a redis.RedisCluster as the store",
     "NOPERM|no permissions|can't run this command|ACL": (
@@ -126,7 +127,7 @@ class RedisStore:
         self._index = [self._name(each) for each in names]
         self._poll = client.register_script(_POLL)
         self._swap = client.register_script(_SWAP)
-        self._clock_offset: float | None = None  # of the namespace's clock over this process's
+        self._clock_offset: float | None = None  # The namespace's clock is this far ahead of ours.
         self._agreed_at = 0.0
 
     def _name(self, key: str) -> str:
@@ -151,10 +152,10 @@ class RedisStore:
     def _corrected_time(
         self, redis_time: float, skew: float, asked: float, *, is_alone: bool
     ) -> float:
-        """The namespace's time.
+        """The namespace's time, corrected for jumps in Redis's clock.
 
-        The first worker to poll after a step finds all the others absent, and makes up for it. One
-        that was itself suspended finds them present, and falls in with them.
+        After a jump, the first worker to poll finds all the others absent, and stores a correction.
+        A worker that was itself suspended finds the others present, and accepts their time.
         """
         now, answered = redis_time + skew, time.monotonic()
         if self._clock_offset is None or asked - STEP < now - self._clock_offset < answered + STEP:
@@ -185,7 +186,7 @@ class RedisStore:
         return [bool(done) for done in self._swap(keys, arguments)]
 
     def leave(self, worker: str) -> None:
-        # The note goes first: the others clear away only those of workers that are listed.
+        # Delete the note first, because other workers clean up only after listed workers.
         self._client.hdel(self._index[1], worker)
         self._client.zrem(self._index[0], worker)
 

@@ -32,8 +32,9 @@ CREATE TABLE IF NOT EXISTS workers (
 CREATE TABLE IF NOT EXISTS notes (worker TEXT PRIMARY KEY, note TEXT NOT NULL);
 """
 
-# The file's clock is the host's monotonic one plus a lead, which workers take from each other. It
-# comes from the wall clock only when none is left, so a step of that moves no deadline.
+# The file's clock is the host's monotonic clock plus an offset (the column `lead`), which workers
+# copy from each other. Only the first worker takes it from the wall clock, so a jump in the wall
+# clock moves no deadline.
 _POLL = f"""
 SELECT
     (SELECT min(lead) FROM workers WHERE abs(:tick - seen) < {FORGOTTEN_AFTER}),
@@ -137,7 +138,7 @@ class SQLiteStore:
                 self._open = None
 
     def _run(self, statement: str, values: Mapping[str, object]) -> tuple[Any, int]:
-        """A statement's row, and the number of rows that it changed."""
+        """Run a statement, and return its first row and the number of rows that it changed."""
         # SQLite's own wait for a lock would block every greenlet of a gevent worker.
         give_up = time.monotonic() + LOCK_TIMEOUT
         while True:
