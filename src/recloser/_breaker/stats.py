@@ -78,7 +78,8 @@ class Stats:
         self.total.add(lost)
         self.total.last_error = self.total.last_error or source.total.last_error
         source = source.copy()
-        self.steps, self.spans = source.steps | self.steps, source.spans | self.spans
+        self.steps = source.steps | self.steps
+        self.spans = source.spans | self.spans
         _trim(self.steps, STEPS)
         _trim(self.spans, SPANS)
 
@@ -167,7 +168,9 @@ class Recorder:
         """Count calls that took these numbers of seconds."""
         self.count(at, outcome, len(times))
         self._fresh.seconds += max(sum(times), 0.0)
-        latency, times, counted = self._fresh.latency, sorted(times), 0
+        latency = self._fresh.latency
+        times = sorted(times)
+        counted = 0
         while counted < len(times):
             bucket = bisect_left(BOUNDS, times[counted])
             end = bisect_right(times, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(times)

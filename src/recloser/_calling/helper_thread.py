@@ -39,7 +39,10 @@ class _HelperThread(Generic[T]):
         work: Callable[[], T],
         discard: Callable[[T], object] | None,
     ) -> None:
-        self._gate, self._call, self._task, self._discard = gate, call, Task(work), discard
+        self._gate = gate
+        self._call = call
+        self._task = Task(work)
+        self._discard = discard
         self._caller = CallerThread()
         self._loan = Loan(timed=True, caller=self._caller)
         task = event_loops.asyncio_task()
@@ -158,7 +161,8 @@ def run_blocking(
 
 def may_risk_a_thread(gate: Gate) -> bool:
     """Whether there is room for one more thread that may have to be left behind."""
-    own, all_keys = gate.in_flight.abandoned, (gate.family or gate).in_flight.abandoned
+    own = gate.in_flight.abandoned
+    all_keys = (gate.family or gate).in_flight.abandoned
     if len(all_keys) < MOST_ABANDONED_IN_FAMILY:
         return len(own) < MOST_ABANDONED
     # From here on a key gets one thread, so that the keys that hang cannot shut out the others.

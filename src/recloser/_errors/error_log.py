@@ -68,11 +68,8 @@ class ErrorLog:
             if signature not in self._repeats and len(self._repeats) < MOST_SIGNATURES:
                 self._repeats[signature] = 0
                 return True
-            counted = (
-                signature
-                if signature in self._repeats
-                else f"{signature.headline}: errors of other sorts"
-            )
+            overflow = f"{signature.headline}: errors of other sorts"
+            counted = signature if signature in self._repeats else overflow
             self._repeats[counted] = self._repeats.get(counted, 0) + 1
             is_first_repeat = self not in _counting
             _counting.add(self)

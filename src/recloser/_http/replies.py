@@ -78,9 +78,13 @@ def retry_after(seconds: float | None) -> dict[str, str]:
 def refusal(error: BreakerError, accept: str = "") -> Reply:
     """The answer to a breaker error that has no fallback. It never includes the error's text."""
     if isinstance(error, CallTimeoutError):
-        status, headers, detail = 504, {}, "A dependency did not answer in time."
+        status = 504
+        headers = {}
+        detail = "A dependency did not answer in time."
     elif isinstance(error, CircuitOpenError):
-        status, headers, detail = 503, _retry_after_for(error), "A dependency is unavailable."
+        status = 503
+        headers = _retry_after_for(error)
+        detail = "A dependency is unavailable."
     else:
         status, headers = 503, _retry_after_for(error)
         detail = "A dependency has too many calls in progress."

@@ -55,7 +55,9 @@ class Family(Controls):
     __slots__ = ("_alive", "_coded_max_keys", "_max_keys", "_membership", "_ranks")
 
     def __init__(self, family: Gate, max_keys: int, membership: Membership) -> None:
-        self._gate, self._coded_max_keys, self._membership = family, max_keys, membership
+        self._gate = family
+        self._coded_max_keys = max_keys
+        self._membership = membership
         self._others = membership
         self._max_keys = 0  # `_resize` sets the real size.
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]

@@ -37,7 +37,9 @@ class RetryBudget:
     def spend(self, now: float) -> bool:
         """Take one retry, if there is one to take."""
         earned = self.calls * EARNED_PER_CALL + (now - self.at) * EARNED_PER_SECOND
-        self.saved, self.at, self.calls = min(MOST_SAVED, self.saved + earned), now, 0
+        self.saved = min(MOST_SAVED, self.saved + earned)
+        self.at = now
+        self.calls = 0
         if self.saved < 1:
             return False
         self.saved -= 1

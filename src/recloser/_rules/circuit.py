@@ -164,7 +164,8 @@ class Circuit:
     def lapse(self, now: float, settings: Settings) -> bool:
         """Close rather than refuse a call on evidence that is out of date. Says whether it did."""
         is_old = self.is_running(HALF_OPEN) and now - self.since > OUT_OF_DATE_AFTER
-        if not is_old or "half_open_calls" in settings.given or not self.blocked_for(now, settings):
+        may_lapse = is_old and "half_open_calls" not in settings.given
+        if not (may_lapse and self.blocked_for(now, settings)):
             return False
         self.ramp = Ramp()
         self.close(now, Cause(Reason.OUT_OF_DATE))
@@ -202,7 +203,9 @@ class Circuit:
             self._blame(sample)
             self.evidence.failed(sample.at, settings, is_overtaken=sample.is_overtaken)
         if cause := self.evidence.verdict(settings):
-            self.tripped_by, self.tripped_at, self.outage_began = cause, sample.at, sample.at
+            self.tripped_by = cause
+            self.tripped_at = sample.at
+            self.outage_began = sample.at
             self._open(sample, cause, settings)
         return True
 
@@ -262,7 +265,9 @@ class Circuit:
         self._enter(HALF_OPEN if waited else self.state, now, Cause(Reason.OVERRIDE_ENDED))
 
     def _open(self, sample: Sample, cause: Cause, settings: Settings) -> None:
-        now, retry_after, self.error = sample.at, sample.retry_after, sample.error or self.error
+        now = sample.at
+        retry_after = sample.retry_after
+        self.error = sample.error or self.error
         self._enter(OPEN, now, cause)
         if sample.is_cheap and 0 < self.changes[-1].probes <= CHEAP_PROBES:
             outage, least = 0.0, self.evidence.wait_after_cheap_probe()

@@ -59,10 +59,13 @@ class Timing:
 
     def _add_to_longest(self, seconds: float, count: int) -> None:
         if self.in_batch >= BATCH:
-            self.longest, self.longest_in_batch, self.in_batch = self.longest_in_batch, 0.0, 0
+            self.longest = self.longest_in_batch
+            self.longest_in_batch = 0.0
+            self.in_batch = 0
         self.in_batch += count
         if seconds > self.longest_in_batch:
-            self.longest, self.longest_in_batch = max(self.longest, seconds), seconds
+            self.longest = max(self.longest, seconds)
+            self.longest_in_batch = seconds
 
     def _add_to_usual(self, mean: float, count: int) -> None:
         self.answers = min(self.answers + count, USUAL_CALLS)

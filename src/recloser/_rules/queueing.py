@@ -84,12 +84,16 @@ class Queueing:
             return
         if not (capacity := self._capacity(now, duration)):
             return
-        self._timeouts, self._cuts, self._cut_at = 0, self._cuts + 1, now
+        self._timeouts = 0
+        self._cuts += 1
+        self._cut_at = now
         # By Little's law, this many concurrent calls can be answered in half the timeout.
         self.limit = max(1.0, min(capacity * duration, self.limit) / 2)
         self.timeout, self.needed_at = duration, now
         if self._cuts >= MOST_CUTS:
-            self.limit, self._cuts, self._cut_at = math.inf, 0, now + REST
+            self.limit = math.inf
+            self._cuts = 0
+            self._cut_at = now + REST
 
     def _capacity(self, now: float, timeout: float) -> float:
         """The answers per second just before timeouts began, or 0 if no answer is recent."""

@@ -50,7 +50,8 @@ class Pacer:
     saved: float = 0.0
 
     def lets_through(self, now: float, share: float) -> bool:
-        self.saved, self.at = min(MOST_SAVED, self.saved + share + (now - self.at) * TRICKLE), now
+        self.saved = min(MOST_SAVED, self.saved + share + (now - self.at) * TRICKLE)
+        self.at = now
         if self.saved < 1:
             return False
         self.saved -= 1

@@ -58,7 +58,10 @@ class Silence:
             return now + SOONEST
         due = max(min(call.sent for call in soonest) + QUIET, soonest[-1].overdue_at)
         if now >= due:
-            self.began, self.tried_at, self.trials, self.refused = now, now, 0, 0
+            self.began = now
+            self.tried_at = now
+            self.trials = 0
+            self.refused = 0
             self.operations = frozenset(call.operation for call in calls)
         return min(due, now + SOONEST)
 
@@ -68,7 +71,9 @@ class Silence:
         if apart < MOST_APART and not (is_turn and apart >= LEAST_APART):
             self.refused += 1
             return False
-        self.tried_at, self.trials, self.refused = now, self.trials + 1, 0
+        self.tried_at = now
+        self.trials += 1
+        self.refused = 0
         return True
 
     def follow(self, now: float, heard_at: float) -> None:

@@ -66,7 +66,8 @@ class Sparing(Generic[C]):
         """
         if self.failures >= MOST_FAILURES or operation.name in blamed:
             return False
-        if not (operation.is_working(now) or (is_isolated and operation.failed_at < self.began)):
+        is_unaffected = is_isolated and operation.failed_at < self.began
+        if not (operation.is_working(now) or is_unaffected):
             return False
         if operation.name != CONNECTING:
             return True

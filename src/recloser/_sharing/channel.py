@@ -52,7 +52,10 @@ class Channel(ABC, Generic[R]):
     _merge: Callable[..., Merged]
 
     def __init__(self, gate: Gate, keys: Keys, key: str, orders: OrderBook) -> None:
-        self._gate, self._keys, self._key, self._orders = gate, keys, key, orders
+        self._gate = gate
+        self._keys = keys
+        self._key = key
+        self._orders = orders
         self.last: R | None = None
         self.journal: list[Entry] = []
         self.waits: list[Wait] = []
@@ -99,7 +102,8 @@ class Channel(ABC, Generic[R]):
         def step() -> None:
             entries, self.journal = self.journal, []
             self._packed_waits, self.waits = self.waits, []
-            self._batch, self._was_urgent = self._pack(number, entries), self.is_urgent
+            self._batch = self._pack(number, entries)
+            self._was_urgent = self.is_urgent
             self.is_urgent = self.is_due = False
 
         if self._batch is None:
@@ -110,7 +114,9 @@ class Channel(ABC, Generic[R]):
 
     def merge(self, stored: Stored, sender: Sender) -> Swap | None:
         """The write that puts the batch into the record, if one is needed."""
-        gate, old, self._merged = self._gate, stored[self._key], None
+        gate = self._gate
+        old = stored[self._key]
+        self._merged = None
         batch, orders = gate.lock.run(
             lambda: (self._batch, self._orders.latest(sender.clock_offset))
         )
@@ -216,7 +222,9 @@ class HostChannel(Channel[HostRecord]):
         gate = self._gate
         if (key := self._keys.host(gate.settings.shadow)) != self._key:
             # Shadow mode was switched, so these entries belong to the other circuit.
-            self._key, self.last, entries = key, None, []
+            self._key = key
+            self.last = None
+            entries = []
         return Batch(number, entries)
 
     def _first_record(self, imported: Imported, now: float) -> HostRecord:
@@ -228,11 +236,9 @@ class HostChannel(Channel[HostRecord]):
         return imported[0] if imported else HostRecord(key=gate.key, written=now, circuit=circuit)
 
     def _adopt(self, now: float, record: HostRecord, clock_offset: float) -> None:
-        gate, own, shared = (
-            self._gate,
-            self._gate.circuits.own,
-            shifted(record.circuit, -clock_offset),
-        )
+        gate = self._gate
+        own = self._gate.circuits.own
+        shared = shifted(record.circuit, -clock_offset)
         self._obey(shared, record.obeyed, now, clock_offset)
         replay(self.journal, shared, gate.settings, 0.0)
         shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
@@ -253,9 +259,8 @@ class FleetChannel(Channel[FleetRecord]):
 
     def arrived(self, clock_offset: float) -> bool:
         if self._merged and self._merged.orders.reset > self._orders.known.reset:
-            self._on_reset(
-                self._merged.orders.reset, clock_offset
-            )  # This runs outside the lock, because a family may have many keys.
+            # This runs outside the lock, because a family may have many keys.
+            self._on_reset(self._merged.orders.reset, clock_offset)
         return super().arrived(clock_offset)
 
     def _has_routine_news(self) -> bool:
@@ -276,9 +281,8 @@ class FleetChannel(Channel[FleetRecord]):
         # Obey here too, because the slot of the host's record may belong to another key.
         self._obey(gate.circuits.own, orders.obeyed, now, clock_offset)
         is_open = record.circuit.state is not CLOSED and not gate.settings.shadow
-        gate.circuits.follow_fleet(
-            self._still_open(record.fleet, clock_offset) if is_open else None
-        )
+        open_circuit = self._still_open(record.fleet, clock_offset) if is_open else None
+        gate.circuits.follow_fleet(open_circuit)
         if gate.family is None:
             gate.recorder.adopt(now, record.stats, clock_offset)
 

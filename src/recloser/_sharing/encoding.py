@@ -176,7 +176,9 @@ def _host(fields: Any) -> HostRecord:
 
 
 def _fleet(fields: Any) -> FleetRecord:
-    total, error, orders = _counts(fields), fields["last_error"], fields["orders"]
+    total = _counts(fields)
+    error = fields["last_error"]
+    orders = fields["orders"]
     total.last_error = None if error is None else (_text(error[0]), _text(error[1]))
     steps = {
         int(slot): [_count(step[column]) for column in range(len(PLOTTED))]

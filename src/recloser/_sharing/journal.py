@@ -94,12 +94,14 @@ def _claim(circuit: Circuit, claim: Claim, settings: Settings, *, was_reopened: 
     at, lease, seconds, renews = claim
     # If this replay opened the circuit, it picked a new random wait. The worker's real wait was
     # already over.
-    if circuit.is_running(OPEN) and not renews and (was_reopened or at + SKEW >= circuit.probe_at):
+    is_wait_over = was_reopened or at + SKEW >= circuit.probe_at
+    if circuit.is_running(OPEN) and not renews and is_wait_over:
         circuit.probe_at = min(circuit.probe_at, at)
         circuit.advance(at)
     if lease is None:
         circuit.lapse(at, settings)
     elif circuit.is_running(HALF_OPEN):
         has_slot = circuit.leases.get(lease, at) > at
-        if has_slot if renews else circuit.blocked_for(at, settings) is None:
+        is_granted = has_slot if renews else circuit.blocked_for(at, settings) is None
+        if is_granted:
             circuit.lend(lease, at, seconds)

@@ -58,7 +58,10 @@ class Membership:
     def __init__(
         self, location: Location, namespace: str | None, host: str | None, clock: Clock
     ) -> None:
-        self._location, self._namespace, self._host, self._clock = location, namespace, host, clock
+        self._location = location
+        self._namespace = namespace
+        self._host = host
+        self._clock = clock
         self._creation_site = _find_creation_site()
         self._gates: dict[Keys, Gate] = {}
         self._families: dict[Keys, tuple[int, FindMember]] = {}
@@ -169,7 +172,8 @@ class Membership:
     def move(self, location: Location | None, namespace: str | None, host: str | None) -> None:
         """Share somewhere else from now on."""
         self._sync_loop.stop(EXIT_TIMEOUT)
-        self._location, self._namespace = location or self._location, namespace or self._namespace
+        self._location = location or self._location
+        self._namespace = namespace or self._namespace
         self._host = host or self._host
         self._replace_sync_loop()
         self.start_in_server()
@@ -213,7 +217,8 @@ class Membership:
 
     def _replace_sync_loop(self) -> None:
         default = self._creation_site if self._location.private else DEFAULT_NAMESPACE
-        namespace, host = self._namespace or default, self._host or socket.gethostname()
+        namespace = self._namespace or default
+        host = self._host or socket.gethostname()
         with self._lock:
             self._started, self._may_share = False, self._location is not MEMORY
             self._sync_loop = SyncLoop(self._location, namespace, host, self._clock)

@@ -52,7 +52,8 @@ def merge_host(
     """Merge a batch into a host's record. `last` is the record as this worker last saw it."""
     was_repaired = _restore_host(record, last, now)
     if record.written > now + STEP_BACK:
-        record.circuit, was_repaired = shifted(record.circuit, now - record.written), True
+        record.circuit = shifted(record.circuit, now - record.written)
+        was_repaired = True
     circuit = record.circuit
     before = _announced_parts(circuit)
     was = replace(circuit.evidence)
@@ -116,8 +117,10 @@ def _restore_host(record: HostRecord, last: HostRecord | None, now: float) -> bo
     if last is None or last.written > now + STEP_BACK:
         return False
     seen, stored = last.circuit.changes[-1:], record.circuit.changes
-    if not seen or (stored and (stored[-1].at >= seen[0].at or stored[-1][:2] == seen[0][:2])):
+    if not seen:
         return False
+    if stored and (stored[-1].at >= seen[0].at or stored[-1][:2] == seen[0][:2]):
+        return False  # The store has the last change that this worker saw, or a later one.
     record.circuit, record.obeyed = shifted(last.circuit, 0.0), last.obeyed
     return True
 

@@ -13,9 +13,8 @@ from .stores.protocol import HEARTBEAT
 MOST_REPORTED = 200
 _WORST_FIRST = (OPEN, HALF_OPEN, CLOSED)
 
-WorkerReport = dict[
-    str, tuple[State, Activity]
-]  # A report leaves out breakers that are closed and idle.
+# A report leaves out breakers that are closed and idle.
+WorkerReport = dict[str, tuple[State, Activity]]
 
 
 def is_news(report: WorkerReport, before: WorkerReport | None, age: float) -> bool:

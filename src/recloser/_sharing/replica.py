@@ -37,7 +37,10 @@ class Replica:
     """The `Replication` of a gate. The gate's lock guards all of it."""
 
     def __init__(self, gate: Gate, keys: Keys, syncer: Syncer, start: Callable[[], None]) -> None:
-        self.gate, self._syncer, self._start, self.orders = gate, syncer, start, OrderBook()
+        self.gate = gate
+        self._syncer = syncer
+        self._start = start
+        self.orders = OrderBook()
         # Keep the orders from before a fork or a change of store.
         if isinstance(before := gate.replica, Replica):
             self.orders = before.orders
@@ -81,11 +84,14 @@ class Replica:
         return None if self.joined else self._joining
 
     def sampled(self, sample: Sample) -> None:
-        gate, host, is_success = self.gate, self.host, sample.outcome is SUCCESS
+        gate = self.gate
+        host = self.host
+        is_success = sample.outcome is SUCCESS
         self._probes.pop(sample.lease or "", None)
-        host.own_failure_run = (
-            0 if is_success else host.own_failure_run + (sample.outcome is FAILURE)
-        )
+        if is_success:
+            host.own_failure_run = 0
+        elif sample.outcome is FAILURE:
+            host.own_failure_run += 1
         # This result changed the state if it was a probe's, if it was spared and the circuit is now
         # closed, or if it was not spared and the circuit is no longer closed.
         is_change = (
@@ -95,9 +101,8 @@ class Replica:
         if not self._syncer.has_fleet or gate.settings.shadow:
             return
         if report := journal.for_fleet(sample, gate.circuits.own, gate.circuits.fleet):
-            self._add_entry(
-                self.fleet, report, gate.circuits.fleet is not None or not is_routine(report)
-            )
+            is_urgent = gate.circuits.fleet is not None or not is_routine(report)
+            self._add_entry(self.fleet, report, is_urgent)
             if is_success:
                 gate.circuits.follow_fleet(None)
             elif gate.circuits.fleet:
@@ -194,9 +199,8 @@ class Replica:
     def refresh_if_needed(self) -> None:
         """Renew leases, and count the results that other workers need before the next round."""
         gate = self.gate
-        is_wanted = gate.has_fresh_successes and (
-            self.host.has_shared_failure_run or gate.circuits.fleet
-        )
+        is_failing = self.host.has_shared_failure_run or gate.circuits.fleet
+        is_wanted = gate.has_fresh_successes and is_failing
         if self._probes:
             gate.update(self._renew_leases)
         elif is_wanted or gate.has_late_call:

@@ -189,9 +189,8 @@ class SyncLoop:
             size = min(RECORDS_AT_ONCE, max(4, 4 * RECORDS_AT_ONCE // self.workers))
             due = self._take_due(now, size)
             syncs_everything = is_last or self._failing
-            for replica in (
-                source.replicas() if syncs_everything else {x for _, some in waits for x in some}
-            ):
+            requested = {replica for _wait, replicas in waits for replica in replicas}
+            for replica in source.replicas() if syncs_everything else requested:
                 due += replica.make_due(to_read=True, to_restore=self._failing)
             due = list(dict.fromkeys(due))
             for start in range(0, len(due), size):
@@ -223,12 +222,15 @@ class SyncLoop:
         return [channel for ref in urgent + routine if (channel := ref()) is not None]
 
     def _poll(self, source: ReplicaSource) -> None:
-        report, note, now = source.worker_report(), None, time.monotonic()
+        report = source.worker_report()
+        note = None
+        now = time.monotonic()
         if self._failing or presence.is_news(report, self._sent_report, now - self._report_sent_at):
             note = presence.encode(self._id, self._host, report)
             self._sent_report, self._report_sent_at = report, now
         self._polled, asked = time.monotonic(), self._clock()
-        cursor, self._must_reread = 0 if self._failing or self._must_reread else self._cursor, False
+        cursor = 0 if self._failing or self._must_reread else self._cursor
+        self._must_reread = False
         with self._waiting_for_store():
             poll = self._store.poll(self._id, cursor, note)
             answered = self._clock()

@@ -70,12 +70,15 @@ class TimeBudget:
                 return cached
             if not self.owed:
                 self._cache.clear()
-            orders, now, began = self._orders(), self._clock(), self._work()
+            orders = self._orders()
+            now = self._clock()
+            began = self._work()
             reply = make()
             cost = self._work() - began + spent
             # Charge the lesser of the last two costs, since one may include an import or a garbage
             # collection.
-            charge, self._costs[question] = min(cost, self._costs.get(question, 0.0)), cost
+            charge = min(cost, self._costs.get(question, 0.0))
+            self._costs[question] = cost
             self._paid_at = max(self._paid_at, now - MOST_SAVED / SHARE) + charge / SHARE
             if self.owed:
                 self._cache[question] = reply, now, orders

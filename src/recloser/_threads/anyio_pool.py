@@ -15,7 +15,9 @@ class AnyioPool(Pool):
 
     def __init__(self, limiter: Any) -> None:
         super().__init__(0, self._count_waiting_tasks)
-        self._limiter, self._waiting_tasks, self._local = limiter, 0, threading.local()
+        self._limiter = limiter
+        self._waiting_tasks = 0
+        self._local = threading.local()
 
     def _count_waiting_tasks(self) -> int:
         with suppress(RuntimeError):  # The loop may change the limiter while a thread reads it.

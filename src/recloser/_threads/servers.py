@@ -108,7 +108,8 @@ def file_of(master: int, kind: str = "sqlite") -> Path:
 
     Dead servers' files are deleted.
     """
-    directory, machine = _private_directory(), socket.gethostname().encode().hex()[:128]
+    directory = _private_directory()
+    machine = socket.gethostname().encode().hex()[:128]
     # Containers may share a temporary directory and even a name, but not their pids.
     container = machine
     with suppress(OSError):

@@ -30,7 +30,8 @@ def report(document: Document) -> RenderableType:
     store, workers = document["store"], document["workers"]
     breakers = document["breakers"] if "breakers" in document else {document["name"]: document}
     troubled = sum(bool(each.get("trouble")) for each in breakers.values())
-    status, count = document["status"], f", {troubled:,} of {len(breakers):,} in trouble"
+    status = document["status"]
+    count = f", {troubled:,} of {len(breakers):,} in trouble"
     colour = "red" if status != "ok" else "yellow" if troubled else "green"
     heading = _text(status + count * bool(troubled), f"bold {colour}")
     covers = f"scope {document['scope']}, {workers} worker{'s' * (workers != 1)}"
@@ -46,7 +47,9 @@ def report(document: Document) -> RenderableType:
         table.add_column(column, justify="right", no_wrap=True)
     notes = []
     for name, breaker in sorted(breakers.items(), key=lambda pair: (_rank(pair[1]), pair[0])):
-        calls, rate, p99 = breaker["calls"], breaker["failure_rate"], breaker["latency"]["p99"]
+        calls = breaker["calls"]
+        rate = breaker["failure_rate"]
+        p99 = breaker["latency"]["p99"]
         table.add_row(
             _text(name),
             _state(breaker),

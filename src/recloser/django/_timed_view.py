@@ -33,11 +33,12 @@ def run(
     get_response: Callable[[HttpRequest], HttpResponseBase],
 ) -> HttpResponseBase:
     """Async code below stays on the server's event loop, and is cancelled at the deadline."""
-    context, way_to_the_loop = contextvars.copy_context(), dict(vars(SyncToAsync.threadlocal))
-    tasks = way_to_the_loop.setdefault("task_context", [])
+    context = contextvars.copy_context()
+    asgiref_state = dict(vars(SyncToAsync.threadlocal))
+    tasks = asgiref_state.setdefault("task_context", [])
 
     def work() -> HttpResponseBase:
-        vars(SyncToAsync.threadlocal).update(way_to_the_loop)
+        vars(SyncToAsync.threadlocal).update(asgiref_state)
         return get_response(request)
 
     _lend_body(request)

@@ -86,7 +86,8 @@ def activity_of(gate: Gate) -> Activity:
             oldest = max((round((now - call.started) * 1000) for call in waiting), default=None)
             activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
             began = min([began, *(call.started for call in waiting if _is_hung(each, call, now))])
-    abandoned, lasted = len(gate.in_flight.abandoned), _hold_up_length(gate, began, now)
+    abandoned = len(gate.in_flight.abandoned)
+    lasted = _hold_up_length(gate, began, now)
     if abandoned or lasted is not None:
         activity = activity.plus(Activity(abandoned, held_up_for=lasted))
     return activity
@@ -198,11 +199,9 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
     due, override = circuit.next_change, circuit.override
     left = None if due is None else due - now
     tuned = circuit.evidence.tuned_threshold() if settings.failure_rate is None else None
-    share, stats, offset = (
-        circuit.share(now),
-        stats or gate.recorder.stats.copy(),
-        gate.recorder.offset,
-    )
+    share = circuit.share(now)
+    stats = stats or gate.recorder.stats.copy()
+    offset = gate.recorder.offset
     failing = (
         None
         if gate.family
