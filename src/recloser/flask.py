@@ -22,6 +22,7 @@ from ._registry.registry import Registry
 from ._status.route import StatusRoute, status_route
 from ._status.wsgi import path_of, serve_status
 from ._threads.serving import join_pool_early
+from .clients._app_settings import ADDRESS_KEYS, guard_addresses
 
 with needs("flask"):
     from flask import Flask, Response, has_request_context, request
@@ -72,19 +73,21 @@ class Recloser:
         """Protect an app. The breakers that the fallbacks and routes name must exist by now."""
         if "recloser" in app.extensions:
             raise RuntimeError("this app has a Recloser already; give it one, once")
-        keywords = app_settings.load(self.registry, app.config)
+        keywords = app_settings.load(self.registry, app.config, *ADDRESS_KEYS)
+        addresses, is_observing = (keywords.pop(key, None) for key in ADDRESS_KEYS)
         for option, given in self._keywords.items():
-            if given is not None or option == "status_path":  # where None means off
+            if given is not None or option == "status_path":  # For `status_path`, None means off.
                 keywords[option] = given
         fallbacks = as_dict("RECLOSER_FALLBACKS", keywords.pop("fallbacks", None)) | self._fallbacks
         options = AdapterOptions(self.registry, fallbacks, False, **keywords)
+        guard_addresses(self.registry, addresses, is_observing)
         self._app_options.add(options)
         app.extensions["recloser"] = self
-        report_strays = _at_first_request(app, self.registry._report_strays)
+        report_unmatched = _at_first_request(app, self.registry._report_unmatched_overrides)
         _answer_errors(app, options)
         if options.routes:
             _guard_routes(app, options.routes)
-        _wrap_requests(app, status_route(options), report_strays)
+        _wrap_requests(app, status_route(options), report_unmatched)
         join_pool_early()
 
     def fallback(self, name: str) -> Callable[[F], F]:
@@ -107,7 +110,8 @@ def _at_first_request(app: Flask, action: Callable[[], None]) -> Callable[[], No
 
     @cache
     def once() -> None:
-        hooks[None] = [hook for hook in hooks[None] if hook is not once]  # the old list is in use
+        # Make a new list, because Flask is iterating over the old one.
+        hooks[None] = [hook for hook in hooks[None] if hook is not once]
         action()
 
     hooks.setdefault(None, []).insert(0, once)
@@ -126,7 +130,7 @@ def _answer_errors(app: Flask, options: AdapterOptions) -> None:
         return _refuse(app, options, raised, error)
 
     def handle_exception(raised: Exception) -> Response:
-        """For an error where no handler reaches: the session, `after_request`, or a handler."""
+        """Handle errors that skip the handlers: from the session, `after_request`, or a handler."""
         if (error := breaker_error(raised)) is None:
             return handle_last(raised)
         return app.finalize_request(_refuse(app, options, raised, error), from_error_handler=True)
@@ -185,7 +189,8 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
             raise
         except Exception as error:
             if breaker_error(error):
-                call.raised(error)  # now, so that a fallback's time is not the call's
+                # Settle now, so that a fallback's time does not count as the call's.
+                call.raised(error)
             current.environ[_ERROR] = error
             raise
 

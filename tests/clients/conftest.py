@@ -7,7 +7,7 @@ import pytest
 
 from harness.servers import HOST
 from recloser.clients import guard
-from tests.clients.drivers import DRIVERS
+from tests.clients.drivers import DRIVERS, LACKS
 from tests.clients.server import serve
 
 
@@ -67,29 +67,34 @@ def http(request):
 def guarded(request, http, registry):
     """Makes a breaker with these settings, and a client as `client` says.
 
-    It guards either that client, or the addresses of the test's servers.
+    It guards either that client, or the addresses of the test's servers and `at`.
     """
 
-    def make(client=None, **settings):
+    def make(client=None, at="http://nothing.invalid", **settings):
         breaker, made = registry.register("api", **settings), http.make(**client or {})
         if request.param == "client":
             guard(made, breaker)
             return breaker
-        for name in {"server", "other", "tls_server", "refusing"} & {*request.fixturenames}:
-            found = request.getfixturevalue(name)
+        names = {"server", "other", "tls_server", "refusing"} & {*request.fixturenames}
+        for found in (at, *map(request.getfixturevalue, names)):
             guard(getattr(found, "url", found), breaker)
         return breaker
 
     return make
 
 
-def pytest_collection_modifyitems(config, items):
-    """Leave out the combinations that do not exist."""
-
-    def exists(item):
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        if given.get("guarded") == "address" and item.get_closest_marker("by_client"):
-            return False
-        return given.get("http") != "urllib" or given.get("guarded") == "address"
-
+def pytest_collection_modifyitems(items):
     items[:] = filter(exists, items)
+
+
+def exists(test):
+    """Whether its client can be guarded in that way, and has what the test needs."""
+    given = getattr(getattr(test, "callspec", None), "params", {})
+    if given.get("http") not in DRIVERS:
+        return True
+    lacks = set(LACKS.get(given["http"], "").split())
+    if given.get("guarded") == "address":
+        lacks.add("own-guard")
+    elif given["http"] == "urllib":  # which is guarded only by address
+        return False
+    return not any(lacks & set(each.args) for each in test.iter_markers("needs"))

@@ -179,7 +179,8 @@ class Urllib3(Driver):
     transport_error = urllib3.exceptions.HTTPError
     timeout_error = urllib3.exceptions.TimeoutError
 
-    def make(self, certificate=None, proxy=None, pool=None):
+    def make(self, certificate=None, proxy=None, pool=None, strict=False):
+        assert not strict
         # It follows redirects, and like the other clients repeats nothing by itself.
         retries = urllib3.Retry(
             connect=False, read=False, other=0, respect_retry_after_header=False
@@ -218,7 +219,7 @@ class Urllib(Driver):
     timeout_error, status_error = TimeoutError, urllib.error.HTTPError
 
     def make(self, certificate=None, proxy=None, strict=False):
-        proxies = urllib.request.ProxyHandler({"http": proxy, "https": proxy} if proxy else {})
+        proxies = urllib.request.ProxyHandler({"http": proxy, "https": proxy} if proxy else None)
         tls = urllib.request.HTTPSHandler(context=trusting(certificate))
         self.client, self._is_strict = urllib.request.build_opener(proxies, tls), strict
         return self.client
@@ -335,3 +336,9 @@ DRIVERS = {
 }
 BLOCKING, ASYNC = list(DRIVERS)[:5], list(DRIVERS)[5:]
 HTTPX = [name for name in DRIVERS if name.startswith("httpx")]
+# What some clients do not have, for the marker `needs`. urllib raises an error for each bad status,
+# closes a response that is dropped, and speaks FTP.
+LACKS = {
+    "urllib3": "raise_for_status digest proxy-variables",
+    "urllib": "pool digest json returned-status open-when-dropped http-only no-cycles",
+}

@@ -79,10 +79,11 @@ def test_the_deadline_covers_an_upload_that_nobody_reads(http, guarded, server):
 
 
 def test_the_deadline_covers_a_tls_handshake_that_gets_no_answer(http, guarded):
-    breaker = guarded(call_timeout=LIMIT)
     with socket.create_server((HOST, 0)) as mute:
+        url = f"https://{HOST}:{mute.getsockname()[1]}"
+        breaker = guarded(at=url, call_timeout=LIMIT)
         with pytest.raises(CallTimeoutError):
-            http.get(f"https://{HOST}:{mute.getsockname()[1]}")
+            http.get(url)
         assert counted(breaker) == {"failure": 1}
         http.run(asyncio.to_thread(wait_for_hang_up, mute))
 
@@ -128,6 +129,7 @@ def test_a_timeout_counts_whatever_fail_on_says(http, guarded, server):
 
 
 @only(*BLOCKING)
+@pytest.mark.needs("pool")
 def test_a_kept_connection_does_not_keep_an_old_deadline(http, guarded, server):
     breaker = guarded(call_timeout=1)
     http.get(f"{server.url}/200")
@@ -230,6 +232,7 @@ def all_at_once(http, url, count):
         return [each.exception() for each in [threads.submit(http.get, url) for _ in range(count)]]
 
 
+@pytest.mark.needs("pool")
 def test_a_queue_for_one_connection_to_a_healthy_server_is_no_failure(http, guarded, server):
     breaker = guarded({"pool": 1}, call_timeout=0.75)
     endings = all_at_once(http, f"{server.url}/slow", 20)
@@ -260,6 +263,7 @@ def test_a_request_that_times_out_as_its_turn_comes_leaves_the_pool_its_size(
     assert http.get(f"{server.url}/200").status == 200
 
 
+@pytest.mark.needs("pool")
 def test_a_queue_that_times_out_together_leaves_the_pool_its_size(http, guarded, server):
     breaker = guarded({"pool": 1}, call_timeout=LIMIT)
     breaker.force_closed()
@@ -268,6 +272,7 @@ def test_a_queue_that_times_out_together_leaves_the_pool_its_size(http, guarded,
     assert http.get(f"{server.url}/200").status == 200
 
 
+@pytest.mark.needs("pool")
 def test_a_wait_for_the_pool_makes_no_call_slow(http, guarded, server):
     breaker = guarded({"pool": 1}, slow_call=1)
     all_at_once(http, f"{server.url}/slow", 4)

@@ -28,6 +28,7 @@ def test_the_same_client_comes_back_and_no_other_is_guarded(http, registry, serv
     assert counted(breaker) == {}
 
 
+@pytest.mark.needs("own-guard")
 def test_guarding_twice_is_refused(http, guarded, server):
     breaker = guarded()
     with pytest.raises(ValueError, match="guarded by 'api' already"):

@@ -7,6 +7,11 @@ from recloser import CircuitBreaker, CircuitOpenError
 from tests.clients.counts import counted, only
 from tests.clients.drivers import ASYNC
 
+RETURNED_OR_RAISED = [
+    pytest.param(False, id="returned"),
+    pytest.param(True, id="raise_for_status", marks=pytest.mark.needs("raise_for_status")),
+]
+
 
 @pytest.mark.parametrize(
     ("outcome", "statuses"),
@@ -55,7 +60,7 @@ def test_a_head_request_needs_no_body(http, guarded, server):
     assert counted(breaker) == {"success": 1}
 
 
-@pytest.mark.parametrize("strict", [False, True], ids=["returned", "raise_for_status"])
+@pytest.mark.parametrize("strict", RETURNED_OR_RAISED)
 def test_fail_if_gets_the_response_and_replaces_the_status_rule(http, guarded, server, strict):
     breaker = guarded({"strict": strict}, fail_if=lambda response: http.status(response) == 404)
     for status, expected in (404, {"failure": 1}), (500, {"failure": 1, "success": 1}):
@@ -80,6 +85,7 @@ def test_a_fail_if_that_raises_costs_the_caller_nothing(http, guarded, server):
 
 
 @pytest.mark.parametrize(("status", "outcome"), [(404, "success"), (503, "failure")])
+@pytest.mark.needs("raise_for_status")
 def test_a_client_that_raises_for_status_is_judged_alike(http, guarded, server, status, outcome):
     breaker = guarded({"strict": True})
     with pytest.raises(http.status_error):
@@ -107,6 +113,7 @@ def test_a_hooks_own_error_for_a_status_is_judged_by_that_status(
 
 
 @pytest.mark.parametrize("settings", [{"ignore": Exception}, {"fail_on": KeyError}], ids=str)
+@pytest.mark.needs("returned-status")
 def test_fail_on_and_ignore_apply_to_errors_and_not_to_statuses(
     http, guarded, server, refusing, settings
 ):
@@ -118,6 +125,7 @@ def test_fail_on_and_ignore_apply_to_errors_and_not_to_statuses(
 
 
 @pytest.mark.parametrize("url", ["ftp://{}/200", "/200", "", "http://{}x/200"])
+@pytest.mark.needs("http-only")
 def test_a_bad_url_raises_what_it_would_unguarded_and_is_no_failure(http, guarded, server, url):
     url = url.format(server.url.removeprefix("http://"))
     http.make()
@@ -163,6 +171,7 @@ def test_a_request_and_its_redirects_are_one_call(http, guarded, server, status,
     assert (len(server.seen), counted(breaker)) == (3, {outcome: 1})
 
 
+@pytest.mark.needs("digest")
 def test_a_request_and_its_auth_flow_are_one_call(http, guarded, server):
     breaker = guarded(max_concurrency=1, call_timeout=30)
     assert http.get(f"{server.url}/private", digest=True).status == 200
@@ -172,7 +181,7 @@ def test_a_request_and_its_auth_flow_are_one_call(http, guarded, server):
 @pytest.mark.parametrize(
     ("settings", "asked", "wait"), [({}, 17, 17), ({}, 86400, 60), ({"open_timeout": 5}, 17, 5)]
 )
-@pytest.mark.parametrize("strict", [False, True], ids=["returned", "raise_for_status"])
+@pytest.mark.parametrize("strict", RETURNED_OR_RAISED)
 def test_retry_after_sets_a_bounded_wait_unless_one_is_given(
     http, guarded, server, settings, asked, wait, strict
 ):

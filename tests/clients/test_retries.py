@@ -17,6 +17,7 @@ def test_an_idempotent_request_is_repeated_with_its_body(http, guarded, server, 
     assert counted(breaker) == {"failure": 2, "success": 1}
 
 
+@pytest.mark.needs("json")
 def test_a_json_body_is_repeated_and_the_last_response_can_be_read(http, guarded, server):
     guarded(retry=RETRY)
     assert http.request("PUT", f"{server.url}/503", json=[1]) == (503, b"hello")
@@ -67,6 +68,7 @@ def test_each_attempt_has_its_own_deadline(http, guarded, server):
     assert counted(breaker) == {"failure": 2}
 
 
+@pytest.mark.needs("pool")
 def test_the_response_of_a_discarded_attempt_is_closed(http, guarded, server):
     breaker = guarded({"pool": 1}, retry=RETRY, call_timeout=20)
     server.script = ["/stall?status=503", "/stall?status=503", "/200"]

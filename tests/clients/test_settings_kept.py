@@ -8,7 +8,9 @@ from tests.clients.drivers import HTTPX, trusting
 from tests.versions import is_before
 
 
-@pytest.mark.parametrize("given", ["argument", "environment"])
+@pytest.mark.parametrize(
+    "given", ["argument", pytest.param("environment", marks=pytest.mark.needs("proxy-variables"))]
+)
 def test_a_proxy_is_kept_and_guarded(http, guarded, other, refusing, monkeypatch, given):
     if given == "environment":
         monkeypatch.setenv("http_proxy", other.url)
@@ -38,12 +40,14 @@ def test_an_untrusted_certificate_is_still_refused(http, guarded, tls_server):
     assert counted(breaker) == {"failure": 1}
 
 
+@pytest.mark.needs("pool")
 def test_connections_are_reused(http, guarded, server):
     guarded(call_timeout=30)
     assert [http.get(f"{server.url}/200").status for _ in range(3)] == [200] * 3
     assert len(server.peers) == 1
 
 
+@pytest.mark.needs("pool")
 def test_a_deadline_that_passes_in_the_clients_own_pool_is_ignored(http, guarded, server):
     breaker = guarded({"pool": 1}, failure_threshold=1)
     holder = http.open(f"{server.url}/stall")

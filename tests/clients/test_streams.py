@@ -56,6 +56,7 @@ def test_a_stream_that_is_closed_early_is_judged_by_its_status(http, guarded, se
 
 @leaky
 @pytest.mark.parametrize("probe", [False, True], ids=["slot", "probe"])
+@pytest.mark.needs("open-when-dropped")
 def test_a_stream_that_is_dropped_gives_its_permit_back(http, guarded, server, clock, probe):
     breaker = guarded(max_concurrency=1, failure_threshold=1, open_timeout=30)
     if probe:
@@ -142,6 +143,7 @@ def test_an_aiohttp_body_can_be_read_after_its_response_is_dropped(http, guarded
 
 
 @only("aiohttp")
+@pytest.mark.needs("own-guard")
 def test_an_aiohttp_websocket_counts_once_at_its_handshake(http, guarded):
     async def echo(request):
         await (socket := web.WebSocketResponse()).prepare(request)

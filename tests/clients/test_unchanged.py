@@ -41,6 +41,7 @@ def test_a_copy_sends_its_own_credentials_and_stays_guarded(http, guarded, serve
 
 
 @only("httpx", "requests")
+@pytest.mark.needs("own-guard")
 def test_a_copy_of_an_unguarded_client_is_plain(http, guarded, server):
     breaker = guarded()
     http.close(http.client)
@@ -53,6 +54,7 @@ def test_a_copy_of_an_unguarded_client_is_plain(http, guarded, server):
 
 
 @only(*BLOCKING)
+@pytest.mark.needs("no-cycles")
 def test_a_dropped_client_is_freed_at_once(http, guarded, server):
     guarded(call_timeout=30)
     gc.disable()

@@ -14,10 +14,10 @@ BOUNDS = tuple(float(f"{m}e{e}") for e in range(-4, 2) for m in (1, 1.5, 2, 3, 5
 
 OUTCOMES = ("success", "failure", "ignored", "rejected")
 
-STEP, STEPS = 5, 36  # the timeline: three minutes
+STEP, STEPS = 5, 36  # The timeline covers three minutes.
 PLOTTED = ("success", "failure", "rejected")
-SPAN, SPANS = 30, 3  # "recent": the last 60 to 90 seconds
-# A dependency is failing when this share of its recent calls fail, and they are this many.
+SPAN, SPANS = 30, 3  # "Recent" means the last 60 to 90 seconds.
+# A dependency is failing when at least this share, and this number, of its recent calls fail.
 FAILING_SHARE, FAILING_CALLS = 0.1, 3
 
 
@@ -39,7 +39,7 @@ class Counts:
     calls: dict[str, int] = field(default_factory=dict)
     latency: dict[int, int] = field(default_factory=dict)
     seconds: float = 0.0
-    last_error: tuple[str, str] | None = None  # its type, and its text
+    last_error: tuple[str, str] | None = None  # This holds the error's type and text.
 
     def beyond(self, other: Self) -> "Counts":
         """What this has that the other lacks."""
@@ -78,7 +78,8 @@ class Stats:
         self.total.add(lost)
         self.total.last_error = self.total.last_error or source.total.last_error
         source = source.copy()
-        self.steps, self.spans = source.steps | self.steps, source.spans | self.spans
+        self.steps = source.steps | self.steps
+        self.spans = source.spans | self.spans
         _trim(self.steps, STEPS)
         _trim(self.spans, SPANS)
 
@@ -103,7 +104,7 @@ class Stats:
         return failures / calls if calls else None
 
     def failing_since(self, now: float, after: float = -math.inf) -> float | None:
-        """If a good share of the recent calls after this time failed, when the first did."""
+        """When recent calls began to fail, if a good share of those since `after` have failed."""
         recent = {
             slot * STEP: step
             for slot, step in self.steps.items()
@@ -147,12 +148,14 @@ class Recorder:
 
     def renew(self) -> None:
         self.stats = Stats()
-        # While sharing: what the store has yet to hear, and its clock's lead over ours.
+        # While sharing, these are the counts that the store lacks, and how far its clock is ahead
+        # of ours.
         self.unsent = Counts()
         self.offset = 0.0
         self._fresh = Counts()
         self._at = 0.0
-        # When a spell of failures began, which the timeline soon forgets, and was last seen.
+        # This holds when the failures began, which the timeline soon forgets, and when they were
+        # last seen.
         self._failing: tuple[float, float] | None = None
 
     def count(self, at: float, outcome: str, calls: int = 1) -> None:
@@ -165,7 +168,9 @@ class Recorder:
         """Count calls that took these numbers of seconds."""
         self.count(at, outcome, len(times))
         self._fresh.seconds += max(sum(times), 0.0)
-        latency, times, counted = self._fresh.latency, sorted(times), 0
+        latency = self._fresh.latency
+        times = sorted(times)
+        counted = 0
         while counted < len(times):
             bucket = bisect_left(BOUNDS, times[counted])
             end = bisect_right(times, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(times)

@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 MOST_ABANDONED = 64
 MOST_ABANDONED_IN_FAMILY = 512
-AFTER_COMMIT = 0.25  # seconds in which a call that committed past its deadline may still return
+# A call that committed after its deadline has this many more seconds to return.
+AFTER_COMMIT = 0.25
 
 
 class _HelperThread(Generic[T]):
@@ -39,7 +40,10 @@ class _HelperThread(Generic[T]):
         work: Callable[[], T],
         discard: Callable[[T], object] | None,
     ) -> None:
-        self._gate, self._call, self._task, self._discard = gate, call, Task(work), discard
+        self._gate = gate
+        self._call = call
+        self._task = Task(work)
+        self._discard = discard
         self._caller = CallerThread()
         self._timed_work = TimedWork(gate, call.settings.call_timeout, is_cancelled=False)
         self._loan = Loan(timed=True, caller=self._caller)
@@ -55,7 +59,7 @@ class _HelperThread(Generic[T]):
             due = real_time.now() + call.settings.call_timeout
             if not caller.wait(lambda: task.done, call.settings.call_timeout):
                 late_by = real_time.now() - due
-                self._see_commit_through(error, late_by)
+                self._wait_for_commit(error, late_by)
         finally:
             with caller.changed:
                 self._abandoned = not task.done
@@ -84,13 +88,14 @@ class _HelperThread(Generic[T]):
                 )
         raise self._gate.revoke(self._call)
 
-    def _see_commit_through(self, error: type[CallTimeoutError], late_by: float) -> None:
-        """The caller is better told the truth late than told of a timeout that was committed."""
+    def _wait_for_commit(self, error: type[CallTimeoutError], late_by: float) -> None:
+        """Wait for a commit in progress, or the caller could get a timeout for committed work."""
         with self._caller.changed:
             if not self._loan.is_committing:
                 return
             self._gate.abandon(self._call)
-        self._call.timed_out(error, late_by)  # now, so that the circuit can open for the others
+        # Count the timeout now, so that the circuit can open for other callers.
+        self._call.timed_out(error, late_by)
         self._caller.wait(lambda: not self._loan.is_committing)
         self._caller.wait(lambda: self._task.done, AFTER_COMMIT)
 
@@ -101,7 +106,8 @@ class _HelperThread(Generic[T]):
                 return
             self._get_frames = stacks.follow_this_thread()
             self._began, caller.helper = True, threading.get_ident()
-        context.run(self._work)  # and leave it before the caller wakes, who may go on in it
+        # The context must be exited before the caller wakes, since the caller may enter it next.
+        context.run(self._work)
         with caller.changed:
             task.done = True
             self._gate.reclaim(self._call)
@@ -115,7 +121,7 @@ class _HelperThread(Generic[T]):
                 )
 
     def _work(self) -> None:
-        if self._loop:  # for a function that only makes an awaitable
+        if self._loop:  # The function may need the loop in order to make an awaitable.
             sys.modules["asyncio"].set_event_loop(self._loop)
         (work := HelpersWork(self._call)).enter()
         self._timed_work.begin()
@@ -153,14 +159,15 @@ def run_blocking(
     follow_libraries()
     helper = _HelperThread(gate, call, work, discard)
     result = helper.run(context or contextvars.copy_context(), error)
-    if context is not None:  # in which the caller may go on
+    if context is not None:  # The caller may continue in this context.
         context.run(asgiref_locals.move_here)
     return result
 
 
 def may_risk_a_thread(gate: Gate) -> bool:
     """Whether there is room for one more thread that may have to be left behind."""
-    own, all_keys = gate.in_flight.abandoned, (gate.family or gate).in_flight.abandoned
+    own = gate.in_flight.abandoned
+    all_keys = (gate.family or gate).in_flight.abandoned
     if len(all_keys) < MOST_ABANDONED_IN_FAMILY:
         return len(own) < MOST_ABANDONED
     # From here on a key gets one thread, so that the keys that hang cannot shut out the others.

@@ -13,7 +13,8 @@ from .._runtime.timed_work import TimedWork
 from .shared_timer import RealTimer, SharedTimer
 from .watchdog import Watchdog
 
-_timers: dict[float, SharedTimer] = {}  # for each `call_timeout`, that of the latest loop to use it
+# For each `call_timeout`, this holds the timer of the latest loop to use it.
+_timers: dict[float, SharedTimer] = {}
 
 
 class Deadline:

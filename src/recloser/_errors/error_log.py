@@ -17,16 +17,16 @@ from .._runtime.alarm import Alarm
 from .._runtime.log import tracebacks
 from .errors import LONGEST_CHAIN, CallTimeoutError, breaker_error
 
-INTERVAL = 60.0  # seconds for which repeats are counted
-MOST_SORTS = 100  # in one interval, for one breaker
+INTERVAL = 60.0  # Repeats are counted for this many seconds before the count is logged.
+MOST_SIGNATURES = 100  # One breaker logs at most this many different errors in an interval.
 
 
-class Sort(NamedTuple):
-    """Errors are of one sort if all this is the same. It holds no error, text or frame."""
+class Signature(NamedTuple):
+    """Errors with the same signature count as repeats. It keeps no error, text or frame alive."""
 
     headline: str
     error_class: str
-    lines: tuple[str, ...]  # of the app's own code, innermost last
+    lines: tuple[str, ...]  # These are lines of the app's own code, innermost last.
 
     def __str__(self) -> str:
         place = f" at {self.lines[-1]}" if self.lines else ""
@@ -34,14 +34,14 @@ class Sort(NamedTuple):
 
 
 class ErrorLog:
-    """One breaker's errors. In each interval the first of a sort is logged, and the rest counted.
+    """One breaker's errors. In each interval an error is logged once, and its repeats are counted.
 
     The counts are logged when the interval ends, or the process does.
     """
 
     def __init__(self, clock: Callable[[], float] = real_time.now) -> None:
         self._clock, self._began = clock, 0.0
-        self._repeats: dict[Sort | str, int] = {}
+        self._repeats: dict[Signature | str, int] = {}
 
     def report(self, headline: str, error: BaseException) -> None:
         """Log or count an error, unless it is a plain rejection.
@@ -54,30 +54,32 @@ class ErrorLog:
             self.write(headline, error)
 
     def write(self, headline: str, error: BaseException) -> None:
-        """`report`, whatever the error is."""
-        sort = Sort(headline, type(error).__name__, _apps_lines(error))
+        """Log or count an error, even if it is a rejection."""
+        signature = Signature(headline, type(error).__name__, _apps_lines(error))
         if self._repeats and self._clock() - self._began >= INTERVAL:
             self.sum_up()
-        if self._is_first(sort):
-            _publish(sort, error)
+        if self._is_first(signature):
+            _publish(signature, error)
 
-    def _is_first(self, sort: Sort) -> bool:
+    def _is_first(self, signature: Signature) -> bool:
         with _lock:
             if not self._repeats:
                 self._began = self._clock()
-            if sort not in self._repeats and len(self._repeats) < MOST_SORTS:
-                self._repeats[sort] = 0
+            if signature not in self._repeats and len(self._repeats) < MOST_SIGNATURES:
+                self._repeats[signature] = 0
                 return True
-            counted = sort if sort in self._repeats else f"{sort.headline}: errors of other sorts"
+            overflow = f"{signature.headline}: errors of other sorts"
+            counted = signature if signature in self._repeats else overflow
             self._repeats[counted] = self._repeats.get(counted, 0) + 1
             is_first_repeat = self not in _counting
             _counting.add(self)
-        if is_first_repeat:  # apart from the lock, since under gevent starting a thread yields
+        # Do this outside the lock, because starting a thread yields under gevent.
+        if is_first_repeat:
             Alarm(self._began + INTERVAL - self._clock(), partial(self._end, self._began))
         return False
 
     def _end(self, began: float) -> None:
-        if began == self._began:  # or else that interval has been summed up already
+        if began == self._began:  # Otherwise that interval has already been logged.
             self.sum_up()
 
     def sum_up(self) -> None:
@@ -85,9 +87,9 @@ class ErrorLog:
         with _lock:
             repeats, self._repeats = self._repeats, {}
             _counting.discard(self)
-        for sort, count in repeats.items():
+        for signature, count in repeats.items():
             if count:
-                _publish_count(sort, count)
+                _publish_count(signature, count)
 
 
 def sum_up_all() -> None:
@@ -95,20 +97,20 @@ def sum_up_all() -> None:
         log.sum_up()
 
 
-def _publish(sort: Sort, error: BaseException) -> None:
+def _publish(signature: Signature, error: BaseException) -> None:
     details = type(error), error, stacks.with_callers(error.__traceback__)
     # Whatever a filter or a handler does, the caller must get its fallback.
     with suppress(Exception):
-        tracebacks.error("%s", str(sort), exc_info=details)
+        tracebacks.error("%s", str(signature), exc_info=details)
         # Since its version 3, Sentry makes no event of a log record unless it is asked to. Where
         # it has made one, it drops this as a duplicate.
         if (sentry := sys.modules.get("sentry_sdk")) and tracebacks.isEnabledFor(ERROR):
             sentry.capture_exception(details)
 
 
-def _publish_count(sort: Sort | str, count: int) -> None:
+def _publish_count(signature: Signature | str, count: int) -> None:
     with suppress(Exception):
-        tracebacks.error("%s (%d more in the last minute)", str(sort), count)
+        tracebacks.error("%s (%d more in the last minute)", str(signature), count)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -122,7 +124,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _apps_lines(error: BaseException) -> tuple[str, ...]:
-    """An app that is installed cannot be told from its libraries, so then theirs count too."""
+    """The app's lines in the traceback. If it is in site-packages, libraries' lines count too."""
     lines = dict.fromkeys(
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for each in _chain(error)
@@ -147,7 +149,7 @@ def _after_fork() -> None:
 
 
 _lock = threading.RLock()
-_counting: set[ErrorLog] = set()  # those with repeats that have yet to be logged
+_counting: set[ErrorLog] = set()  # These logs have repeats that have yet to be logged.
 
 atexit.register(sum_up_all)
 if hasattr(os, "register_at_fork"):

@@ -40,7 +40,7 @@ def spelling(name: str) -> str:
 
 
 def bare(text: str) -> str:
-    """Without the spaces and quotes that env files and Docker leave on."""
+    """Strip the spaces and quotes that env files and Docker leave on a value."""
     return re.sub(r"""^(["'])(.*)\1$""", r"\2", text.strip()).strip()
 
 
@@ -139,7 +139,7 @@ def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
 
 
 def _overrides() -> Iterator[tuple[str, str, str]]:
-    """Each RECLOSER_BREAKERS__<NAME>__<SETTING> that is set, its name's spelling and setting."""
+    """Yield the variable, breaker and setting of each RECLOSER_BREAKERS__<NAME>__<SETTING>."""
     for source in list(os.environ):
         if source.upper().startswith("RECLOSER_BREAKER") and variable(source):
             name, _, setting = source[len(PREFIX) :].rpartition("__")
@@ -152,8 +152,8 @@ def _overrides() -> Iterator[tuple[str, str, str]]:
 def check_environment() -> set[str]:
     """Check every override, and give the spellings of the breakers that they name."""
     named = set()
-    for source, spelt, setting in _overrides():
-        named.add(spelt)
+    for source, env_name, setting in _overrides():
+        named.add(env_name)
         # A module to import may need the registry, so it waits until its breaker is registered.
         if _PARSERS.get(_CHECKS.get(spelling(setting), flag)) is not _imported:
             parse(source, setting, os.environ[source])
@@ -171,8 +171,8 @@ def from_environment(name: str) -> dict[str, Any]:
     """The settings that the environment has for one breaker."""
     return dict(
         parse(source, setting, os.environ[source])
-        for source, spelt, setting in _overrides()
-        if spelt == spelling(name)
+        for source, env_name, setting in _overrides()
+        if env_name == spelling(name)
     )
 
 

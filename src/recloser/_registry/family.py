@@ -16,7 +16,7 @@ from .._rules.circuit import CLOSED, HALF_OPEN
 from .._sharing.membership import Membership
 
 LONGEST_KEY = 512
-FORGOTTEN_AFTER = 600.0  # seconds in trouble with no call, after which a key counts as idle
+FORGOTTEN_AFTER = 600.0  # A troubled key counts as idle after this many seconds without a call.
 
 Key = str | int | UUID
 
@@ -25,13 +25,16 @@ IDLE, BUSY, TROUBLED, FORCED = RANKS = range(4)
 
 
 class _Member(CircuitBreaker):
-    __slots__ = ("retirement",)
+    __slots__ = ("retire_on_collection",)
 
-    retirement: "_Retirement"
+    retire_on_collection: "_RetireOnCollection"
 
 
-class _Retirement:
-    """Dies with a member. In a `__del__` of its own, another thread could bring that back."""
+class _RetireOnCollection:
+    """Retires a member's gate when the member is garbage collected.
+
+    The member has no `__del__` itself, because another thread could revive it while that ran.
+    """
 
     __slots__ = ("_gate",)
 
@@ -52,9 +55,11 @@ class Family(Controls):
     __slots__ = ("_alive", "_coded_max_keys", "_max_keys", "_membership", "_ranks")
 
     def __init__(self, family: Gate, max_keys: int, membership: Membership) -> None:
-        self._gate, self._coded_max_keys, self._membership = family, max_keys, membership
+        self._gate = family
+        self._coded_max_keys = max_keys
+        self._membership = membership
         self._others = membership
-        self._max_keys = 0  # until `_resize`
+        self._max_keys = 0  # `_resize` sets the real size.
         self._ranks: list[OrderedDict[str, CircuitBreaker]] = [OrderedDict() for _ in RANKS]
         # An evicted breaker that is still in use, as by a decorator, stays its key's one breaker.
         self._alive: weakref.WeakValueDictionary[str, _Member] = weakref.WeakValueDictionary()
@@ -67,9 +72,9 @@ class Family(Controls):
                 takes = "text, an int or a UUID"
                 raise TypeError(f"a key of family {self.name!r} is {takes}, not {key!r}")
             key = _text(key)
-        return self._gate.lock.run(self._bring_forward, key)
+        return self._gate.lock.run(self._get_or_create, key)
 
-    def _bring_forward(self, key: str) -> CircuitBreaker:
+    def _get_or_create(self, key: str) -> CircuitBreaker:
         """Make the key the most recently used, and make its breaker if it has none."""
         if (breaker := self._ranks[IDLE].get(key)) is not None:
             self._ranks[IDLE].move_to_end(key)
@@ -96,7 +101,7 @@ class Family(Controls):
             return False
         return self._gate.lock.run(any, (_text(key) in rank for rank in self._ranks))
 
-    __iter__ = None  # or iteration would fall back on `__getitem__`, and make keys for ever
+    __iter__ = None  # Otherwise iteration would fall back on `__getitem__`, and make keys for ever.
 
     def _renew(self) -> None:
         super()._renew()
@@ -117,7 +122,7 @@ class Family(Controls):
         family = self._gate
         gate = Gate(family.name, family.settings, family.clock, family, key)
         member = self._alive[key] = _Member._around(gate, self._membership)
-        member.retirement = _Retirement(gate)
+        member.retire_on_collection = _RetireOnCollection(gate)
         self._membership.add_member(gate)
         return member
 
@@ -126,9 +131,12 @@ class Family(Controls):
         return member._gate if member else None
 
     def _evict(self) -> CircuitBreaker:
-        """Drop one key. Those passed over move to their rank, so that no key is looked at twice."""
+        """Drop one key.
+
+        Keys that are passed over move up to their rank, so the search stays short.
+        """
         now = self._gate.clock()
-        # The oldest of each higher rank gets a second look: it may have come to rest.
+        # The oldest key of each higher rank may have become idle since it was ranked.
         for rank in self._ranks[BUSY:]:
             if rank:
                 key, breaker = next(iter(rank.items()))
@@ -137,9 +145,9 @@ class Family(Controls):
         for least, rank in enumerate(self._ranks):
             while rank:
                 key, breaker = rank.popitem(last=False)
-                if (deserved := _rank(breaker._gate, now)) <= least:
+                if (current_rank := _rank(breaker._gate, now)) <= least:
                     return breaker
-                self._ranks[deserved][key] = breaker
+                self._ranks[current_rank][key] = breaker
         raise LookupError("a full family has no key")
 
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
@@ -164,7 +172,8 @@ def _gates_of(alive: "weakref.WeakValueDictionary[str, _Member]") -> list[Gate]:
 
 
 def _text(key: Key) -> str:
-    return str.__str__(key) if isinstance(key, str) else str(key)  # a str enum's text, not label
+    # For a str enum, this gives the value and not the member's name.
+    return str.__str__(key) if isinstance(key, str) else str(key)
 
 
 def _rank(gate: Gate, now: float) -> int:

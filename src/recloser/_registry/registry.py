@@ -9,6 +9,7 @@ from .._breaker import Clock, Gate, Wait
 from .._breaker.controls import settings_of
 from .._breaker.events import Audience, Kind, Listener, Observable
 from .._breaker.reporting.snapshot import Snapshot
+from .._breaker.reporting.usage import Usage
 from .._calling.circuit_breaker import CircuitBreaker
 from .._errors.error_log import sum_up_all
 from .._runtime.lock import Lock
@@ -57,14 +58,16 @@ class Registry(Observable):
         self._clock = checks.clock(clock)
         self._lock = threading.RLock()
         self._entries: dict[str, CircuitBreaker | Family] = {}
+        self._names_by_spelling: dict[str, list[str]] = {}
         self._audience = Audience(Lock())
         # The settings from the code. An app's configuration and the environment go on top.
-        self._coded: dict[str, Mapping[str, Any]] = {}
+        self._from_code: dict[str, Mapping[str, Any]] = {}
         self._configured: dict[str, dict[str, Any]] = {}
         self._reported: set[str] = set()
         self._skips_waits = False
         self._unguarded: Unguarded | None = None
-        config.check_environment()  # a misspelling stops start-up even if nothing is registered
+        # A misspelled variable must stop start-up even if nothing is registered.
+        config.check_environment()
         config.report_unknown_variables()
         self._given = store is not None, namespace is not None, host is not None
         location = _locate(config.variable("RECLOSER_STORE")) if store is None else locate(store)
@@ -77,28 +80,31 @@ class Registry(Observable):
         with self._lock:
             if "max_keys" in config.from_environment(name := checks.name(name)):
                 raise ValueError(f"breaker {name!r}: max_keys is only for families")
-            if breaker := self._declared(name):
+            if breaker := self._unclaimed(name):
                 breaker._use(self._settings(name, settings))
-                if breaker.name != name:  # whoever holds it already keeps the same breaker
+                # Rename it in place, since other code may already hold it.
+                if breaker.name != name:
                     self._remove(breaker)
                     breaker._gate.rename(name)
-                    self._entries[name] = breaker
+                    self._insert(breaker)
                     self._membership.add(breaker._gate)
             else:
                 breaker = self._add(name, settings)
-            self._coded[name] = settings
+            self._from_code[name] = settings
         return breaker
 
     def family(self, name: str, *, max_keys: int = 1000, **settings: Unpack[Options]) -> Family:
         """Make a family of breakers, one for each key, which holds at most `max_keys`."""
         with self._lock:
             name, max_keys = checks.name(name), checks.count("max_keys", max_keys)
-            if breaker := self._declared(name):
-                self._settings(name, settings)  # a family that is refused replaces nothing
+            if breaker := self._unclaimed(name):
+                # Check the settings first, so that an error leaves the breaker in place.
+                self._settings(name, settings)
                 self._remove(breaker)
             gate = self._new_gate(name, settings)
-            family = self._entries[name] = Family(gate, max_keys, self._membership)
-            self._coded[name] = settings
+            family = Family(gate, max_keys, self._membership)
+            self._insert(family)
+            self._from_code[name] = settings
             family._resize(self._max_keys(name))
         return family
 
@@ -131,18 +137,23 @@ class Registry(Observable):
 
     def _add(self, name: str, options: Mapping[str, Any]) -> CircuitBreaker:
         gate = self._new_gate(name, options)
-        breaker = self._entries[name] = CircuitBreaker._around(gate, self._membership)
+        breaker = CircuitBreaker._around(gate, self._membership)
+        self._insert(breaker)
         self._membership.add(breaker._gate)
         return breaker
 
-    def _declared(self, name: str) -> CircuitBreaker | None:
-        """The breaker spelt like this that an app's configuration made, and no code has claimed."""
-        unclaimed = (each for each in self if each not in self._coded)
-        alike = (self[each] for each in unclaimed if config.spelling(each) == config.spelling(name))
-        return next(alike, None)
+    def _unclaimed(self, name: str) -> CircuitBreaker | None:
+        """The breaker with this spelling, if configuration made it and no code has claimed it."""
+        alike = self._names_by_spelling.get(config.spelling(name), ())
+        return next((self[each] for each in alike if each not in self._from_code), None)
+
+    def _insert(self, entry: CircuitBreaker | Family) -> None:
+        self._entries[entry.name] = entry
+        self._names_by_spelling.setdefault(config.spelling(entry.name), []).append(entry.name)
 
     def _remove(self, breaker: CircuitBreaker) -> None:
         del self._entries[breaker.name]
+        self._names_by_spelling[config.spelling(breaker.name)].remove(breaker.name)
         self._membership.remove(breaker._gate)
 
     def _new_gate(self, name: str, options: Mapping[str, Any]) -> Gate:
@@ -160,7 +171,7 @@ class Registry(Observable):
 
     # Configuration
 
-    def _outside(self, name: str) -> list[dict[str, Any]]:
+    def _external_layers(self, name: str) -> list[dict[str, Any]]:
         """What an app's configuration says of a breaker, then what the environment says."""
         return [
             dict(self._configured.get(config.spelling(name), {})),
@@ -168,73 +179,79 @@ class Registry(Observable):
         ]
 
     def _max_keys(self, name: str) -> int | None:
-        configured, environment = self._outside(name)
+        configured, environment = self._external_layers(name)
         return (configured | environment).get("max_keys")
 
     def _settings(self, name: str, coded: Mapping[str, Any]) -> Settings:
-        outside = self._outside(name)
-        for layer in outside:
+        layers = self._external_layers(name)
+        for layer in layers:
             layer.pop("max_keys", None)
         try:
-            return settings_of(name, Settings(), coded, *outside)
+            return settings_of(name, Settings(), coded, *layers)
         except ValueError as error:
-            if overridden := ", ".join(outside[0] | outside[1]):
+            if overridden := ", ".join(layers[0] | layers[1]):
                 raise ValueError(f"{error} (RECLOSER_BREAKERS sets {overridden})") from None
             raise
 
     def _reapply(self, name: str) -> None:
         entry = self._entries[name]
-        entry._use(self._settings(name, self._coded.get(name, {})))
+        entry._use(self._settings(name, self._from_code.get(name, {})))
         if isinstance(entry, Family):
             entry._resize(self._max_keys(name))
 
     def _configure(self, source: str, breakers: object) -> None:
         """Take settings from an app's configuration, and declare the breakers that are new."""
-        # `from_prefixed_env` puts its own spelling of a name beside the app's, so they add up.
+        # Flask's `from_prefixed_env` can add a second spelling of a name, so merge their settings.
         found: dict[str, tuple[str, dict[str, Any]]] = {}
         for name, settings in config.from_mapping(source, breakers).items():
             found.setdefault(config.spelling(name), (name, {}))[1].update(settings)
-        for spelt, (name, settings) in found.items():
-            self._configured[spelt] = settings
-            known = [each for each in self if config.spelling(each) == spelt]
+        for env_name, (name, settings) in found.items():
+            self._configured[env_name] = settings
+            known = list(self._names_by_spelling.get(env_name, ()))
             for each in known:
                 self._reapply(each)
             if not known:
-                self._add(name.lower() if name.isupper() else name, {})  # the code may yet claim it
+                # `register` may claim this breaker later.
+                self._add(name.lower() if name.isupper() else name, {})
 
     def _share(self, store: object, namespace: str | None, host: str | None) -> None:
-        """Take from an app's configuration whichever of these the code left out."""
+        """Take the store, namespace and host from configuration, unless the code gave them."""
         location = None if store is None or self._given[0] else _locate(store)
         names = _checked(None if self._given[1] else namespace, None if self._given[2] else host)
         if location or any(names):
             self._membership.move(location, *names)
 
-    def _report_strays(self) -> None:
+    def _report_unmatched_overrides(self) -> None:
         """Log each override in the environment whose breaker nobody registered, once."""
         known = {config.spelling(name) for name in self}
-        for stray in sorted(config.check_environment() - known - self._reported):
-            self._reported.add(stray)
-            variable = f"{config.PREFIX}{stray.upper()}"
-            hint = checks.nearest(stray, known)
+        for unmatched in sorted(config.check_environment() - known - self._reported):
+            self._reported.add(unmatched)
+            variable = f"{config.PREFIX}{unmatched.upper()}"
+            hint = checks.nearest(unmatched, known)
             log.warning(
-                "%s__* has no effect: no breaker is registered as %r; %s", variable, stray, hint
+                "%s__* has no effect: no breaker is registered as %r; %s", variable, unmatched, hint
             )
 
     # Sharing and reading
 
     def _observe(self) -> Unguarded:
-        """Begin to show the addresses that have no breaker."""
+        """Begin to show the addresses that have no breaker, and give what counts their calls."""
         with self._lock:
             if self._unguarded is None:
                 self._unguarded = Unguarded()
+                self._membership.report_usage(self._unguarded.usage)
             return self._unguarded
 
     def _start_sharing(self) -> None:
         self._membership.start()
 
     def _sync(self, name: str = "") -> Wait | None:
-        """Exchange this breaker with the store, or all. Gives what to wait for, if anything."""
+        """Sync one breaker with the store, or all if `name` is empty. Return any wait for that."""
         return self._membership.sync(self._entry(name)._gate if name else None)
+
+    def _usage(self) -> dict[str, Usage] | None:
+        """All the workers' calls to addresses with no breaker, or None if it does not observe."""
+        return None if self._unguarded is None else self._membership.usage_with_others()
 
     def _size(self) -> int:
         return len(self._entries)
@@ -256,7 +273,7 @@ class Registry(Observable):
         return self._last_snapshot()
 
     def _last_snapshot(self, name: str = "", *, with_keys: bool = False) -> RegistrySnapshot:
-        """This breaker or all, as this process last heard."""
+        """One breaker, or all if `name` is empty, without asking the store."""
         entries = [self._entry(name)] if name else list(self._entries.values())
         snapshots = [entry._snapshot(with_keys=with_keys) for entry in entries]
         return RegistrySnapshot(self._coverage(), snapshots)

@@ -14,9 +14,9 @@ class Wakeup:
         self._unset.acquire()
 
     def set(self) -> None:
-        with suppress(RuntimeError):  # it is set already
+        with suppress(RuntimeError):  # It is already set.
             self._unset.release()
 
-    def take(self, patience: float = 0.0) -> bool:
+    def take(self, timeout: float = 0.0) -> bool:
         """Wait until it is set, and clear it. Says whether it was."""
-        return self._unset.acquire(timeout=max(0.0, patience))
+        return self._unset.acquire(timeout=max(0.0, timeout))

@@ -69,17 +69,17 @@ class Options(TypedDict, total=False):
     critical: Annotated[bool | None, checks.flag, False]
 
 
-_NOTES: dict[str, Any] = {
+_METADATA: dict[str, Any] = {
     name: (*kind.__metadata__, None) for name, kind in Options.__annotations__.items()
 }
-CHECKS: dict[str, Check] = {name: notes[0] for name, notes in _NOTES.items()}
+CHECKS: dict[str, Check] = {name: metadata[0] for name, metadata in _METADATA.items()}
 _RATE_DETAILS = ("window", "minimum_calls")
 _CIRCUIT_SETTINGS = ("failure_threshold", "failure_rate", "open_timeout", "half_open_calls")
 
 
 def no_such_setting(wrong: str, valid: Collection[str]) -> str:
     hint = checks.nearest(wrong, valid)
-    # By its letters a plain "timeout" is as near to one as to the other.
+    # A plain "timeout" is about as close to either setting, so offer both.
     if re.match(r"(?!call|open).*time?_?out", wrong, re.IGNORECASE):
         hint = "did you mean 'call_timeout' (for a call) or 'open_timeout' (before a probe)?"
     return f"there is no setting {wrong!r}; {hint}"
@@ -103,7 +103,7 @@ class Settings:
 
     def __init__(self, **given: Any) -> None:
         self.given = given
-        for name, (_check, default, *_) in _NOTES.items():
+        for name, (_check, default, *_) in _METADATA.items():
             setattr(self, name, given.get(name, default))
         self.places = None if self.max_concurrency == math.inf else self.max_concurrency
         self.is_self_tuned = given.keys().isdisjoint(_CIRCUIT_SETTINGS)
@@ -117,7 +117,8 @@ class Settings:
         given = dict(self.given)
         for options in layers:
             if "failure_rate" in given and options.get("failure_rate", True) is None:
-                given |= dict.fromkeys(_RATE_DETAILS)  # they go with their rule
+                # Turning `failure_rate` off also clears the settings that depend on it.
+                given |= dict.fromkeys(_RATE_DETAILS)
             given |= {setting: _checked(setting, value) for setting, value in options.items()}
             given = {setting: value for setting, value in given.items() if value is not None}
         settings = type(self)(**given)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from .._breaker import Clock, Gate, Wait
 from .._breaker.reporting.snapshot import Snapshot, activity_of
+from .._breaker.reporting.usage import Usage
 from .._breaker.stats import Stats
 from .._rules.circuit import CLOSED
 from .._threads import servers
@@ -23,25 +24,25 @@ from .channel import Channel
 from .encoding import DamagedRecordError, NewerRecordError
 from .keys import Keys
 from .orders import Orders
-from .presence import Noted
+from .presence import WorkerReport
 from .replica import Replica
 from .stores.location import MEMORY, Location
 from .stores.protocol import HEARTBEAT, OF_HOST, Store
 from .sync_loop import RECORDS_AT_ONCE, SyncLoop
 
 DEFAULT_NAMESPACE = "default"
-SYNC_PATIENCE = 0.3
-EXIT_PATIENCE = 1.0
+SYNC_TIMEOUT = 0.3
+EXIT_TIMEOUT = 1.0
 
 # Gives a family's gate for a key. It makes one only if the second argument is true.
 FindMember = Callable[[str, bool], Gate | None]
 
 _memberships: "weakref.WeakSet[Membership]" = weakref.WeakSet()
-_made_at: Counter[str] = Counter()
+_registries_by_site: Counter[str] = Counter()
 
 
 class Coverage(NamedTuple):
-    """Whose calls the figures take in, and through what."""
+    """Which workers the status covers, and the store that they share."""
 
     scope: str
     workers: int
@@ -52,19 +53,23 @@ class Coverage(NamedTuple):
 
 class Membership:
     _started: bool
-    _may_share: bool  # until it is known that this process has nobody to share with
+    _may_share: bool  # This is true until the process is known to have nobody to share with.
     _sync_loop: SyncLoop
 
     def __init__(
         self, location: Location, namespace: str | None, host: str | None, clock: Clock
     ) -> None:
-        self._location, self._namespace, self._host, self._clock = location, namespace, host, clock
-        self._birthplace = _birthplace()
+        self._location = location
+        self._namespace = namespace
+        self._host = host
+        self._clock = clock
+        self._creation_site = _find_creation_site()
         self._gates: dict[Keys, Gate] = {}
         self._families: dict[Keys, tuple[int, FindMember]] = {}
+        self.usage: Callable[[], dict[str, Usage]] = dict
         self._lock = threading.RLock()
         self._process = os.getpid()
-        self._begin_anew()
+        self._replace_sync_loop()
         self._order_given, self._orders_heard = object(), 0.0
         _memberships.add(self)
         servers.when_uwsgi_forks(self.start_in_server)
@@ -74,14 +79,14 @@ class Membership:
     def add(self, gate: Gate) -> None:
         with self._lock:
             self._gates[Keys.of(gate.name)] = gate
-        for each in (gate, *gate.members()):  # a key's slot depends on its family's size
+        for each in (gate, *gate.members()):  # A key's slot depends on its family's size.
             self._replicate(each)
         self.start_in_server()
 
     def add_family(self, family: Gate, max_keys: int, find: FindMember) -> None:
         self._families[Keys.of(family.name)] = max_keys, find
         self.add(family)
-        self._sync_loop.look_again()
+        self._sync_loop.reread_announcements()
 
     def add_member(self, gate: Gate) -> None:
         self._identify(gate)
@@ -94,13 +99,13 @@ class Membership:
         gate.share_through(None)
 
     def _identify(self, gate: Gate) -> None:
-        """In a pool's table, tell it from another registry's breaker that has the same name."""
-        gate.limit.identify_as((self._namespace or self._birthplace, gate.name, gate.key))
+        """Keep the gate distinct, in a pool's table, from another registry's of the same name."""
+        gate.limit.identify_as((self._namespace or self._creation_site, gate.name, gate.key))
 
     def _all_gates(self) -> list[Gate]:
         with self._lock:
-            heads = list(self._gates.values())
-        return [*heads, *(member for family in heads for member in family.members())]
+            registered = list(self._gates.values())
+        return [*registered, *(member for family in registered for member in family.members())]
 
     def _replicate(self, gate: Gate) -> None:
         keys = Keys.of(gate.name)
@@ -112,7 +117,7 @@ class Membership:
             gate.share_through(replica)
             gate.circuits.follow_fleet(None)
             self._identify(gate)
-            if gate.family is None:  # its counts are a parent process's, or from before this store
+            if gate.family is None:  # Drop the counts from before a fork or a change of store.
                 gate.recorder.take_unsent()
 
         gate.update(link)
@@ -138,8 +143,17 @@ class Membership:
             for channel in ([replica.host] if key.startswith(OF_HOST) else replica.channels)
         ]
 
-    def noted(self) -> Noted:
-        noted, heard = {}, 0.0
+    def report_usage(self, usage: Callable[[], dict[str, Usage]]) -> None:
+        """Tell the other workers of this one's calls to addresses that have no breaker."""
+        self.usage = usage
+        self.start_in_server()
+
+    def usage_with_others(self) -> dict[str, Usage]:
+        sync_loop = self._sync_loop
+        return sync_loop.presence.usage(self.usage()) if sync_loop.healthy else self.usage()
+
+    def worker_report(self) -> WorkerReport:
+        report, heard = {}, 0.0
         for gate in list(self._gates.values()):
             if isinstance(replica := gate.replica, Replica):
                 heard += replica.orders.known.number
@@ -152,9 +166,10 @@ class Membership:
                     if gate.settings.shadow
                     else gate.circuits.deciding().shown_at(gate.clock())
                 )
-                noted[gate.name] = state, activity_of(gate)
-        self._orders_heard = heard  # here, since a reader cannot afford to look at every gate
-        return noted
+                report[gate.name] = state, activity_of(gate)
+        # Sum the orders here, because a status request cannot afford to visit every gate.
+        self._orders_heard = heard
+        return report
 
     def note_order(self) -> None:
         self._order_given = object()
@@ -167,10 +182,11 @@ class Membership:
 
     def move(self, location: Location | None, namespace: str | None, host: str | None) -> None:
         """Share somewhere else from now on."""
-        self._sync_loop.stop(EXIT_PATIENCE)
-        self._location, self._namespace = location or self._location, namespace or self._namespace
+        self._sync_loop.stop(EXIT_TIMEOUT)
+        self._location = location or self._location
+        self._namespace = namespace or self._namespace
         self._host = host or self._host
-        self._begin_anew()
+        self._replace_sync_loop()
         self.start_in_server()
 
     def start_in_server(self) -> None:
@@ -181,7 +197,7 @@ class Membership:
 
     def start(self) -> None:
         """Start sharing, if this process should."""
-        if self._process != os.getpid():  # uWSGI runs no fork hooks
+        if self._process != os.getpid():  # uWSGI forks without running Python's hooks.
             self.after_fork()
         with self._lock:
             if not self._started:
@@ -197,19 +213,23 @@ class Membership:
     def stop(self) -> None:
         """Send what is left and leave the store. The next call joins it again."""
         if self._started:
-            self._sync_loop.stop(EXIT_PATIENCE)
+            self._sync_loop.stop(EXIT_TIMEOUT)
             self._leave()
 
     def _leave(self) -> None:
-        """It may miss an order while it is away, so it must not put back those that it heard."""
+        """Leave the store, and forget the orders that it already has.
+
+        One of them may be lifted while this process is away, and must not be restored later.
+        """
         for replica in self.replicas():
             if replica.is_delivered:
                 replica.orders.known = Orders()
-        self._begin_anew()
+        self._replace_sync_loop()
 
-    def _begin_anew(self) -> None:
-        default = self._birthplace if self._location.private else DEFAULT_NAMESPACE
-        namespace, host = self._namespace or default, self._host or socket.gethostname()
+    def _replace_sync_loop(self) -> None:
+        default = self._creation_site if self._location.private else DEFAULT_NAMESPACE
+        namespace = self._namespace or default
+        host = self._host or socket.gethostname()
         with self._lock:
             self._started, self._may_share = False, self._location is not MEMORY
             self._sync_loop = SyncLoop(self._location, namespace, host, self._clock)
@@ -228,7 +248,7 @@ class Membership:
         """Ask for an exchange of one breaker or all. Without a good store there is no wait."""
         self.start()
         gates = [only, *only.members()] if only else self._all_gates()
-        return self._sync_loop.sync(SYNC_PATIENCE, _replicas_of(gates))
+        return self._sync_loop.sync(SYNC_TIMEOUT, _replicas_of(gates))
 
     def coverage(self) -> Coverage:
         if not self._started:
@@ -238,20 +258,24 @@ class Membership:
         return Coverage(scope, workers, location.kind, healthy, not location.private)
 
     def shared_stats(self, gate: Gate) -> Stats | None:
-        """The store's counts alone. With a worker's own on top, the next answer could be lower."""
+        """The store's counts, without this worker's unsent ones.
+
+        If those were added, the next worker to answer could report a lower total.
+        """
         last = gate.replica.fleet.last if isinstance(gate.replica, Replica) else None
         return last.stats if last and self._sync_loop.healthy else None
 
     def with_others(self, snapshot: Snapshot) -> Snapshot:
-        """With what the other workers said of themselves, when it last asked."""
+        """The snapshot combined with the other workers' latest reports."""
         if not (sync_loop := self._sync_loop).healthy:
             return snapshot
         others, name = sync_loop.presence, snapshot.name
-        state = CLOSED if snapshot.settings.shadow else snapshot.state  # as in its note
+        # A breaker in shadow mode reports itself as closed.
+        state = CLOSED if snapshot.settings.shadow else snapshot.state
         hosts = others.hosts(name, state) if sync_loop.has_fleet else None
         own, activity = snapshot.activity, others.activity(name, snapshot.activity)
         if snapshot.changes and snapshot.at - snapshot.since < 2 * HEARTBEAT:
-            # Their notes may be from before an order, and tell of what it has ended.
+            # The state has just changed, so the others' reports may show limits that have ended.
             activity = own._replace(
                 in_flight=activity.in_flight, oldest=activity.oldest, keys=activity.keys
             )
@@ -267,14 +291,17 @@ def _replicas_of(gates: list[Gate]) -> list[Replica]:
     return [replica for gate in gates if isinstance(replica := gate.replica, Replica)]
 
 
-def _birthplace() -> str:
-    """What tells a registry from the others in its process, and is the same in every worker."""
+def _find_creation_site() -> str:
+    """Name a registry by the code that created it.
+
+    The name is unique within a process, and is the same in every worker.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] == "recloser":
         frame = frame.f_back
     place = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}" if frame else ""
-    _made_at[place] += 1
-    return f"{place}:{_made_at[place]}"
+    _registries_by_site[place] += 1
+    return f"{place}:{_registries_by_site[place]}"
 
 
 def _stop_all() -> None:

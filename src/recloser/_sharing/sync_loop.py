@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from .._breaker import Clock, Wait
 from .._breaker.events import delegate
+from .._breaker.reporting.usage import Usage
 from .._runtime.log import log, tracebacks
 from .._runtime.wakeup import Wakeup
 from . import presence
@@ -22,16 +23,16 @@ from .listener_thread import ListenerThread
 from .merge import Sender
 from .replica import Replica
 from .stores.location import Location
-from .stores.protocol import Store
+from .stores.protocol import HEARTBEAT, Store
 
-POLL = 0.1  # seconds between looks for news
-REST = 0.002  # the least between two exchanges
-RETRY = 0.25  # between tries while the store is away
-# On top of its round trips, an answer that takes this much longer means that the store is unwell.
+POLL = 0.1  # The store is polled for announcements this often, in seconds.
+LEAST_PAUSE = 0.002  # The thread rests for at least this many seconds between exchanges.
+RETRY = 0.25  # A store that is failing is tried this often, in seconds.
+# The store is unhealthy once an answer takes this many seconds longer than a round trip.
 STALL = 0.25
-PATIENCE = 0.08  # and a call waits this long for one
+CALL_WAIT = 0.08  # A call waits this many seconds for the store, on top of the round trips.
 RECORDS_AT_ONCE = 50
-RACES = 6
+MOST_TRIES = 6
 
 # Routine counts go out once a round. A round lasts longer as the fleet grows, so that all
 # the workers together stay within these numbers of writes a second.
@@ -42,14 +43,17 @@ WRITES_PER_RECORD = 60
 AnyChannel = Channel[Any]
 
 
-class Roster(Protocol):
+class ReplicaSource(Protocol):
     """The replicas that a sync loop serves."""
 
     def replicas(self) -> list[Replica]: ...
 
     def named_by(self, news: Sequence[str], store: Store) -> list[AnyChannel]: ...
 
-    def noted(self) -> presence.Noted: ...
+    def worker_report(self) -> presence.WorkerReport: ...
+
+    @property
+    def usage(self) -> Callable[[], dict[str, Usage]]: ...
 
 
 class SyncLoop:
@@ -68,11 +72,12 @@ class SyncLoop:
         self.workers, self.presence = 1, presence.Presence((), self._id, self._host)
         self._batch_numbers = itertools.count(1)
         self._cursor = 0
-        self._lead = math.inf
+        self._clock_offset = math.inf
         self._round_trips: deque[float] = deque(maxlen=10)
-        self._polled = self._round_ends = self._noted_at = self._started_at = -math.inf
-        self._failing = self._stopping = self._rereads = False
-        self._noted: presence.Noted | None = None  # what the store has
+        self._polled = self._round_ends = self._report_sent_at = self._started_at = -math.inf
+        self._failing = self._stopping = self._must_reread = False
+        self._sent_report: presence.WorkerReport | None = None  # The store has this one.
+        self._sent_usage: dict[str, Usage] = {}
         self._asked_at: float | None = None
         self._wake = Wakeup()
         self._due: dict[weakref.ref[AnyChannel], float] = {}
@@ -86,13 +91,13 @@ class SyncLoop:
 
     @property
     def is_cut_off(self) -> bool:
-        return not self.healthy or self._lateness > PATIENCE / 2
+        return not self.healthy or self._lateness > CALL_WAIT / 2
 
-    def patience(self, round_trips: int) -> float:
+    def wait_timeout(self, round_trips: int) -> float:
         """How long a call may wait for an exchange, less what the store has already taken."""
         if not self.healthy:
             return 0.0
-        return PATIENCE + round_trips * self._round_trip - self._lateness
+        return CALL_WAIT + round_trips * self._round_trip - self._lateness
 
     @property
     def _round_trip(self) -> float:
@@ -105,59 +110,59 @@ class SyncLoop:
             return 0.0
         return max(0.0, time.monotonic() - asked_at - self._round_trip)
 
-    def start(self, roster: Roster) -> None:
+    def start(self, source: ReplicaSource) -> None:
         """Start the thread, unless it runs or has just failed to."""
         if self._thread is not None or time.monotonic() < self._started_at + RETRY:
             return
         self._started_at = time.monotonic()
-        self._wake = Wakeup()  # one from before gevent's patching would block every greenlet
+        self._wake = Wakeup()  # A lock made before gevent's patching would block every greenlet.
         # The thread must not keep alive a registry that its program has dropped.
         thread = threading.Thread(
-            target=self._run, args=(weakref.ref(roster),), name="recloser-sharing", daemon=True
+            target=self._run, args=(weakref.ref(source),), name="recloser-sharing", daemon=True
         )
         try:
             self._store = self._location.open(self._namespace, self._host)
             thread.start()
             self._thread = thread
-        except Exception as error:  # as from a Python that was built without SQLite
+        except Exception as error:  # For example, Python may have been built without SQLite.
             self._fail(error)
 
-    def hurry(self, channel: AnyChannel) -> None:
+    def send_soon(self, channel: AnyChannel) -> None:
         if not self._failing:
             self._due[weakref.ref(channel)] = 0.0
             self._wake.set()
 
-    def look_again(self) -> None:
-        """Hear all announcements anew, for a family that was not there to hear them."""
-        self._rereads = True
+    def reread_announcements(self) -> None:
+        """Read all announcements again, for a family that was registered after they were made."""
+        self._must_reread = True
 
-    def sync(self, patience: float, replicas: list[Replica]) -> Wait | None:
+    def sync(self, timeout: float, replicas: list[Replica]) -> Wait | None:
         """Ask for these replicas' news to be sent, and their records to be read."""
         if not self.healthy:
             return None
-        wait = Wait(patience + 4 * self._round_trip)
+        wait = Wait(timeout + 4 * self._round_trip)
         self._sync_waits.append((wait, replicas))
         self._wake.set()
         return wait
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         """Send what is left and leave, if the store answers in time."""
         self._stopping = True
         self._wake.set()
         if self._thread is not None:
-            self._thread.join(patience)
+            self._thread.join(timeout)
 
-    def _run(self, find_roster: Callable[[], Roster | None]) -> None:
+    def _run(self, find_source: Callable[[], ReplicaSource | None]) -> None:
         listener_thread, pid = ListenerThread(), os.getpid()
         delegate.set(listener_thread.add)
-        while (roster := find_roster()) is not None:
+        while (source := find_source()) is not None:
             if os.getpid() != pid:
-                return  # under gevent this is a greenlet, and lives on in a forked child
+                return  # Under gevent this is a greenlet, which survives in a forked child.
             listener_thread.resume()
             is_last = self._stopping
             self._wake.take()
-            self._turn(roster, is_last=is_last)
-            del roster
+            self._run_once(source, is_last=is_last)
+            del source
             if is_last:
                 break
             self._pause()
@@ -168,33 +173,35 @@ class SyncLoop:
             self._store.close()
 
     def _pause(self) -> None:
-        time.sleep(REST)
+        time.sleep(LEAST_PAUSE)
         if self._failing:
             self._wake.take(RETRY)
         elif not self._routine:
             until = min(self._polled + POLL, self._round_ends, *self._due.copy().values())
             self._wake.take(until - time.monotonic())
 
-    def _turn(self, roster: Roster, *, is_last: bool) -> None:
+    def _run_once(self, source: ReplicaSource, *, is_last: bool) -> None:
         """Do what is urgent, and a little of the rest, so that a long round holds up no news."""
         now = time.monotonic()
         waits = [self._sync_waits.pop() for _ in range(len(self._sync_waits))]
         try:
             if waits or self._failing or now >= self._polled + POLL:
-                self._poll(roster)
+                self._poll(source)
             if now >= self._round_ends and not self._routine:
-                self._begin_round(roster)
-            # Few at a time in a crowd, so that there is little time for another to come between.
+                self._begin_round(source)
+            # With many workers, small batches make it less likely that another writes between our
+            # read and our write.
             size = min(RECORDS_AT_ONCE, max(4, 4 * RECORDS_AT_ONCE // self.workers))
             due = self._take_due(now, size)
-            is_all = is_last or self._failing
-            for replica in roster.replicas() if is_all else {x for _, some in waits for x in some}:
+            syncs_everything = is_last or self._failing
+            requested = {replica for _wait, replicas in waits for replica in replicas}
+            for replica in source.replicas() if syncs_everything else requested:
                 due += replica.make_due(to_read=True, to_restore=self._failing)
             due = list(dict.fromkeys(due))
             for start in range(0, len(due), size):
-                self._exchange(due[start : start + size], insist=is_all or bool(waits))
+                self._exchange(due[start : start + size], retry_all=syncs_everything or bool(waits))
             if waits:
-                with self._asking():
+                with self._waiting_for_store():
                     notes = self._store.notes()
                 self.presence = presence.Presence(notes, self._id, self._host)
             if self._failing:
@@ -202,8 +209,8 @@ class SyncLoop:
                 log.warning("The %s store is back, and breakers share again", self._location.kind)
         except Exception as error:
             self._fail(error)
-            for replica in roster.replicas():
-                replica.go_alone()
+            for replica in source.replicas():
+                replica.fall_back_to_local()
             with suppress(Exception):
                 self._store.close()
         finally:
@@ -211,7 +218,7 @@ class SyncLoop:
                 wait.answer()
 
     def _take_due(self, now: float, most: int) -> list[AnyChannel]:
-        """The urgent channels, and up to `most` of the round's."""
+        """Take all the urgent channels, and up to `most` of those left in this round."""
         urgent = [ref for ref, at in self._due.copy().items() if at <= now]
         for ref in urgent:
             del self._due[ref]
@@ -219,80 +226,86 @@ class SyncLoop:
         del self._routine[:most]
         return [channel for ref in urgent + routine if (channel := ref()) is not None]
 
-    def _poll(self, roster: Roster) -> None:
-        noted, note, now = roster.noted(), None, time.monotonic()
-        if self._failing or presence.is_news(noted, self._noted, now - self._noted_at):
-            note = presence.encode(self._id, self._host, noted)
-            self._noted, self._noted_at = noted, now
+    def _poll(self, source: ReplicaSource) -> None:
+        report, usage = source.worker_report(), source.usage()
+        note = None
+        age = time.monotonic() - self._report_sent_at
+        has_new_usage = usage != self._sent_usage and age > HEARTBEAT
+        if self._failing or has_new_usage or presence.is_news(report, self._sent_report, age):
+            note = presence.encode(self._id, self._host, report, usage)
+            self._sent_report, self._sent_usage = report, usage
+            self._report_sent_at = time.monotonic()
         self._polled, asked = time.monotonic(), self._clock()
-        cursor, self._rereads = 0 if self._failing or self._rereads else self._cursor, False
-        with self._asking():
+        cursor = 0 if self._failing or self._must_reread else self._cursor
+        self._must_reread = False
+        with self._waiting_for_store():
             poll = self._store.poll(self._id, cursor, note)
             answered = self._clock()
         self._round_trips.append(time.monotonic() - self._polled)
         # The store's clock was read between `asked` and `answered`. Move only as far as that
         # proves necessary, so that the estimate closes in and deadlines do not wobble.
-        self._lead = min(max(self._lead, poll.now - answered), poll.now - asked)
+        self._clock_offset = min(max(self._clock_offset, poll.now - answered), poll.now - asked)
         self._cursor, self.workers = poll.cursor, poll.workers
-        with self._asking():
-            channels = roster.named_by(poll.news, self._store)
+        with self._waiting_for_store():
+            channels = source.named_by(poll.news, self._store)
         if not poll.remembered:
-            self._rereads |= cursor > 0  # its announcements may be numbered anew
-            self._noted = noted if note else None
-        for replica in roster.replicas():
-            replica.look_in()
+            # A store that has lost its data may number announcements from the start again.
+            self._must_reread |= cursor > 0
+            self._sent_report = report if note else None
+        for replica in source.replicas():
+            replica.refresh_if_needed()
             if not poll.remembered:
                 channels += replica.make_due(to_read=True, to_restore=True)
         for channel in channels:
             self._due[weakref.ref(channel)] = 0.0
 
-    def _begin_round(self, roster: Roster) -> None:
-        self._routine = [weakref.ref(x) for each in roster.replicas() for x in each.begin_round()]
+    def _begin_round(self, source: ReplicaSource) -> None:
+        self._routine = [weakref.ref(x) for each in source.replicas() for x in each.begin_round()]
         random.shuffle(self._routine)
         crowd = self.workers * max(len(self._routine) / WRITES, 1 / WRITES_PER_RECORD)
         # Workers that start together must not stay in step.
         length = max(ROUND * random.uniform(0.9, 1.1), crowd * random.uniform(0.5, 1.5))
         self._round_ends = time.monotonic() + length
 
-    def _exchange(self, channels: list[AnyChannel], *, insist: bool) -> None:
-        for _ in range(RACES):
+    def _exchange(self, channels: list[AnyChannel], *, retry_all: bool) -> None:
+        for _ in range(MOST_TRIES):
             began = time.monotonic()
-            lost = self._try(channels)
+            lost = self._exchange_once(channels)
             took = time.monotonic() - began
-            channels = [each for each in lost if insist or each.is_awaited]
+            channels = [each for each in lost if retry_all or each.is_awaited]
             # The longer a try takes and the more workers there are, the likelier the next is to
-            # lose too. Trying again at once would feed the crowd that caused it.
+            # lose its race too. Retrying at once would add to the contention.
             later = random.uniform(0, min(took * self.workers, ROUND * self.workers / 10))
             for channel in lost:
                 self._due.setdefault(weakref.ref(channel), time.monotonic() + later)
             if not channels:
                 return
-            time.sleep(random.uniform(0, REST))
+            time.sleep(random.uniform(0, LEAST_PAUSE))
 
-    def _try(self, channels: list[AnyChannel]) -> list[AnyChannel]:
-        """Read, merge and write back each record. Gives those where another worker came between."""
-        me = Sender(self._id, self._host, self._lead)
+    def _exchange_once(self, channels: list[AnyChannel]) -> list[AnyChannel]:
+        """Read, merge and write each record. Return the channels that lost a race to write."""
+        sender = Sender(self._id, self._host, self._clock_offset)
         keys = list({key for each in channels for key in each.pack(next(self._batch_numbers))})
-        with self._asking():
+        with self._waiting_for_store():
             stored = dict(zip(keys, self._store.read(keys), strict=True))
         swaps = {}
         for channel in channels:
-            if swap := channel.merge(stored, me):
+            if swap := channel.merge(stored, sender):
                 swaps[channel] = swap
             else:
                 self._arrived(channel)
-        with self._asking():
+        with self._waiting_for_store():
             done = self._store.swap([*swaps.values()]) if swaps else []
         for channel in itertools.compress(swaps, done):
             self._arrived(channel)
         return [channel for channel, won in zip(swaps, done, strict=True) if not won]
 
     def _arrived(self, channel: AnyChannel) -> None:
-        if channel.arrived(self._lead):
+        if channel.arrived(self._clock_offset):
             self._due[weakref.ref(channel)] = 0.0
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _waiting_for_store(self) -> Iterator[None]:
         self._asked_at = time.monotonic()
         try:
             yield
@@ -307,7 +320,7 @@ class SyncLoop:
                 self._location.kind,
                 self._location.explain(error),
             )
-            # It has no traceback, which would show the text with the password still in it.
+            # Log no traceback, because it would show the error's text with the password in it.
             tracebacks.warning(
                 "The %s store raised %s", self._location.kind, self._location.quote(error)
             )

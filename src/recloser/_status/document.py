@@ -18,9 +18,9 @@ def overall(snapshots: list[Snapshot]) -> str:
     return "degraded" if any(map(_holds_calls_back, snapshots)) else "ok"
 
 
-def _holds_calls_back(it: Snapshot) -> bool:
-    is_limited = it.activity.limit is not None or it.share < 1
-    return it.state is not CLOSED or bool(it.tripped) or is_limited
+def _holds_calls_back(snapshot: Snapshot) -> bool:
+    is_limited = snapshot.activity.limit is not None or snapshot.share < 1
+    return snapshot.state is not CLOSED or bool(snapshot.tripped) or is_limited
 
 
 def covering(coverage: Coverage) -> Document:
@@ -29,7 +29,7 @@ def covering(coverage: Coverage) -> Document:
 
 
 def whole(registry: RegistrySnapshot, name: str, *, trusted: bool, detail: bool) -> Document:
-    """Of every breaker, or of the one that has this name."""
+    """The status of every breaker, or of the named one."""
     coverage, snapshots = registry
     breakers = {each.name: describe(each, trusted=trusted, detail=detail) for each in snapshots}
     document = {"status": overall(snapshots), **covering(coverage)}

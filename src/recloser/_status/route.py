@@ -8,18 +8,21 @@ from urllib.parse import parse_qs
 
 from .._breaker import Wait
 from .._breaker.reporting.status import describe
+from .._breaker.reporting.usage import describe_usage
 from .._http.accept import OPENMETRICS, preferred_format
 from .._http.options import AdapterOptions
 from .._http.replies import Reply, json_reply, problem, reply, retry_after
 from .._registry.registry import Registry, RegistrySnapshot
 from .._settings import checks
 from . import controls, dashboard, document
-from .allowance import Allowance, Kept
 from .job import Job
+from .time_budget import CachedReply, TimeBudget
 
 FORMATS = ("json", "html", "prometheus")
-TOKEN_HEADER = "X-Recloser-Token"  # for where a proxy's own login takes up Authorization
-EXCHANGE_COST = 0.0003  # about the seconds that the sharing thread works to exchange a breaker
+# This header is for sites where a proxy's login already uses Authorization.
+TOKEN_HEADER = "X-Recloser-Token"
+# Syncing one breaker costs the sharing thread about this many seconds of work.
+EXCHANGE_COST = 0.0003
 _CHALLENGE = {"WWW-Authenticate": 'Bearer realm="recloser"'}
 _VARY = {"Vary": f"Accept, Authorization, {TOKEN_HEADER}"}
 
@@ -46,8 +49,9 @@ class Question(NamedTuple):
     openmetrics: bool
 
 
-# An adapter drives this. For a number it sends up to that many bytes of the request's body. For
-# anything else it waits, and sends b"".
+# An adapter drives this generator. When it yields a number, the adapter sends it up to that many
+# bytes of the request's body. When it yields anything else, the adapter waits for that and sends
+# b"".
 Conversation = Generator[Wait | Job[Any] | int, bytes, Reply]
 
 
@@ -56,9 +60,10 @@ class StatusRoute:
         self.path = path.rstrip("/")
         self._registry, self._private = registry, private
         self._token = token.encode() if token else None
-        # Apart, so that a crowd takes nothing from an operator, nor open tabs from a scraper.
-        self._allowances = {
-            (trusted, is_scrape): Allowance(registry._orders)
+        # The budgets are separate, so that anonymous readers cannot use up an operator's time, nor
+        # open dashboards a scraper's.
+        self._budgets = {
+            (trusted, is_scrape): TimeBudget(registry._orders)
             for trusted in (False, True)
             for is_scrape in (False, True)
         }
@@ -106,25 +111,25 @@ class StatusRoute:
             return dashboard.page(200, _VARY)
         openmetrics = OPENMETRICS in request.accept.lower()
         question = Question(name, form, trusted, "detail" in query, openmetrics)
-        return (yield from self._within_allowance(question))
+        return (yield from self._within_budget(question))
 
-    def _within_allowance(self, question: Question) -> Conversation:
+    def _within_budget(self, question: Question) -> Conversation:
         is_scrape = question.form == "prometheus"
-        allowance = self._allowances[question.trusted, is_scrape]
-        answer: Reply | Kept | None = allowance.kept(question)
+        budget = self._budgets[question.trusted, is_scrape]
+        answer: Reply | CachedReply | None = budget.cached(question)
         if answer is None:
             spent = 0.0
             if wait := self._registry._sync(question.name):
                 spent = EXCHANGE_COST * (1 if question.name else self._registry._size())
                 yield wait
-            yield (job := allowance.job(question, partial(self._reply_to, question), spent))
+            yield (job := budget.job(question, partial(self._reply_to, question), spent))
             answer = job.result
         if isinstance(answer, Reply):
             return answer
         if is_scrape and self._registry._coverage().workers > 1:
             # Another worker may have given higher totals since, and a fall reads as a restart.
             detail = "The metrics are being read too often."
-            return problem(429, detail, retry_after(allowance.owed))
+            return problem(429, detail, retry_after(budget.owed))
         return answer.reply._replace(headers=[*answer.reply.headers, ("Age", str(int(answer.age)))])
 
     def _reply_to(self, question: Question) -> Reply:
@@ -133,6 +138,8 @@ class StatusRoute:
             return _metrics(self._registry._last_snapshot(name), openmetrics=openmetrics)
         registry = self._registry._last_snapshot(name, with_keys=trusted)
         answer = document.whole(registry, name, trusted=trusted, detail=detail)
+        if not name and (usage := self._registry._usage()) is not None:
+            answer["unguarded"] = describe_usage(usage, trusted=trusted)
         if detail:
             answer |= {"controls": self._token is not None, "authorized": trusted}
         if down := list(filter(document.is_down, registry.snapshots)):
@@ -148,7 +155,7 @@ class StatusRoute:
         length, limit = request.content_length.strip(), controls.LARGEST_BODY
         if length and not length.isdecimal():
             return problem(400, "Content-Length is not a number.")
-        size = float(length) if length else None  # `int` refuses thousands of digits
+        size = float(length) if length else None  # `int` would refuse thousands of digits.
         wanted = limit + 1 if size is None else int(min(size, limit))
         if (size or 0) > limit or len(body := (yield wanted)) > limit:
             return problem(413, f"The body is over {limit} bytes.")

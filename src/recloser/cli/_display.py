@@ -30,7 +30,8 @@ def report(document: Document) -> RenderableType:
     store, workers = document["store"], document["workers"]
     breakers = document["breakers"] if "breakers" in document else {document["name"]: document}
     troubled = sum(bool(each.get("trouble")) for each in breakers.values())
-    status, count = document["status"], f", {troubled:,} of {len(breakers):,} in trouble"
+    status = document["status"]
+    count = f", {troubled:,} of {len(breakers):,} in trouble"
     colour = "red" if status != "ok" else "yellow" if troubled else "green"
     heading = _text(status + count * bool(troubled), f"bold {colour}")
     covers = f"scope {document['scope']}, {workers} worker{'s' * (workers != 1)}"
@@ -38,7 +39,7 @@ def report(document: Document) -> RenderableType:
     if not store["healthy"]:
         lines.append(Text("The store cannot be used: these figures are one worker's.", "yellow"))
     if not breakers:
-        return Group(*lines, Text("No breaker is registered."))
+        return Group(*lines, Text("No breaker is registered."), *_unguarded(document))
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("BREAKER", overflow="fold")
     table.add_column("STATE", no_wrap=True)
@@ -46,7 +47,9 @@ def report(document: Document) -> RenderableType:
         table.add_column(column, justify="right", no_wrap=True)
     notes = []
     for name, breaker in sorted(breakers.items(), key=lambda pair: (_rank(pair[1]), pair[0])):
-        calls, rate, p99 = breaker["calls"], breaker["failure_rate"], breaker["latency"]["p99"]
+        calls = breaker["calls"]
+        rate = breaker["failure_rate"]
+        p99 = breaker["latency"]["p99"]
         table.add_row(
             _text(name),
             _state(breaker),
@@ -57,7 +60,27 @@ def report(document: Document) -> RenderableType:
         )
         if note := "; ".join(notes_on(breaker)):
             notes.append(Text.assemble(_text(name, "bold"), ": ", _text(note)))
-    return Group(*lines, "", table, *([""] if notes else []), *notes)
+    return Group(*lines, "", table, *([""] if notes else []), *notes, *_unguarded(document))
+
+
+def _unguarded(document: Document) -> list[RenderableType]:
+    """The addresses that an app which uses `observe` calls with no breaker."""
+    if (unguarded := document.get("unguarded")) is None:
+        return []
+    if not unguarded["calls"]:
+        return ["", Text("No call to an unguarded address has been seen.")]
+    if "addresses" not in unguarded:
+        calls = f"{unguarded['calls']:,} call{'s' * (unguarded['calls'] != 1)}"
+        return ["", Text(f"{calls} had no breaker. Set RECLOSER_TOKEN to see the addresses.")]
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("UNGUARDED", overflow="fold")
+    for column in ("CALLS", "FAILED", "MEAN", "LONGEST"):
+        table.add_column(column, justify="right", no_wrap=True)
+    for each in unguarded["addresses"]:
+        figures = f"{each['calls']:,}", f"{each['failed']:,}"
+        table.add_row(_text(each["address"]), *figures, _span(each["mean"]), _span(each["longest"]))
+    lines = [_text(each["guard"]) for each in unguarded["addresses"]]
+    return ["", table, "", Text("To guard them:", "dim"), *lines]
 
 
 def _state(breaker: Document) -> Text:
@@ -70,7 +93,7 @@ def _state(breaker: Document) -> Text:
 
 
 def _rank(breaker: Document) -> tuple[int, bool]:
-    trouble = breaker.get("trouble")  # a newer server may know more kinds
+    trouble = breaker.get("trouble")  # A newer server may know more kinds.
     return _WORST_FIRST.index(trouble) if trouble in _WORST_FIRST else 0, not breaker["override"]
 
 
@@ -78,9 +101,9 @@ def notes_on(breaker: Document) -> list[str]:
     notes = []
     if breaker["override"]:
         left = breaker.get("override_ends_in")
-        term = "until reset" if left is None else f"for another {_span(math.ceil(left))}"
+        how_long = "until reset" if left is None else f"for another {_span(math.ceil(left))}"
         reason = f" ({breaker['reason']})" if breaker.get("reason") else ""
-        notes.append(f"forced {breaker['override']} {term}{reason}")
+        notes.append(f"forced {breaker['override']} {how_long}{reason}")
     elif breaker["state"] != "closed":
         wait, error = breaker["retry_after"], breaker["last_error"]
         notes.append(breaker["cause"])
@@ -98,7 +121,7 @@ def notes_on(breaker: Document) -> list[str]:
 
 
 def _held_back(breaker: Document) -> list[str]:
-    """What the state of this host's circuit does not tell."""
+    """Notes on trouble that the state of this host's circuit does not show."""
     notes, trouble = [], breaker.get("trouble")
     would = "would be " if breaker.get("shadow") else ""
     if (limit := breaker.get("limit")) is not None:

@@ -23,7 +23,7 @@ _EXIT_OF_HTTP = {400: Exit.USAGE, 404: Exit.UNKNOWN_BREAKER, 405: Exit.REFUSED}
 
 class Answer(NamedTuple):
     status: int
-    document: Document  # empty unless the body is a JSON object
+    document: Document  # This is empty unless the body is a JSON object.
     location: str | None
 
 
@@ -58,7 +58,8 @@ class Remote:
 
     def read(self, name: str = "") -> Document:
         """The status of every breaker, or of the one named."""
-        for route in self._routes if name else ():  # which spares the app reading the others
+        # Ask for the one breaker first, which saves the app from reading the others.
+        for route in self._routes if name else ():
             document = self._ask(f"{route}/{quote(name, safe='')}?format=json").document
             if document.get("name") == name and "store" in document:
                 self._routes = [route]
@@ -74,7 +75,9 @@ class Remote:
     def order(self, name: str, order: Document) -> Document:
         if not self._token:
             raise CommandError(Exit.REFUSED, "Set RECLOSER_TOKEN to the server's token.")
-        self.read(name)  # so that no order is ever posted to a route of the app's own
+        # Find the status route first, so that an order is never posted to one of the app's own
+        # routes.
+        self.read(name)
         return self._expect("shared", f"{self._routes[0]}/{quote(name, safe='')}", order)
 
     def _find(self) -> Document:
@@ -86,15 +89,15 @@ class Remote:
                 return answer.document
         route, answer = min(answers.items(), key=lambda pair: pair[1].status not in _REFUSALS)
         if answer.status in _REFUSALS:
-            raise self._complaint(route, answer)
-        raise _stranger(route, answer)
+            raise self._error_for(route, answer)
+        raise _unexpected_answer(route, answer)
 
     def _expect(self, field: str, url: str, body: Document | None = None) -> Document:
         if field not in (answer := self._ask(url, body)).document:
-            raise self._complaint(url, answer)
+            raise self._error_for(url, answer)
         return answer.document
 
-    def _complaint(self, url: str, answer: Answer) -> CommandError:
+    def _error_for(self, url: str, answer: Answer) -> CommandError:
         if answer.status in _REFUSALS and "detail" not in answer.document:
             fix = "Check" if self._login else "If it wants a login, give"
             said = f"Something in front of {url} answered {answer.status}. {fix} --user."
@@ -104,7 +107,7 @@ class Remote:
             return CommandError(Exit.REFUSED, f"{url} {why} RECLOSER_TOKEN.")
         if answer.status in _EXIT_OF_HTTP and "detail" in answer.document:
             return CommandError(_EXIT_OF_HTTP[answer.status], answer.document["detail"])
-        return _stranger(url, answer)
+        return _unexpected_answer(url, answer)
 
     def _ask(self, url: str, body: Document | None = None) -> Answer:
         headers = {"Accept": "application/json", "User-Agent": "recloser"}
@@ -150,7 +153,7 @@ def _split(url: str) -> tuple[str, str]:
     return f"{scheme}://{parts.netloc}", parts.path.rstrip("/")
 
 
-def _stranger(url: str, answer: Answer) -> CommandError:
+def _unexpected_answer(url: str, answer: Answer) -> CommandError:
     if answer.location and 300 <= answer.status < 400:
         target = answer.location
         with suppress(ValueError):

@@ -8,7 +8,7 @@ from .._registry.registry import Registry
 from .._settings import checks
 from . import guard, observe
 
-KEYS = ("addresses", "observe")
+ADDRESS_KEYS = ("addresses", "observe")
 
 
 def guard_addresses(registry: Registry, addresses: object, is_observing: object) -> ExitStack:

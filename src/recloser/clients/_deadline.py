@@ -74,6 +74,10 @@ class CallDeadline:
     def start_each_wait_afresh(self) -> None:
         self._for_each_wait, self._queued_for = True, 0.0
 
+    def resume(self, seconds: float | None) -> None:
+        """Give all the waits that follow so many seconds together."""
+        self.seconds, self._began, self._for_each_wait = seconds, real_time.now(), False
+
     def carry_on(self, earlier: "CallDeadline", spent: float) -> None:
         """Be the second part of a call, whose first took `spent` seconds."""
         self._began -= spent

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from .._http.options import ANY, AdapterOptions, as_dict
 from .._registry.family import Family
 from .._registry.registry import Registry
 from .._settings import checks
+from ..clients._app_settings import ADDRESS_KEYS, guard_addresses
 
 _DATABASES = "RECLOSER_DATABASES"
 
@@ -27,8 +28,17 @@ class Project:
 
     def __init__(self, registry: Registry, values: dict[str, Any]) -> None:
         self.registry, self.values = registry, values
-        self._keywords = app_settings.load(registry, values, "databases")
+        self._keywords = app_settings.load(registry, values, "databases", *ADDRESS_KEYS)
         self._databases = self._keywords.pop("databases", None)
+        self._addresses = [self._keywords.pop(key, None) for key in ADDRESS_KEYS]
+
+    def guard_addresses(self) -> None:
+        """Guard those that the settings name, in place of those that earlier settings did."""
+        global _guarding
+        with _lock, _as_improperly_configured():
+            if _guarding[0] is not self:
+                _guarding[1].close()
+                _guarding = self, guard_addresses(self.registry, *self._addresses)
 
     @cached_property
     def database_gates(self) -> dict[str, Gate]:
@@ -52,8 +62,9 @@ class Project:
         return gate_of(self.registry[name])
 
     def adapter_options(self) -> AdapterOptions:
-        """These, once all else in the settings has been found right too."""
+        """The middleware's options. This checks the database settings too."""
         self.database_gates  # noqa: B018
+        self.guard_addresses()
         keywords = dict(self._keywords)
         with _as_improperly_configured():
             fallbacks = as_dict("RECLOSER_FALLBACKS", keywords.pop("fallbacks", None))
@@ -71,6 +82,8 @@ class Project:
 _lock = threading.RLock()
 _registry: Registry | None = None
 _project: Project | None = None
+# The project whose addresses are guarded, and what undoes that.
+_guarding: tuple[Project | None, ExitStack] = None, ExitStack()
 
 
 def current() -> Project:
@@ -86,8 +99,19 @@ def current() -> Project:
         return _project
 
 
+def follow_addresses() -> None:
+    """Guard the settings' addresses in every process, also one that has no middleware.
+
+    A mistake is left for `manage.py check` and the middleware to report.
+    """
+    names = (app_settings.PREFIX + key.upper() for key in ADDRESS_KEYS)
+    if _guarding[0] is not None or any(hasattr(settings, name) for name in names):
+        with suppress(ImproperlyConfigured):
+            current().guard_addresses()
+
+
 def database_gate(alias: str) -> Gate | None:
-    """Every query asks, so of the settings this reads only the one."""
+    """The gate for a database. Every query calls this, so it rereads only one setting."""
     project = _project
     if project is None or project.values.get(_DATABASES) != getattr(settings, _DATABASES, None):
         project = current()
@@ -95,13 +119,16 @@ def database_gate(alias: str) -> Gate | None:
 
 
 def import_views() -> None:
-    """They may register breakers, and Django leaves them until it first resolves a URL."""
+    """Import the views, which may register breakers.
+
+    Django would wait for its first URL look-up.
+    """
     if getattr(settings, "ROOT_URLCONF", None):
         get_resolver().urlconf_module  # noqa: B018
 
 
 def _require_asgiref() -> None:
-    """In older ones, contexts share their `Local`s, and a request with a timed view can hang."""
+    """Before asgiref 3.9, contexts share `Local`s, and a request with a timed view can hang."""
     if tuple(map(int, asgiref.__version__.split(".")[:2])) < (3, 9):
         raise ImproperlyConfigured(
             f"RECLOSER_ROUTES needs asgiref 3.9 or later, not {asgiref.__version__}; "

@@ -7,6 +7,7 @@ const ROUTE = location.origin + location.pathname.replace(/\/+$/, "");
 
 const $ = (id) => document.getElementById(id);
 const rows = new Map();
+const addressItems = new Map();
 // The token stays in this variable: in the browser's storage the app's own pages could read it.
 let token = "";
 let heard = null; // the last document, with when it came
@@ -67,6 +68,7 @@ function show(status, age) {
   if (announced && breakers.get(announced.name)?.override !== announced.override) $("result").hidden = true;
   showAccess(status);
   showRows(breakers, status.authorized);
+  showUnguarded(status.unguarded, status.controls);
   const worst = [...rows.values()].find((row) => row.element === $("breakers").firstChild);
   if (isFirst && worst && (rows.size === 1 || worst.breaker.trouble)) worst.element.open = true;
 }
@@ -78,6 +80,7 @@ function forget(why) {
   setText($("coverage"), "");
   showResult("", true);
   showRows(new Map(), false);
+  showUnguarded(undefined, false);
   $("order").close();
   $("order").firstElementChild.reset();
   for (const id of ["order-title", "order-error"]) setText($(id), "");
@@ -137,6 +140,28 @@ function applyFilter(typing) {
   $("breakers").hidden = isEmpty;
   $("nothing").hidden = !isEmpty;
   setText($("nothing"), rows.size ? "No breaker’s name has that in it, nor any tripped key that you can see." : "A breaker shows here as soon as the app registers it.");
+}
+
+// An address keeps its element and its place, so that its line can be selected and copied.
+function showUnguarded(unguarded, hasToken) {
+  $("unguarded").hidden = !unguarded;
+  setText($("unguarded-summary"), unguarded ? unguardedSummary(unguarded, hasToken) : "");
+  const listed = new Map((unguarded?.addresses ?? []).map((each) => [each.address, each]));
+  for (const [address, item] of addressItems) {
+    if (!listed.has(address)) {
+      item.remove();
+      addressItems.delete(address);
+    }
+  }
+  for (const [address, each] of listed) {
+    if (!addressItems.has(address)) {
+      addressItems.set(address, $("addresses").appendChild($("address").content.firstElementChild.cloneNode(true)));
+    }
+    const [name, figures, line] = addressItems.get(address).children;
+    setText(name, address);
+    setText(figures, usage(each));
+    setText(line, each.guard);
+  }
 }
 
 function tick() {

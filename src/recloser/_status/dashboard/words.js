@@ -204,3 +204,14 @@ function members({ family }, wanted) {
     .sort(([a], [b]) => byName(a, b))
     .map(([key, each]) => [key, [STATES[each.state], ...doing(each, 0), each.trouble_since && `since ${moment(each.trouble_since)}`].filter(Boolean).join(" · ")]);
 }
+
+function unguardedSummary({ calls, addresses }, hasToken) {
+  if (!calls) return "No call to an unguarded address has been seen.";
+  const seen = `${counted(calls, "call")} had no breaker.`;
+  if (addresses) return `${seen} Under each address is the line that would guard it.`;
+  return `${seen} ${hasToken ? "Unlock the page" : "Give the app a token"} to see the addresses.`;
+}
+
+function usage({ calls, failed, mean, longest }) {
+  return `${counted(calls, "call")}, ${whole(failed)} failed; mean ${span(mean)}, longest ${span(longest)}`;
+}

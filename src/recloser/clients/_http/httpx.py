@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 
-from ..._runtime.hooks import Method, hook, require
+from ..._runtime.hooks import Method, hook
 from .._addresses import addresses
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
@@ -26,7 +26,8 @@ def adapt(client: Any, _breaker: Guard, httpx: Any) -> Any:
 
 def hook_library(httpx: Any) -> None:
     for kind in (httpx.Client, httpx.AsyncClient):
-        require(kind, "_transport_for_url", RELEASES)
+        # A client that is never used shows now, and not in an outage, if a private name is missing.
+        fit(kind(verify=False, trust_env=False), blocking=kind is httpx.Client)
         hook(kind, "send", _send, guard_of, RELEASES)
 
 

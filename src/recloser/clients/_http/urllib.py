@@ -114,7 +114,7 @@ def _connect(own: Method, connection: Any, _: bool) -> None:
 def _read_all(own: Method, response: Any, request: "_Request", /, amt: int | None = None) -> Any:
     """To read the whole body has the time that was left at the headers."""
     if amt is None or amt < 0:
-        request.deadline.seconds = request.left_at_headers
+        request.deadline.resume(request.left_at_headers)
     return _read(own, response, request, amt)
 
 
