@@ -57,10 +57,14 @@ class Service:
         return self.runner.run(wait()) if self.is_async else work()
 
     def guard(self, breaker, **options):
-        self.client = client = guard(self.within_loop(partial(self.make, **options)), breaker)
+        made = self.within_loop(partial(self.make, **options))
+        self.client = client = self.put_guard(made, breaker)
         self.stack.callback(lambda: self.run(self.close(client)))
         self.stack.callback(self.bring_back)
         return breaker
+
+    def put_guard(self, client, breaker):
+        return guard(client, breaker)
 
     def close(self, client):
         return client.close()
@@ -232,6 +236,18 @@ class Redis(Service):
         super().bring_back()
 
 
+class RedisByAddress(Redis):
+    def put_guard(self, client, breaker):
+        guard(f"redis://{HOST}:{self.link.port}/0", breaker)
+        return client
+
+
+class RedisByPool(Redis):
+    def put_guard(self, client, breaker):
+        guard(client.connection_pool, breaker)
+        return client
+
+
 class Valkey(Redis):
     library = valkey
     connection_error, timeout_error = valkey.ConnectionError, valkey.TimeoutError
@@ -273,6 +289,12 @@ class Aws(Api):
 
     def close_stream(self, _chunks):
         self.opened.close()
+
+
+class AwsByAddress(Aws):
+    def put_guard(self, client, breaker):
+        guard(self.url, breaker)
+        return client
 
 
 class AwsEvents(Aws):
