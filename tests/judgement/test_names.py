@@ -14,8 +14,8 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from recloser import CircuitOpenError
+from recloser._databases import statements as sql
 from recloser.clients import guard
-from recloser.clients._sql import names as sql
 from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 from tests.core.scenes import ok, status

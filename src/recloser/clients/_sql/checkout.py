@@ -14,12 +14,11 @@ from ..._rules.operations import CONNECTING
 from ..._runtime.hooks import Method, hook, require
 from .._deadline import wait_in_pool
 from .._guarded import guarded
+from .call import ConnectedCall, running
+from .connection import EngineCall, state_of
 from .migrations import follow_alembic, is_migrating
-from .notes import notes_on
-from .operation import SqlOperation, running
-from .statements import BegunCall
 
-_latest: ContextVar[BegunCall | None] = ContextVar("recloser_checkout", default=None)
+_latest: ContextVar[ConnectedCall | None] = ContextVar("recloser_checkout", default=None)
 
 
 def guard_pool(pool: Any, breaker: CircuitBreaker) -> Any:
@@ -48,7 +47,7 @@ def _check_out(unguarded: Method, pool: Any, breaker: CircuitBreaker) -> Any:
     return Checkout(gate_of(breaker), pool, unguarded).perform()
 
 
-class Checkout(SqlOperation):
+class Checkout(EngineCall):
     """The first part of a call. The connection's first statement is the rest."""
 
     repeatable = True
@@ -58,8 +57,8 @@ class Checkout(SqlOperation):
         self.pool = pool
 
     def conclude(self, result: Any) -> Any:
-        notes_on(result).checkout = begun = BegunCall(self.gate, self.attempt, self.deadline)
-        _latest.set(begun)
+        state_of(result).connected_call = connected = ConnectedCall(self)
+        _latest.set(connected)
         return result
 
     def discard(self, result: Any) -> None:
@@ -106,7 +105,7 @@ _CREATOR = property(_get_creator, _set_creator, _delete_creator)
 
 
 def _open(create: Method, checkout: Checkout, record: Any) -> Any:
-    deadline, dialect = checkout.deadline, checkout.dialect
+    deadline, dialect = checkout.deadline, checkout.owner
     checkout.watch(None)
     left = deadline.shorten(None)
     deadline.note_queued(False)

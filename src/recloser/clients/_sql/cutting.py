@@ -8,26 +8,20 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from ..._databases import cancelling, drivers
+from .call import CutTimer
 
 _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
-
-
-class Cutoff(Protocol):
-    late_by: float
-
-    def cancel(self) -> bool:
-        """Whether that was in time."""
 
 
 def can_cut(dialect: Any) -> bool:
     return not dialect.is_async or dialect.driver in _ASYNC_CUTS
 
 
-def cut_after(seconds: float | None, dialect: Any, connection: Any) -> Cutoff | None:
-    if seconds is None or not can_cut(dialect):
+def cut_after(seconds: float, dialect: Any, connection: Any) -> CutTimer | None:
+    if not can_cut(dialect):
         return None
     if dialect.is_async:
         cut = partial(_ASYNC_CUTS[dialect.driver], connection.driver_connection)

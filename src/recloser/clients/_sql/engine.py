@@ -11,11 +11,10 @@ from ..._databases.private_names import RELEASES, require_private_names
 from ..._errors.errors import BreakerError, CallTimeoutError
 from ..._runtime.hooks import Method, hook
 from .._guarded import guarded
+from .call import running_call_on
 from .checkout import guard_pool
+from .connection import PooledConnectionGuard
 from .migrations import is_migrating
-from .notes import notes_on
-from .operation import is_inside_operation
-from .transaction import Transaction
 
 
 def shared_part(engine: Any) -> object:
@@ -38,7 +37,11 @@ def adapt(given: Any, breaker: CircuitBreaker, _library: object) -> Any:
 
 def _breaker_of(dialect: Any) -> CircuitBreaker | None:
     """None if what comes next is part of a call already."""
-    return None if is_inside_operation(dialect) else guarded.get(dialect)
+    return None if running_call_on(dialect) else guarded.get(dialect)
+
+
+def _guard(breaker: CircuitBreaker, dialect: Any, pooled: Any) -> PooledConnectionGuard:
+    return PooledConnectionGuard(gate_of(breaker), dialect, pooled)
 
 
 # The methods with which a dialect talks to its driver
@@ -54,30 +57,30 @@ def _execute(
     *rest: Any,
     **named: Any,
 ) -> Any:
-    work = partial(unguarded, cursor, sql, *rest, **named)
+    send = partial(unguarded, cursor, sql, *rest, **named)
     context: Any = named.get("context", rest[-1] if rest else None)
     if (owner := getattr(context, "root_connection", None)) is None:
-        return work()
+        return send()
+    guard = _guard(breaker, dialect, owner.connection)
     if is_migrating():
-        notes_on(owner.connection).lock_wait.limit(owner.connection, None)
-        return work()
-    transaction = Transaction(gate_of(breaker), dialect, owner.connection)
-    return transaction.execute(cursor, sql, work, context)
+        guard.limit_lock_wait(None)
+        return send()
+    return guard.execute(cursor, sql, send, context)
 
 
 def _commit(unguarded: Method, dialect: Any, breaker: Any, pooled: Any) -> None:
-    Transaction(gate_of(breaker), dialect, pooled).commit(partial(unguarded, pooled))
+    _guard(breaker, dialect, pooled).commit(partial(unguarded, pooled))
 
 
 def _roll_back(unguarded: Method, dialect: Any, breaker: Any, pooled: Any) -> None:
-    Transaction(gate_of(breaker), dialect, pooled).roll_back(partial(unguarded, pooled))
+    _guard(breaker, dialect, pooled).roll_back(partial(unguarded, pooled))
 
 
-def _take_phase(
+def _send_commit_phase(
     unguarded: Method, dialect: Any, breaker: Any, owner: Any, /, *args: Any, **named: Any
 ) -> None:
-    work = partial(unguarded, owner, *args, **named)
-    Transaction(gate_of(breaker), dialect, owner.connection).take_phase(work)
+    send = partial(unguarded, owner, *args, **named)
+    _guard(breaker, dialect, owner.connection).send_commit_phase(send)
 
 
 def _roll_back_twophase(
@@ -90,7 +93,7 @@ def _roll_back_twophase(
     **named: Any,
 ) -> None:
     if is_prepared:
-        _take_phase(unguarded, dialect, breaker, owner, xid, True, **named)
+        _send_commit_phase(unguarded, dialect, breaker, owner, xid, True, **named)
     else:
         unguarded(owner, xid, False, **named)
 
@@ -101,8 +104,8 @@ _HOOKS: dict[str, Method] = {
     "do_execute_no_params": _execute,
     "do_commit": _commit,
     "do_rollback": _roll_back,
-    "do_prepare_twophase": _take_phase,
-    "do_commit_twophase": _take_phase,
+    "do_prepare_twophase": _send_commit_phase,
+    "do_commit_twophase": _send_commit_phase,
     "do_rollback_twophase": _roll_back_twophase,
 }
 
@@ -129,8 +132,7 @@ def _blame_the_cut(context: Any) -> None:
     if breaker is None or owner is None or owner.closed or owner.invalidated:
         return
     if context.is_disconnect:
-        try:
-            Transaction(gate_of(breaker), context.dialect, owner.connection).raise_if_lost()
-        except CallTimeoutError:
+        guard = _guard(breaker, context.dialect, owner.connection)
+        if guard.is_lost:
             context.invalidate_pool_on_disconnect = False
-            raise
+            guard.raise_if_unusable()

@@ -1,168 +1,170 @@
-"""A transaction's statements and its end, on a connection from the pool."""
+"""The rules for a guarded connection and its transaction, for SQLAlchemy and Django alike.
 
+- Only a transaction's first statement may be refused. Work that has begun is finished.
+- A statement is cut at its deadline.
+- A COMMIT is never refused or cut, because its caller must learn whether it took effect.
+- A rollback or other clean-up is done in time, or else the connection is cut, to the same effect.
+"""
+
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from sqlalchemy import exc
-
-from ..._breaker import Gate
-from ..._errors.errors import CallTimeoutError
-from ..._runtime.hooks import Method
-from . import names
-from .cutting import cut_after
-from .notes import State, notes_on
-from .operation import SqlOperation
-from .statements import blocking_time_of, count_timeout, kind_of, tell_request
+from ..._breaker import Gate, serving_request
+from ..._databases import statements
+from ..._databases.sqlite import LockWait
+from .._errors import blend
+from .call import ConnectedCall, DatabaseCall, Send
 
 
-class _Statement(SqlOperation):
-    def __init__(
-        self, gate: Gate, name: str, dialect: Any, connection: Any, send: Callable[[], Any]
-    ) -> None:
-        super().__init__(gate, name, dialect, send)
-        self._connection, self._notes = connection, notes_on(connection)
-        checkout = self._notes.take_checkout()
-        self.connected = checkout.claim() if checkout else None
-        self._checkout = checkout if self.connected else None
+@dataclass(slots=True)
+class ConnectionState:
+    """What a guard remembers about one connection between statements.
 
-    def run(self) -> Any:
-        if self._checkout is not None:
-            self._checkout.charge(self.deadline)
-        if self.dialect.name == "sqlite":
-            self._notes.lock_wait.limit(self._connection, self.deadline.seconds)
-        self.watch(self._connection.dbapi_connection)
-        return super().run()
+    Attributes:
+        has_begun: Whether a statement of the present transaction has been admitted.
+        must_roll_back: Whether a statement of the present transaction has timed out. Django's guard
+            leaves this to Django, which has `needs_rollback` for it.
+        cut_by: The gate at whose deadline the connection was cut and lost, if it was.
+        connected_call: The call that got the connection, if no statement has been sent since.
+    """
 
+    has_begun: bool = False
+    must_roll_back: bool = False
+    cut_by: Gate | None = None
+    connected_call: ConnectedCall | None = None
+    lock_wait: LockWait = field(default_factory=LockWait)
 
-class Transaction:
-    """What a guarded engine does on one of its pool's connections. Each `work` calls the driver."""
+    def take_connected_call(self) -> ConnectedCall | None:
+        call, self.connected_call = self.connected_call, None
+        return call
 
-    def __init__(self, gate: Gate, dialect: Any, connection: Any) -> None:
-        self._gate, self._dialect, self._connection = gate, dialect, connection
-        self._notes = notes_on(connection)
-
-    def execute(self, cursor: Any, sql: str, work: Callable[[], Any], context: Any) -> Any:
-        owner, kind = context.root_connection, kind_of(sql)
-        if kind in ("commit", "rollback"):  # as a program writes them that has turned on autocommit
-            end = self.roll_back if kind == "rollback" else self.commit
-            return end(work)
-        if self._notes.state is State.SPOILT and kind == "undo":
-            return None  # which may be gone. An error here would hide the timeout
-        opens = not owner._is_autocommit_isolation() or kind == "begin"
-        statement = names.read(sql)
-
-        def send() -> Any:
-            if opens:
-                self._open()
-            tell_request(statement, owner.in_transaction if opens else bool)
-            return work()
-
-        result = self.statement(statement.name, send, kind)
-        streams = context.execution_options.get("stream_results")
-        if streams and self._dialect.supports_server_side_cursors and context.cursor is cursor:
-            context.cursor = _ServerCursor(self, self._connection, cursor)
-        return result
-
-    def statement(self, name: str, send: Callable[[], Any], kind: str | None = None) -> Any:
-        if (state := self._notes.state) is State.SPOILT:
-            raise _must_roll_back()
-        self.raise_if_lost()
-        statement = _Statement(self._gate, name, self._dialect, self._connection, send)
-        statement.refusable = state is None and kind != "release"
-        statement.blocks_for = blocking_time_of(kind)
-        try:
-            return statement.perform()
-        except CallTimeoutError:
-            if self._notes.state is not None:
-                self._notes.state = State.SPOILT
-            raise
-
-    def take_phase(self, work: Callable[[], Any]) -> None:
-        """Each is as a COMMIT. A transaction that is left prepared keeps its locks for good."""
-        self._open()
-        self.commit(work)
-
-    def commit(self, work: Callable[[], Any]) -> Any:
-        if self._notes.state is State.SPOILT:
-            self._dialect.do_rollback(self._connection)  # SQLAlchemy will not, once a commit fails
-            raise _must_roll_back()
-        self.raise_if_lost()
-        if self._end() is None:
-            return work()  # the driver has nothing to send
-        commit = SqlOperation(self._gate, "COMMIT", self._dialect, work)
-        commit.refusable = commit.interruptible = False  # the caller must learn if it took effect
-        return commit.perform()
-
-    def roll_back(self, work: Callable[[], Any]) -> None:
-        if self._notes.state is not State.LOST:
-            self._end()
-            self.clean_up(work)
-
-    def raise_if_lost(self) -> None:
-        """A clean-up's timeout is raised only once something needs the connection that it cut."""
-        if self._notes.state is State.LOST:
-            raise SqlOperation.uncounted_timeout(self._gate)
-
-    def _open(self) -> None:
-        self._notes.state = self._notes.state or State.OPEN
-
-    def _end(self) -> State | None:
-        notes = self._notes
-        if (checkout := notes.take_checkout()) is not None:
-            checkout.drop()
-        notes.lock_wait.limit(self._connection, None)
-        state, notes.state = notes.state, None
-        return state
-
-    def clean_up(self, work: Callable[[], Any]) -> None:
-        """Do it in time, or else hang up, which has the same effect and so is no error.
-
-        It is no call unless it times out, since the driver often has nothing to send.
-        """
-        limit = None if self._dialect.name == "sqlite" else self._gate.settings.call_timeout
-        if (cutoff := cut_after(limit, self._dialect, self._connection.dbapi_connection)) is None:
-            work()
-            return
-        try:
-            work()
-        except Exception:
-            if cutoff.cancel():
-                raise
-        finally:
-            if not cutoff.cancel():
-                self._notes.state = State.LOST
-                self._connection.invalidate(soft=True)
-                count_timeout(self._gate, names.CLEAN_UP, cutoff.late_by)
+    def end_transaction(self) -> None:
+        self.has_begun = self.must_roll_back = False
+        if (call := self.take_connected_call()) is not None:
+            call.drop()
 
 
-class _ServerCursor:
-    """Each batch of rows that it fetches is a statement of the transaction."""
+class TransactionGuard(ABC):
+    """Stands between a library and its driver. Each `send` is what the library would have done."""
 
-    def __init__(self, transaction: Transaction, connection: Any, cursor: Any) -> None:
-        self._transaction, self._connection, self._cursor = transaction, connection, cursor
+    call_class: ClassVar[type[DatabaseCall]]
+    state: ConnectionState
+    is_sqlite: bool
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._cursor, name)
-        return partial(self._fetch, found) if name.startswith("fetch") else found
+    # What each library supplies
 
-    def _fetch(self, fetch: Method, *args: Any) -> Any:
-        try:
-            return self._transaction.statement("FETCH", partial(fetch, *args))
-        except CallTimeoutError:
-            with suppress(Exception):  # SQLAlchemy leaves a lost connection's cursor open
-                self._cursor.close()
-            raise
+    @property
+    @abstractmethod
+    def connection(self) -> Any:
+        """The driver's connection, or None if there is none."""
 
-    def close(self) -> None:
-        if self._connection.is_valid:
-            self._transaction.clean_up(self._cursor.close)
-        with suppress(Exception):  # one whose close was cut is open still
-            self._cursor.close()
+    @abstractmethod
+    def gate(self) -> Gate | None:
+        """Return the gate for what is sent next, or None if that is to go unguarded."""
 
+    @abstractmethod
+    def new_call(self, gate: Gate, name: str, send: Send) -> DatabaseCall: ...
 
-def _must_roll_back() -> Exception:
-    return exc.PendingRollbackError(
-        "a statement of this transaction ran out of its breaker's call_timeout; roll it back"
-    )
+    @abstractmethod
+    def perform(self, call: DatabaseCall) -> Any:
+        """Make the call. If it times out, see that its transaction cannot be committed."""
+
+    @abstractmethod
+    def after_cut(self, gate: Gate) -> None:
+        """Keep the library from using the connection again, now that it has been cut."""
+
+    @property
+    def is_lost(self) -> bool:
+        return self.state.cut_by is not None
+
+    def raise_if_unusable(self) -> None:
+        """Raise a timeout for whatever needs a connection that an earlier timeout has cut."""
+        if self.state.cut_by is not None and self.is_lost:
+            raise self.call_class.uncounted_timeout(self.state.cut_by)
+
+    # Statements
+
+    def send_statement(
+        self, sql: object, send: Send, *, autocommit: bool, in_transaction: Callable[[], bool]
+    ) -> Any:
+        """Send any statement. `in_transaction` may be asked until the end of the request."""
+        kind = statements.kind_of(sql)
+        # A program that has turned autocommit on may write these two as statements.
+        if kind == "commit":
+            return self.commit(send)
+        if kind == "rollback":
+            return self.roll_back(send)
+        statement = statements.read(sql)
+
+        def send_admitted() -> Any:
+            self.state.has_begun |= kind == "begin" or not autocommit
+            # A request that writes or holds a transaction changes things, whatever its method.
+            if request := serving_request():
+                if statement.writes:
+                    request.note_write()
+                if self.state.has_begun and in_transaction():
+                    request.hold_transaction(in_transaction)
+            return send()
+
+        refusable = not self.state.has_begun and kind != "release"
+        blocks_for = math.inf if kind == "lock" else 0.0
+        return self._call(statement.name, send_admitted, refusable=refusable, blocks_for=blocks_for)
+
+    def fetch(self, send: Send) -> Any:
+        """Fetch a batch of rows from the server. It is the rest of a statement that has begun."""
+        return self._call(statements.FETCH, send, refusable=False)
+
+    def _call(self, name: str, send: Send, *, refusable: bool, blocks_for: float = 0.0) -> Any:
+        self.raise_if_unusable()
+        if (gate := self.gate()) is None:
+            return send()
+        call = self.new_call(gate, name, send)
+        call.refusable, call.blocks_for = refusable, blocks_for
+        self.limit_lock_wait(gate.settings.call_timeout)
+        call.continue_from(self.state.take_connected_call())
+        return self.perform(call)
+
+    def limit_lock_wait(self, seconds: float | None) -> None:
+        if self.is_sqlite and self.connection is not None:
+            self.state.lock_wait.limit(self.connection, seconds)
+
+    # The end of a transaction
+
+    def commit(self, send: Send) -> Any:
+        gate = self.gate() if self.state.has_begun else None  # Else the driver sends nothing.
+        self.state.end_transaction()
+        self.limit_lock_wait(None)
+        self.raise_if_unusable()
+        if gate is None:
+            return send()
+        call = self.new_call(gate, "COMMIT", send)
+        call.refusable = call.interruptible = False
+        return call.perform()
+
+    def roll_back(self, send: Send) -> Any:
+        self.state.end_transaction()
+        return self.clean_up(send)
+
+    def clean_up(self, send: Send) -> Any:
+        """It counts only if it times out, since the driver often has nothing to send."""
+        gate = self.gate()
+        if gate is None or self.is_sqlite or self.connection is None:
+            return send()
+        return self.send_unadmitted(self.new_call(gate, statements.CLEAN_UP, send))
+
+    def send_unadmitted(self, call: DatabaseCall, *, raise_timeout: bool = False) -> Any:
+        """Send within `call_timeout`, and tell the breaker of nothing but a timeout."""
+        gate, seconds = call.gate, call.gate.settings.call_timeout
+        with call.using_connection():
+            timer = None if seconds is None else call.cut_after(seconds, self.connection)
+            try:
+                return call.send()
+            finally:
+                if timer is not None and not timer.cancel():
+                    self.after_cut(gate)
+                    error = gate.admit(call.name, refusable=False).timed_out(late_by=timer.late_by)
+                    if raise_timeout:
+                        raise blend(error, call.errors.timeout)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._databases import bulk
 from ..._runtime.hooks import Method
-from .connection import GuardedConnection as Guard
+from .connection import ConnectionGuard
 
 ROWS_AT_ONCE = 100
 
@@ -15,7 +15,7 @@ ROWS_AT_ONCE = 100
 class _Turns:
     """The start is a statement, and so is the end of a COPY. Rows count only if they fail."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: ConnectionGuard) -> None:
         self._guard = guard
 
     def whole(self, send: bulk.Send) -> Any:
@@ -24,7 +24,7 @@ class _Turns:
     begin = whole
 
     def carry_on(self, send: bulk.Send) -> Any:
-        return self._guard.wait(send)
+        return self._guard.transfer_row(send)
 
     def end(self, send: bulk.Send) -> Any:
         return self._guard.fetch(send)
@@ -34,24 +34,36 @@ class _Turns:
 
 
 def execute(
-    unguarded: Method, _cursor: object, guard: Guard, /, sql: object, *args: Any, **kwargs: Any
+    unguarded: Method,
+    _cursor: object,
+    guard: ConnectionGuard,
+    /,
+    sql: object,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     return guard.execute(sql, partial(unguarded, sql, *args, **kwargs))
 
 
 def call_procedure(
-    unguarded: Method, _cursor: object, guard: Guard, /, *args: Any, **kwargs: Any
+    unguarded: Method, _cursor: object, guard: ConnectionGuard, /, *args: Any, **kwargs: Any
 ) -> Any:
     return guard.execute(None, partial(unguarded, *args, **kwargs))
 
 
 def in_turns(
-    name: str, unguarded: Method, _cursor: object, guard: Guard, /, *args: Any, **kwargs: Any
+    name: str,
+    unguarded: Method,
+    _cursor: object,
+    guard: ConnectionGuard,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     return bulk.in_turns(name, _Turns(guard), unguarded, *args, **kwargs)
 
 
-def find(unguarded: Method, cursor: Any, guard: Guard, name: str) -> Any:
+def find(unguarded: Method, cursor: Any, guard: ConnectionGuard, name: str) -> Any:
     """The methods that Django's cursor takes from the driver's."""
     found = unguarded(name)
     if name in bulk.METHODS:
@@ -63,7 +75,7 @@ def find(unguarded: Method, cursor: Any, guard: Guard, name: str) -> Any:
     return found
 
 
-def iterate(unguarded: Method, cursor: Any, _guard: Guard) -> Any:
+def iterate(unguarded: Method, cursor: Any, _guard: ConnectionGuard) -> Any:
     return _in_batches(cursor) if _is_on_server(cursor) else unguarded()
 
 
@@ -76,7 +88,7 @@ def _in_batches(cursor: Any) -> Iterator[Any]:
         yield from rows
 
 
-def _close(close: Method, cursor: Any, guard: Guard) -> None:
+def _close(close: Method, cursor: Any, guard: ConnectionGuard) -> None:
     """Django closes it as an error leaves, which another must not replace."""
     lost = cursor.db.Database.OperationalError, cursor.db.Database.InterfaceError
     try:

@@ -10,9 +10,9 @@ from ..._databases.lending import django as lending
 from ..._databases.private_names import RELEASES, require_private_names
 from ..._runtime.hooks import Method, Table, hook
 from . import cursors
-from .connection import GuardedConnection
+from .connection import ConnectionGuard
 
-_guards: Table[GuardedConnection] = Table()
+_guards: Table[ConnectionGuard] = Table()
 
 
 def guard(database: Any) -> None:
@@ -35,15 +35,15 @@ def guard(database: Any) -> None:
     if database.SchemaEditorClass is not None:
         for name, wrapper in _OF_SCHEMA_EDITORS.items():
             put_in(database.SchemaEditorClass, name, wrapper, _guard_of_editor)
-    _guards[database] = GuardedConnection(database)
+    _guards[database] = ConnectionGuard(database)
 
 
-def _guard_of_cursor(cursor: Any) -> GuardedConnection | None:
+def _guard_of_cursor(cursor: Any) -> ConnectionGuard | None:
     """If a subclass had no `db`, plain `cursor.db` would lead back here through `__getattr__`."""
     return _guards.get(vars(cursor).get("db"))
 
 
-def _guard_of_editor(editor: Any) -> GuardedConnection | None:
+def _guard_of_editor(editor: Any) -> ConnectionGuard | None:
     return _guards.get(editor.connection)
 
 
@@ -57,15 +57,15 @@ def _by(method: Method) -> Method:
 
 
 _OF_CONNECTIONS = {
-    "connect": _by(GuardedConnection.connect),
-    "get_new_connection": _by(GuardedConnection.open),
-    "close_if_health_check_failed": _by(GuardedConnection.check_health),
-    "is_usable": _by(GuardedConnection.clean_up),
-    "create_cursor": _by(GuardedConnection.unless_lost),
-    "set_autocommit": _by(GuardedConnection.set_autocommit),
-    "_commit": _by(GuardedConnection.commit),
-    "_rollback": _by(GuardedConnection.roll_back),
-    "_close": _by(GuardedConnection.close),
+    "connect": _by(ConnectionGuard.connect),
+    "get_new_connection": _by(ConnectionGuard.get_new_connection),
+    "close_if_health_check_failed": _by(ConnectionGuard.check_health),
+    "is_usable": _by(ConnectionGuard.clean_up),
+    "create_cursor": _by(ConnectionGuard.create_cursor),
+    "set_autocommit": _by(ConnectionGuard.set_autocommit),
+    "_commit": _by(ConnectionGuard.commit),
+    "_rollback": _by(ConnectionGuard.roll_back),
+    "_close": _by(ConnectionGuard.close),
 }
 # `execute_wrapper` would miss `callproc`, and the fetches of `QuerySet.iterator()`.
 _OF_CURSORS: dict[str, Method] = {
@@ -77,6 +77,6 @@ _OF_CURSORS: dict[str, Method] = {
 }
 _OF_DEBUG_CURSORS = {name: partial(cursors.in_turns, name) for name in bulk.METHODS}
 _OF_SCHEMA_EDITORS = {
-    "__enter__": _by(GuardedConnection.begin_migration),
-    "__exit__": _by(GuardedConnection.end_migration),
+    "__enter__": _by(ConnectionGuard.begin_migration),
+    "__exit__": _by(ConnectionGuard.end_migration),
 }

@@ -1,4 +1,4 @@
-"""The operation that a statement is: its verb and its tables, with none of its values."""
+"""Reading a SQL statement: what it does to a transaction, and its name as an operation."""
 
 import re
 from collections.abc import Iterator
@@ -29,9 +29,28 @@ _HARMLESS = frozenset(
     {"SELECT", "SHOW", "EXPLAIN", "SET", "PRAGMA", "BEGIN", "SAVEPOINT", "RELEASE"}
 )
 
+_KINDS = re.compile(
+    r"""\s*(?:
+        (?P<begin>BEGIN[\s;]*$
+            |BEGIN\s+(?:WORK|TRAN|TRANSACTION|DEFERRED|IMMEDIATE|EXCLUSIVE|ISOLATION|READ)\b
+            |START\s+TRANSACTION)
+        |(?P<commit>(?:COMMIT|END)(?:\s+(?:WORK|TRANSACTION))?[\s;]*$)
+        |(?P<rollback>ROLLBACK(?:\s+(?:WORK|TRANSACTION))?[\s;]*$)
+        |(?P<rollback_to_savepoint>ROLLBACK\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b)
+        |(?P<release>RELEASE\s|SELECT\s+(?:pg_advisory_unlock|RELEASE_(?:ALL_)?LOCK)\w*\s*\()
+        |(?P<lock>SELECT\s+(?:pg_advisory(?:_xact)?_lock(?:_shared)?|GET_LOCK)\s*\()
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
 
 class Statement(NamedTuple):
-    """`writes` is true unless it is known to change nothing."""
+    """What a breaker knows of a statement.
+
+    Attributes:
+        name: Its verb and its tables, with none of its values.
+        writes: True unless it is known to change nothing.
+    """
 
     name: str
     writes: bool
@@ -39,6 +58,16 @@ class Statement(NamedTuple):
 
 UNKNOWN = Statement("statement", writes=True)
 CLEAN_UP = "cleaning up"
+FETCH = "FETCH"
+
+
+def kind_of(sql: object) -> str | None:
+    """Return the name of a group in `_KINDS`, or None for an ordinary statement.
+
+    A "release" gives up a savepoint or a lock. A "lock" is meant to wait for one.
+    """
+    found = _KINDS.match(sql) if isinstance(sql, str) else None
+    return found.lastgroup if found else None
 
 
 def read(sql: object) -> Statement:
