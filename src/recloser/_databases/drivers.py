@@ -52,6 +52,15 @@ def cut_after(seconds: float, connection: Any) -> Alarm:
     return Alarm(seconds, partial(cut, connection))
 
 
+def discard(connection: Any) -> None:
+    """Get rid of an unused connection. To close one from psycopg's pool would shrink the pool."""
+    pool: Any = getattr(connection, "_pool", None)
+    if hasattr(pool, "putconn"):
+        pool.putconn(connection)
+    else:
+        connection.close()
+
+
 def shut_down(owner: Any) -> None:
     """End every wait on the socket that `owner.fileno()` names, if it is still open."""
     with suppress(Exception):

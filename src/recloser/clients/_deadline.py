@@ -1,19 +1,20 @@
 """One attempt's `call_timeout`, where the pools and sockets under a client can find it."""
 
 import math
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar, cast
 
 from .._breaker import Call, Gate
 from .._calling.helper_thread import may_risk_a_thread, run_blocking
+from .._databases.connecting import ConnectingThread
 from .._errors.errors import BreakerError, CallTimeoutError
 from .._errors.outcomes import IGNORED
 from .._runtime import real_time
-from .._runtime.caller_thread import Task
 from ._errors import blend
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _SLACK = 0.001 + real_time.TICK  # so that a wait for the deadline cannot end just before it
 _QUEUED_SHARE = 0.1  # of its time, which a call must have lost in a pool to have an excuse
 
+_close = methodcaller("close")
 _last_answers: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()
 
 
@@ -138,36 +140,28 @@ class CallDeadline:
             self.gate, self.attempt, work, discard=discard, context=context, error=self.error
         )
 
-    def connect(self, opening: Callable[[], Any]) -> Any:
-        """Open a connection on a thread that can be left behind, in the time that is left."""
+    def connect(self, opening: Callable[[], T], discard: Callable[[T], object] = _close) -> T:
+        """Open a connection on a thread that can be left behind, in the time that is left.
+
+        `discard` takes a connection that comes too late.
+        """
         if (left := self.shorten(None)) is None or _helping.get() is self:
             return opening()
-        task, changed, abandoned = Task(opening), threading.Condition(), False
-
-        def run() -> None:
-            _helping.set(self)
-            task.run()
-            with changed:
-                task.done = True
-                changed.notify()
-            if abandoned:
-                with suppress(Exception):
-                    task.outcome().close()
-                self.gate.reclaim(self.attempt)
-
-        with changed:
-            self._start(threading.Thread(None, copy_context().run, "recloser-connect", (run,)))
-            try:
-                changed.wait_for(lambda: task.done, left)
-            finally:
-                if abandoned := not task.done:
-                    self.gate.abandon(self.attempt)
-        if abandoned:
+        context = copy_context()
+        context.run(_helping.set, self)
+        thread = ConnectingThread(
+            context,
+            opening,
+            discard,
+            on_abandon=partial(self.gate.abandon, self.attempt),
+            on_late_end=partial(self.gate.reclaim, self.attempt),
+        )
+        self._start(thread)
+        if not thread.wait(left):
             raise TimeoutError("call_timeout ran out while connecting")
-        return task.outcome()
+        return thread.outcome()
 
-    def _start(self, thread: threading.Thread) -> None:
-        thread.daemon = True
+    def _start(self, thread: ConnectingThread[Any]) -> None:
         if may_risk_a_thread(self.gate):
             with suppress(RuntimeError):
                 return thread.start()

@@ -215,11 +215,7 @@ def hook_backend(backend: type) -> None:
 
 
 def _connect(method: Method, database: Any, parameters: Any) -> Any:
-    def discard(late: Any) -> None:
-        pool = getattr(late, "_pool", None)  # psycopg's, where closing would lose it a place
-        pool.putconn(late) if hasattr(pool, "putconn") else late.close()  # type: ignore[union-attr]
-
-    return connect(_Database, partial(method, database, parameters), discard)
+    return connect(_Database, partial(method, database, parameters), drivers.discard)
 
 
 def _open_stream(method: Method, database: Any) -> Any:

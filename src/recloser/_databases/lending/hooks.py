@@ -5,14 +5,13 @@ left a session. So the methods are wrapped, once a program makes its first timed
 Outside such a call a wrapper only passes on.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, TypeVar
 
-from ..._runtime.caller_thread import Task
+from ..connecting import ConnectingThread
 from .loan import B, Borrowed, Step, current, open_loans, step_of_all
 
 T = TypeVar("T")
@@ -88,35 +87,15 @@ def between_steps() -> Iterator[None]:
 
 
 def connect(kind: type[Borrowed], opening: Callable[[], T], discard: Callable[[T], object]) -> T:
-    """Get a connection on yet another thread: until there is one, there is no socket to cut."""
+    """Open a connection so that the call stops waiting for it if a loan is revoked."""
     if not (loans := [each for each in open_loans() if each.timed]):
         return opening()
-    task, wait, one_decides = Task(opening), threading.Event(), threading.Lock()
-
-    def run() -> None:
-        current.set(None)
-        task.run()
-        task.done = one_decides.acquire(blocking=False)
-        wait.set()
-        if not task.done:
-            with suppress(Exception):
-                discard(task.outcome())
-        for loan in loans:
-            del loan.connecting[thread]
-
     context = copy_context()
-    thread = threading.Thread(target=context.run, args=(run,), name="recloser-connect", daemon=True)
+    context.run(current.set, None)
+    thread = ConnectingThread(context, opening, discard)
     for loan in loans:
-        loan.connecting[thread] = wait
-    try:
-        if any(loan.revoked for loan in loans):
-            raise kind.refusal()
-        thread.start()
-    except Exception:
-        for loan in loans:
-            del loan.connecting[thread]
-        raise
-    wait.wait()
-    if one_decides.acquire(blocking=False):
+        loan.note_connecting(kind, thread)
+    thread.start()
+    if not thread.wait():
         raise kind.refusal()
-    return task.outcome()
+    return thread.outcome()

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Self, TypeVar
 
 from ..._runtime.caller_thread import TIMED_OUT, CallerThread
+from ..connecting import ConnectingThread
 
 
 class Step(Enum):
@@ -100,7 +101,6 @@ class Loan:
         timed: Whether it may be revoked.
         caller: The thread that waits for the call, and goes on without it if it is revoked.
         skips: The thread of an event loop, where a cancellation stops the call instead.
-        connecting: The threads that are opening connections for the call, and its wait for each.
         given_back: Set once the caller of a revoked call has closed the connections that were cut.
     """
 
@@ -111,7 +111,7 @@ class Loan:
 
     def __init__(self, *, timed: bool, caller: CallerThread | None = None) -> None:
         self.timed, self.caller, self.outer = timed, caller, current.get()
-        self.connecting: dict[threading.Thread, threading.Event] = {}
+        self._connecting: list[weakref.ref[ConnectingThread[Any]]] = []
         self._changed = caller.changed if caller else threading.RLock()
         self._steps: list[_StepInProgress] = []
 
@@ -128,7 +128,7 @@ class Loan:
         for _thing, borrowed in self._all():
             borrowed.helper_ends()
         if self.revoked:  # so that the bound on abandoned threads covers these too
-            for thread in list(self.connecting):
+            for thread in self._connecting_threads():
                 thread.join()
 
     # The call's side
@@ -144,6 +144,17 @@ class Loan:
                 own = made and all(each.borrowed.own for each in self._on_this_thread())
                 borrowed = self._borrowed[thing] = kind(thing, own=own)
             return borrowed
+
+    def note_connecting(self, kind: type[Borrowed], thread: ConnectingThread[Any]) -> None:
+        """Remember a thread that is about to open a connection for the call, or refuse it."""
+        with self._changed:
+            if self.revoked:
+                raise kind.refusal()
+            # The references are weak, because a thread that has ended still holds its connection.
+            self._connecting = [weakref.ref(each) for each in (*self._connecting_threads(), thread)]
+
+    def _connecting_threads(self) -> list[ConnectingThread[Any]]:
+        return [thread for reference in self._connecting if (thread := reference())]
 
     @contextmanager
     def step(self, kind: type[B], thing: object, step: Step) -> Iterator[B]:
@@ -229,8 +240,8 @@ class Loan:
                 for _thing, borrowed in self._all():
                     if borrowed.streams or (self._steps and borrowed.used):
                         borrowed.cut()
-            for wait in list(self.connecting.values()):
-                wait.set()
+            for thread in self._connecting_threads():
+                thread.interrupt_wait()
 
     def give_back(self) -> None:
         """Return the caller's things to it. If revoked, first wait for the call to leave them."""

@@ -1,40 +1,33 @@
 """Opening a connection in time, or getting one from psycopg's pool."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
+from ..._databases import drivers
 from ...clients._deadline import CallDeadline
 
 _pool_users: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 
 
-class _Lent(NamedTuple):
-    pool: Any
-    connection: Any
-
-    def close(self) -> None:
-        """For one that comes too late. To close it in earnest would lose the pool a place."""
-        self.pool.putconn(self.connection)
-
-
 def open_in_time(database: Any, deadline: CallDeadline, opening: Callable[[], Any]) -> Any:
-    if database.vendor == "sqlite":  # which is only a file
+    if database.vendor == "sqlite":  # It is only a file.
         return opening()
     if (pool := getattr(database, "pool", None)) is None or database.vendor != "postgresql":
         return deadline.connect(opening)
     _pool_users[id(database)] = database
     deadline.note_queued(True)
-    lent: _Lent | None = None
+    connection = None
     try:
-        lent = deadline.connect(lambda: _Lent(pool, opening()))
-        return lent.connection
+        connection = deadline.connect(opening, drivers.discard)
+        return connection
     finally:
-        # The wait is the same for a server that cannot be reached, but then there is room.
-        if lent is not None or _count_lent(database.alias) < pool.max_size:
+        # A full pool and a server that is down cause the same wait. If there is room in the pool,
+        # the server is to blame.
+        if connection is not None or _connections_in_use(database.alias) < pool.max_size:
             deadline.note_queued(False)
 
 
-def _count_lent(alias: str) -> int:
+def _connections_in_use(alias: str) -> int:
     users = filter(None, (user() for user in _pool_users.valuerefs()))
     return sum(user.alias == alias and user.connection is not None for user in users)
