@@ -40,7 +40,7 @@ class _HelperThread(Generic[T]):
     ) -> None:
         self._gate, self._call, self._task, self._discard = gate, call, Task(work), discard
         self._caller = CallerThread()
-        self._loan = Loan(timed=True, caller=self._caller)
+        self._loan = Loan(caller=self._caller)
         task = event_loops.asyncio_task()
         self._loop = task and task.get_loop()
 

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from .._breaker import Call, Gate
-from .._databases.lending import follow_libraries
-from .._databases.lending.loan import Loan
+from .._databases.attempts import TransactionWatch, watch_attempt
 from .._errors.errors import BreakerError
 from .._rules.backoff import wait_before_retry
 from .._rules.circuit import CLOSED
@@ -65,7 +64,7 @@ class _Attempts:
     """The attempts at one call."""
 
     _made = 0
-    _loan: Loan | None = None
+    _watch: TransactionWatch | None = None
 
     def __init__(self, gate: Gate, first: Call) -> None:
         self._gate, self.latest = gate, first
@@ -75,13 +74,12 @@ class _Attempts:
         self._made += 1
         self._is_inner = call.standing.is_part_of_parent and call.parent in _running
         _running.add(call)
-        if follow_libraries():
-            self._loan = Loan(timed=False).__enter__()
+        self._watch = watch_attempt()
 
     def end(self) -> None:
         _running.discard(self.latest)
-        if self._loan is not None and not self._loan.over:
-            self._loan.__exit__()
+        if self._watch is not None:
+            self._watch.stop()
 
     def admit_another(self) -> bool:
         if (wait := self._wait_for_another()) is not None:
@@ -103,7 +101,9 @@ class _Attempts:
         """End the latest attempt. Give the seconds before the next, or None if there is none."""
         self.end()
         gate, failure = self._gate, self.latest.failure
-        if not failure or self._is_inner or (self._loan and self._loan.holds_transaction()):
+        if not failure or self._is_inner:
+            return None
+        if self._watch is not None and self._watch.was_in_larger_transaction():
             return None
         wait = wait_before_retry(self.latest.settings.retry, self._made, failure.retry_after)
         if wait is None or not gate.update(self._spend_budget):

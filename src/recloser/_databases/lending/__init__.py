@@ -1,4 +1,4 @@
-"""Keeping database transactions whole when a call is timed out or retried."""
+"""Keeping database transactions whole when a call times out."""
 
 import sys
 from functools import cache
@@ -11,22 +11,18 @@ from ..private_names import require_private_names
 _LIBRARIES = {"sqlalchemy.engine": "sqlalchemy", "django.db.transaction": "django"}
 
 
-def follow_libraries() -> bool:
-    """Have loans hear from the database libraries that the program uses. False if it uses none."""
-    found = False
-    for theirs, library in _LIBRARIES.items():
-        if theirs in sys.modules:
-            found = _follow(library) or found
-    return found
+def follow_libraries() -> None:
+    """Hook the database libraries that the program has imported, so that loans hear from them."""
+    for module, library in _LIBRARIES.items():
+        if module in sys.modules:
+            _follow(library)
 
 
 @cache
-def _follow(library: str) -> bool:
+def _follow(library: str) -> None:
     """To raise would fail every timed call, though most have nothing to do with a database."""
     try:
         require_private_names(library)
         import_module(f".{library}", __name__)
     except (RuntimeError, ImportError, AttributeError) as error:
         tracebacks.error("Timed calls cannot keep %s's transactions whole: %s", library, error)
-        return False
-    return True

@@ -18,6 +18,7 @@ from django.db.utils import ConnectionHandler
 
 from ..._runtime.event_loops import on_event_loop
 from .. import bulk, drivers
+from ..attempts import is_in_django_transaction
 from . import django_spoilt as spoilt
 from .hooks import Method, between_steps, connect, hook, hook_steps, let_go
 from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
@@ -47,12 +48,7 @@ class _Database(Borrowed):
             thing.inc_thread_sharing()
 
     def in_transaction(self) -> bool:
-        database = self.thing
-        return database.in_atomic_block or not (database.connection is None or database.autocommit)
-
-    def holds_transaction(self) -> bool:
-        left_hooks = self.thing.run_on_commit != self._before["run_on_commit"]
-        return (self.used or left_hooks) and super().holds_transaction()
+        return is_in_django_transaction(self.thing)
 
     def prepare_cut(self) -> None:
         drivers.note_socket(self.thing.connection)

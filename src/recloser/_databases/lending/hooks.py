@@ -1,7 +1,7 @@
 """Standing between a call and a database library's methods.
 
 The libraries' own events come too late: none can refuse a rollback, or tell when a thread has
-left a session. So the methods are wrapped, once a program makes its first timed or retried call.
+left a session. So the methods are wrapped, once a program makes its first timed call.
 Outside such a call a wrapper only passes on.
 """
 
@@ -88,7 +88,7 @@ def between_steps() -> Iterator[None]:
 
 def connect(kind: type[Borrowed], opening: Callable[[], T], discard: Callable[[T], object]) -> T:
     """Open a connection so that the call stops waiting for it if a loan is revoked."""
-    if not (loans := [each for each in open_loans() if each.timed]):
+    if not (loans := open_loans()):
         return opening()
     context = copy_context()
     context.run(current.set, None)

@@ -50,12 +50,8 @@ class Borrowed:
     def in_transaction(self) -> bool:
         return bool(self.thing.in_transaction())
 
-    def holds_transaction(self) -> bool:
-        """Whether the call's work here is part of a transaction that is larger than the call."""
-        return self.was_in_transaction or self.in_transaction()
-
     def prepare_cut(self) -> None:
-        """On the call's thread, before each step of a timed call."""
+        """On the call's thread, before each step."""
 
     def cut(self) -> None:
         """End its wait for the database, from another thread."""
@@ -98,7 +94,6 @@ class Loan:
     The call runs inside its `with` block.
 
     Attributes:
-        timed: Whether it may be revoked.
         caller: The thread that waits for the call, and goes on without it if it is revoked.
         skips: The thread of an event loop, where a cancellation stops the call instead.
         given_back: Set once the caller of a revoked call has closed the connections that were cut.
@@ -109,8 +104,8 @@ class Loan:
     skips: int | None = None
     _borrowed: "weakref.WeakKeyDictionary[Any, Borrowed] | None" = None  # most calls borrow nothing
 
-    def __init__(self, *, timed: bool, caller: CallerThread | None = None) -> None:
-        self.timed, self.caller, self.outer = timed, caller, current.get()
+    def __init__(self, *, caller: CallerThread | None = None) -> None:
+        self.caller, self.outer = caller, current.get()
         self._connecting: list[weakref.ref[ConnectingThread[Any]]] = []
         self._changed = caller.changed if caller else threading.RLock()
         self._steps: list[_StepInProgress] = []
@@ -167,8 +162,7 @@ class Loan:
                 is_callers_again = self.caller and not (is_awaited or borrowed.own)
                 if step in (Step.STATEMENT, Step.COMMIT) or is_callers_again:
                     raise kind.refusal()
-            if self.timed:
-                borrowed.prepare_cut()
+            borrowed.prepare_cut()
             self._steps.append(this := _StepInProgress(borrowed, threading.get_ident()))
             for each in (*around, this):
                 each.borrowed.used |= step is not Step.CHANGE
@@ -257,9 +251,6 @@ class Loan:
             borrowed.give_back()
         if self.revoked:
             self.given_back.set()
-
-    def holds_transaction(self) -> bool:
-        return any(borrowed.holds_transaction() for _thing, borrowed in self._all())
 
     def _all(self) -> list[tuple[Any, Borrowed]]:
         if self._borrowed is None:

@@ -61,7 +61,7 @@ class GuardedRoute:
             return await self._serve(app, scope)
         watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, options))
         follow_libraries()
-        self._loan = Loan(timed=True)
+        self._loan = Loan()
         self._loan.skips = threading.get_ident()
         try:
             await self._serve(app, scope)
