@@ -1,4 +1,4 @@
-"""Making attempts at a call until it needs no other."""
+"""`retry`: repeating a call that has failed."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -14,15 +14,15 @@ from .._runtime import event_loops
 
 T = TypeVar("T")
 
-# The attempts that are running now, and may be repeated. The calls inside them then need not be.
+# The running attempts that may be repeated. A call that is part of one is not repeated as well.
 _running: set[Call] = set()
 
 
 def repeat(gate: Gate, call: Call, attempt: Callable[[Call], T]) -> T:
-    """Run `attempt`, which settles the call that it is given, and run it again while that is due.
+    """Run `attempt`, which settles the call that it is given, and repeat it as `retry` allows.
 
-    The caller gets the last attempt's own ending, and never a rejection in its place. Nothing is
-    repeated after an interruption, or if it was part of a database transaction that goes on.
+    The caller gets the last attempt's result or error, and never a rejection in its place. Nothing
+    is repeated after an interruption, or if it was part of a larger database transaction.
     """
     attempts = _Attempts(gate, call)
     try:
@@ -98,7 +98,7 @@ class _Attempts:
         return False
 
     def _wait_for_another(self) -> float | None:
-        """End the latest attempt. Give the seconds before the next, or None if there is none."""
+        """End the latest attempt. Return the seconds before the next, or None if there is none."""
         self.end()
         gate, failure = self._gate, self.latest.failure
         if not failure or self._is_inner:
@@ -112,5 +112,5 @@ class _Attempts:
 
     def _spend_budget(self, now: float) -> bool:
         gate = self._gate
-        is_flowing = gate.circuits.deciding().shown is CLOSED or gate.settings.shadow
-        return is_flowing and gate.tally.retry_budget.spend(now)
+        admits_calls = gate.circuits.deciding().shown is CLOSED or gate.settings.shadow
+        return admits_calls and gate.tally.retry_budget.spend(now)

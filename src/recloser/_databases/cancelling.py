@@ -21,18 +21,18 @@ from .._runtime.alarm import Alarm
 KEEP_OPEN = 2.0
 # Seconds before a request is given up. pgbouncer 1.18 exits if one closes before it has answered.
 GIVE_UP = 600.0
-# A frozen server answers none, and each takes a thread and a socket.
+# Each request takes a thread and a socket, and a frozen server answers none of them.
 MOST_AT_ONCE = 64
-# Seconds by which the request goes first over TLS, where libpq tells the server that it has let go.
+# Seconds of head start for the request over TLS, where libpq tells the server when it disconnects.
 TLS_HEAD_START = 0.1
 
-# The server hears nothing of the first. On Windows only the second is known to end a wait.
+# SHUT_RD wakes the driver and tells the server nothing. On Windows only SHUT_RDWR is known to work.
 _WAKE = socket.SHUT_RD if sys.platform != "win32" else socket.SHUT_RDWR
 _THREAD = "recloser-cancel"
 
 
 def start(send: Callable[[], object], copy: socket.socket, wake_after: float | None = None) -> bool:
-    """Send a request from a thread of its own, and then hang up. False if there is none to spare.
+    """Send a request from a thread of its own, and then hang up. False if no thread is free.
 
     Args:
         send: Sends it and waits for the answer, for `GIVE_UP` at most.
@@ -44,7 +44,7 @@ def start(send: Callable[[], object], copy: socket.socket, wake_after: float | N
         alarms = [Alarm(KEEP_OPEN, partial(hang_up, copy))]
         if wake_after is not None:
             alarms.append(Alarm(wake_after, partial(_wake, copy)))
-        with suppress(Exception):  # the caller has gone on, and there is nobody to tell
+        with suppress(Exception):  # The caller has gone on, so there is nobody to tell.
             send()
         for alarm in alarms:
             alarm.cancel()
@@ -61,7 +61,8 @@ def start_for_psycopg(connection: Any, copy: socket.socket) -> bool:
     """False for psycopg2 or an old libpq, which would hold the GIL while the server is frozen."""
     with suppress(Exception):
         if _can_cancel(connection):
-            request = connection.pgconn.cancel_conn()  # before its caller wakes, and closes it
+            # Make the request now, before the caller wakes and closes the connection.
+            request = connection.pgconn.cancel_conn()
             head_start = TLS_HEAD_START if connection.pgconn.ssl_in_use else 0.0
             return start(partial(_send, request), copy, head_start)
     return False

@@ -31,14 +31,14 @@ def note_socket(connection: Any) -> None:
     """Call this before a wait that `cut` may end. mysqlclient hides its socket during a query."""
     mysqlclient = sys.modules.get("MySQLdb.connections")
     if isinstance(connection, getattr(mysqlclient, "Connection", ())):
-        with suppress(Exception):  # it has closed
+        with suppress(Exception):  # It may have closed.
             number = connection.fileno()  # type: ignore[union-attr]
             _noted[connection] = _NotedSocket(number, os.fstat(number).st_ino)
 
 
 def cut(connection: Any) -> None:
     """Make whatever waits on a PEP 249 connection raise. The server then rolls back."""
-    with suppress(Exception):  # it has closed already, or has no socket to be found
+    with suppress(Exception):  # It may have closed, or have no socket that we can find.
         if hasattr(connection, "interrupt"):  # SQLite
             connection.interrupt()
             return
@@ -68,11 +68,11 @@ def shut_down(owner: Any) -> None:
 
 
 def copy_socket(owner: Any) -> socket.socket:
-    """Our own handle on the socket that `owner.fileno()` names. It raises if that has closed."""
+    """Duplicate the socket that `owner.fileno()` names. Raise if that has closed."""
     with ExitStack() as on_error:
         copy = on_error.enter_context(socket.socket(fileno=socket.dup(number := owner.fileno())))
         if owner.fileno() != number:
-            raise OSError("it closed meanwhile, and this is another's socket")
+            raise OSError("the socket closed meanwhile, and its number was reused")
         on_error.pop_all()
     return copy
 

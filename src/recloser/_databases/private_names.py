@@ -54,7 +54,7 @@ _NAMES = {
 
 
 def require_private_names(library: str) -> None:
-    """Fail now, and not in an outage. A library of which we need nothing private passes."""
+    """Fail now, and not in an outage. A library that is not listed here passes."""
     for module, names in _NAMES.get(library, {}).items():
         for name in names.split():
             if not _exists(f"{library}.{module}", name):

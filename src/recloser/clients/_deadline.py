@@ -19,8 +19,9 @@ from ._errors import blend
 
 T = TypeVar("T")
 
-_SLACK = 0.001 + real_time.TICK  # so that a wait for the deadline cannot end just before it
-_QUEUED_SHARE = 0.1  # of its time, which a call must have lost in a pool to have an excuse
+_SLACK = 0.001 + real_time.TICK  # With this, a wait cannot end just before the deadline.
+# A timeout may be blamed on the client's own pool if the call waited there for this share of it.
+_QUEUED_SHARE = 0.1
 
 _close = methodcaller("close")
 _last_answers: "weakref.WeakKeyDictionary[Gate, float]" = weakref.WeakKeyDictionary()
@@ -30,12 +31,12 @@ class CallDeadline:
     """The deadline of one attempt, in real time.
 
     Args:
-        theirs: The client's own class for a timeout, which ours is made a subclass of.
+        timeout_class: The client's own class for a timeout, which ours is made a subclass of.
         request: The client's own request, for that error to carry.
 
     Attributes:
-        seconds: What the attempt has in all, or once it streams, for each wait.
-        refusal: Why it was given up before its time, if it was.
+        seconds: The time for the whole attempt, or for each wait once it streams.
+        refusal: The error for the caller, if the attempt could get no thread to connect on.
     """
 
     refusal: BreakerError | None = None
@@ -49,11 +50,11 @@ class CallDeadline:
         gate: Gate,
         attempt: Call,
         seconds: float | None,
-        theirs: type[Exception],
+        timeout_class: type[Exception],
         request: object,
     ) -> None:
         self.gate, self.attempt, self.seconds = gate, attempt, seconds
-        self._theirs, self._request = theirs, request
+        self._timeout_class, self._request = timeout_class, request
         self._began = real_time.now()
 
     # The time
@@ -64,7 +65,7 @@ class CallDeadline:
         return 0.0 if self.refusal else max(0.0, self._began + self.seconds - real_time.now())
 
     def shorten(self, own: float | None) -> float | None:
-        """The timeout for one wait: the client's own, or the time left if that is less."""
+        """Return the timeout for one wait: the client's own, or the time left if that is less."""
         if self._for_each_wait:
             self._began = real_time.now()
         if (left := self.left()) is None:
@@ -77,7 +78,7 @@ class CallDeadline:
         self._for_each_wait, self._queued_for = True, 0.0
 
     def carry_on(self, earlier: "CallDeadline", spent: float) -> None:
-        """Be the second part of a call, whose first took `spent` seconds."""
+        """Continue a call whose first part has already taken `spent` seconds."""
         self._began -= spent
         self._queued_for = earlier._queued_for
 
@@ -86,7 +87,7 @@ class CallDeadline:
         return real_time.now() - self._began
 
     def __enter__(self) -> None:
-        """It is in force for the sockets and pools that are used in the block."""
+        """Apply the deadline to the sockets and pools that are used in the block."""
         self._outer = current.get()
         current.set(self)
 
@@ -111,7 +112,7 @@ class CallDeadline:
         self._late_by = late_by
 
     def timed_out(self) -> CallTimeoutError:
-        """Count the timeout, as the wait that the deadline was to end ends. Gives the error."""
+        """Count the timeout and return its error. Call this as soon as the wait has ended."""
         late_by = self.age - (self.seconds or 0) if self._late_by is None else self._late_by
         return self.attempt.timed_out(self.error, late_by)
 
@@ -120,15 +121,16 @@ class CallDeadline:
 
     @property
     def error(self) -> type[CallTimeoutError]:
-        """Stands in for the timeout's class, and so runs just before the core counts one."""
+        """A stand-in for the timeout's class. The breaker calls it just before it counts one."""
         return cast("type[CallTimeoutError]", self._expire)
 
     def _expire(self, *args: Any, **kwargs: Any) -> CallTimeoutError:
-        # In front of a frozen server every call queues too, so the excuse needs a sign of life.
-        squeezed = self._queued_for > _QUEUED_SHARE * (self.attempt.settings.call_timeout or 0)
-        if self.queued or (squeezed and _last_answers.get(self.gate, 0) > self._began):
+        # Time lost in the client's own pool is not the server's fault. But calls also queue when
+        # the server is frozen, so one that got a connection is excused only if others got answers.
+        queued_long = self._queued_for > _QUEUED_SHARE * (self.attempt.settings.call_timeout or 0)
+        if self.queued or (queued_long and _last_answers.get(self.gate, 0) > self._began):
             self.attempt.settle(IGNORED)
-        return blend(CallTimeoutError(*args, **kwargs), self._theirs, self._request)
+        return blend(CallTimeoutError(*args, **kwargs), self._timeout_class, self._request)
 
     # Work that no socket's timeout can interrupt
 
@@ -170,6 +172,7 @@ class CallDeadline:
 
 
 current: ContextVar[CallDeadline | None] = ContextVar("recloser_deadline", default=None)
+# The deadline, if any, at which this thread will be left behind. It needs no second thread.
 _helping: ContextVar[CallDeadline | None] = ContextVar("recloser_helping", default=None)
 
 
@@ -191,7 +194,7 @@ def connect(opening: Callable[[], Any]) -> Any:
 
 
 def wait_in_pool(get: Callable[..., T], block: bool = True, timeout: float | None = None) -> T:
-    """In place of the `get` of the queue that holds a pool's connections."""
+    """Call the `get` of the queue that holds a pool's connections, within the deadline."""
     if not block:
         return get(block, timeout)
     note_queued(True)
@@ -209,5 +212,5 @@ def wait_on(sock: Any, deadline: CallDeadline | None, wait: Callable[..., T], *a
     try:
         return wait(*args)
     finally:
-        with suppress(OSError):  # it has been closed
+        with suppress(OSError):  # It may have been closed.
             sock.settimeout(own)

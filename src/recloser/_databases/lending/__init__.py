@@ -7,7 +7,7 @@ from importlib import import_module
 from ..._runtime.log import tracebacks
 from ..private_names import require_private_names
 
-# A module that shows a library to be in use, and the library, for which we have a module too.
+# For each module that shows a library to be in use, the name of our module for that library.
 _LIBRARIES = {"sqlalchemy.engine": "sqlalchemy", "django.db.transaction": "django"}
 
 

@@ -19,11 +19,11 @@ from django.db.utils import ConnectionHandler
 from ..._runtime.event_loops import on_event_loop
 from .. import bulk, drivers
 from ..attempts import is_in_django_transaction
-from . import django_spoilt as spoilt
-from .hooks import Method, between_steps, connect, hook, hook_steps, let_go
-from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
+from . import django_half_done as half_done
+from .hooks import Method, close_stream, connect, hook, hook_uses, pausing_uses
+from .loan import Borrowed, Use, helpers_loan, open_loans, using
 
-# What `atomic()` and its kind change on the way in, and an abandoned call cannot change back.
+# What `atomic()` and similar blocks change on the way in, and an abandoned call cannot change back.
 _BLOCK_STATE = (
     "in_atomic_block", "atomic_blocks", "savepoint_ids", "commit_on_exit", "needs_rollback",
     "run_on_commit", "execute_wrappers",
@@ -40,82 +40,82 @@ class _Database(Borrowed):
     error = OperationalError
     closing = False
 
-    def __init__(self, thing: Any, *, own: bool) -> None:
-        super().__init__(thing, own=thing._thread_ident == threading.get_ident())
-        self._itself = weakref.ref(thing)  # `thing` is a proxy, which cannot be a key
-        self._before = {name: copy(getattr(thing, name)) for name in _BLOCK_STATE}
-        if not self.own:
-            thing.inc_thread_sharing()
+    def __init__(self, resource: Any, *, made_by_call: bool) -> None:
+        super().__init__(resource, made_by_call=resource._thread_ident == threading.get_ident())
+        self._weak_database = weakref.ref(resource)  # `resource` is a proxy, and cannot be a key.
+        self._before = {name: copy(getattr(resource, name)) for name in _BLOCK_STATE}
+        if not self.made_by_call:
+            resource.inc_thread_sharing()
 
     def in_transaction(self) -> bool:
-        return is_in_django_transaction(self.thing)
+        return is_in_django_transaction(self.resource)
 
     def prepare_cut(self) -> None:
-        drivers.note_socket(self.thing.connection)
+        drivers.note_socket(self.resource.connection)
 
     def cut(self) -> None:
         if not self.closing:
             self.is_cut = True
-            drivers.cut(self.thing.connection)
+            drivers.cut(self.resource.connection)
 
     def take_back(self) -> None:
-        database, left_open = self.thing, self.in_transaction()
+        database, left_open = self.resource, self.in_transaction()
         is_lost = database.closed_in_transaction
         for name, value in self._before.items():
             setattr(database, name, value)
         if not self.was_in_transaction:
             if self.is_cut or left_open:
                 self._drop_connection()
-        elif self.used or is_lost:
-            spoilt.spoil(self._itself(), is_cut=self.is_cut)
+        elif self.reached_database or is_lost:
+            half_done.forbid_commit(self._weak_database(), is_cut=self.is_cut)
 
     def _drop_connection(self) -> None:
-        database = self.thing
+        database = self.resource
         if not self.is_cut:
-            self.cut()  # so that no rollback can hang
-        if database.vendor == "sqlite":  # which is only interrupted
+            self.cut()  # Then no rollback can hang.
+        if database.vendor == "sqlite":  # A cut only interrupts SQLite.
             with suppress(Error):
                 database.rollback()
-        spoilt.close(database)
+        half_done.close(database)
         if database.closed_in_transaction:
             database.connection = None
-        elif database.connection is not None:  # SQLite in memory, which never closes
+        elif database.connection is not None:  # Django never closes SQLite in memory.
             database.set_autocommit(database.settings_dict["AUTOCOMMIT"])
 
     def give_back(self) -> None:
-        if not self.own:
-            self.thing.dec_thread_sharing()
+        if not self.made_by_call:
+            self.resource.dec_thread_sharing()
 
     def helper_ends(self) -> None:
-        if self.thing._thread_ident == threading.get_ident():
+        if self.resource._thread_ident == threading.get_ident():
             with suppress(Error):
-                self.thing.close()
+                self.resource.close()
 
 
-class _Turns:
-    """Each is a step. Between them the connection is busy, so that it has to be cut."""
+class _BulkGuard:
+    """Each part is a use. Between them the connection stays busy, so a timeout has to cut it."""
 
     def __init__(self, database: Any) -> None:
         self._database, self._busy = database, list[_Database]()
 
     def whole(self, send: bulk.Send) -> Any:
-        with step_of_all(_Database, self._database, Step.STATEMENT):
+        with using(_Database, self._database, Use.STATEMENT):
             return send()
 
-    carry_on = whole
+    transfer = whole
 
     def begin(self, send: bulk.Send) -> Any:
-        with step_of_all(_Database, self._database, Step.STATEMENT) as self._busy:
+        with using(_Database, self._database, Use.STATEMENT) as self._busy:
             for each in self._busy:
                 each.streams += 1
             return send()
 
     def end(self, send: bulk.Send) -> Any:
-        with step_of_all(_Database, self._database, Step.STATEMENT):
+        with using(_Database, self._database, Use.STATEMENT):
             return self._last(send)
 
-    def give_up(self, send: bulk.Send) -> Any:
-        return let_go(_Database, self._database, partial(self._last, send))
+    def abort(self, send: bulk.Send) -> Any:
+        return close_stream(_Database, self._database, partial(self._last, send))
 
     def _last(self, send: bulk.Send) -> Any:
         try:
@@ -126,23 +126,23 @@ class _Turns:
 
 
 def in_use(database: Any) -> AbstractContextManager[object]:
-    """Around an alarm: a timed call's caller must not get back a connection that is being cut."""
-    return step_of_all(_Database, database, Step.CHANGE) if open_loans() else nullcontext()
+    """Enclose a guard's timer, so that no caller gets back a connection that is being cut."""
+    return using(_Database, database, Use.CHANGE) if open_loans() else nullcontext()
 
 
 def _find_on_cursor(method: Method, cursor: Any, name: str) -> Any:
     found = method(cursor, name)
     if name in bulk.METHODS:
-        return partial(bulk.in_turns, name, _Turns(cursor.db), found)
-    if _is_live(cursor):
+        return partial(bulk.call_in_parts, name, _BulkGuard(cursor.db), found)
+    if _fetches_lazily(cursor):
         if name == "close":
-            return partial(let_go, _Database, cursor.db, found)
+            return partial(close_stream, _Database, cursor.db, found)
         if name.startswith("fetch"):
             return partial(_fetch, cursor, found)
     return found
 
 
-def _is_live(cursor: Any) -> bool:
+def _fetches_lazily(cursor: Any) -> bool:
     """Whether its rows are on the server, or are SQLite's to work out as they are fetched."""
     return cursor.db.vendor == "sqlite" or bool(getattr(cursor.cursor, "name", None))
 
@@ -150,7 +150,7 @@ def _is_live(cursor: Any) -> bool:
 def _fetch(cursor: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
     if cursor.db.vendor != "sqlite":
         return _in_stream(cursor.db, method, *args, **kwargs)
-    with step_of_all(_Database, cursor.db, Step.STATEMENT) as borrowed:
+    with using(_Database, cursor.db, Use.STATEMENT) as borrowed:
         for each in borrowed:
             each.cursors.add(cursor.cursor)
         return method(*args, **kwargs)
@@ -160,8 +160,8 @@ def _iterate(method: Method, cursor: Any) -> Any:
     return iter(cursor.fetchone, None) if cursor.db.vendor == "sqlite" else method(cursor)
 
 
-def _in_turns(name: str, method: Method, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return bulk.in_turns(name, _Turns(cursor.db), method, cursor, *args, **kwargs)
+def _call_in_parts(name: str, method: Method, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return bulk.call_in_parts(name, _BulkGuard(cursor.db), method, cursor, *args, **kwargs)
 
 
 def own_bulk_methods() -> Iterator[tuple[type, str]]:
@@ -172,7 +172,7 @@ def own_bulk_methods() -> Iterator[tuple[type, str]]:
 
 @cache
 def _hook_bulk_method(kind: type, name: str) -> None:
-    hook(kind, name, partial(_in_turns, name))
+    hook(kind, name, partial(_call_in_parts, name))
 
 
 def _hook_debug_cursors() -> None:
@@ -203,10 +203,10 @@ def _find_database(method: Method, handler: Any, alias: str) -> Any:
 
 @cache
 def hook_backend(backend: type) -> None:
-    """The methods that each backend writes for itself."""
+    """Hook the methods that each backend defines for itself."""
     hook(backend, "get_new_connection", _connect)
     hook(backend, "chunked_cursor", _open_stream)
-    hook_steps(backend, _Database, _itself, {Step.STATEMENT: "is_usable"})
+    hook_uses(backend, _Database, _itself, {Use.STATEMENT: "is_usable"})
     _hook_debug_cursors()
 
 
@@ -219,11 +219,11 @@ def _open_stream(method: Method, database: Any) -> Any:
 
 
 def _in_stream(database: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-    return _Turns(database).begin(partial(method, *args, **kwargs))
+    return _BulkGuard(database).begin(partial(method, *args, **kwargs))
 
 
 def _close(method: Method, database: Any) -> None:
-    with step_of_all(_Database, database, Step.CHANGE) as borrowed, ExitStack() as afterwards:
+    with using(_Database, database, Use.CHANGE) as borrowed, ExitStack() as afterwards:
         for each in borrowed:
             each.closing = True
             afterwards.callback(setattr, each, "closing", False)
@@ -231,20 +231,20 @@ def _close(method: Method, database: Any) -> None:
 
 
 def _add_commit_hook(method: Method, database: Any, /, *args: Any, **kwargs: Any) -> None:
-    with step_of_all(_Database, database, Step.CHANGE):
+    with using(_Database, database, Use.CHANGE):
         if database.in_atomic_block:
             method(database, *args, **kwargs)
             return
-    method(database, *args, **kwargs)  # which runs it at once
+    method(database, *args, **kwargs)  # Outside `atomic()` this runs the function at once.
 
 
 def _run_commit_hooks(method: Method, database: Any) -> None:
-    with between_steps():
+    with pausing_uses():
         method(database)
 
 
-def _itself(thing: object) -> object:
-    return thing
+def _itself(resource: object) -> object:
+    return resource
 
 
 hook(ConnectionHandler, "__getitem__", _find_database)
@@ -254,21 +254,21 @@ hook(CursorWrapper, "__iter__", _iterate)
 _hook_debug_cursors()
 hook(BaseDatabaseWrapper, "on_commit", _add_commit_hook)
 hook(BaseDatabaseWrapper, "run_and_clear_commit_hooks", _run_commit_hooks)
-hook_steps(
+hook_uses(
     BaseDatabaseWrapper,
     _Database,
     _itself,
-    {Step.STATEMENT: "connect", Step.ROLLBACK: "rollback set_autocommit", Step.COMMIT: "commit"},
+    {Use.STATEMENT: "connect", Use.ROLLBACK: "rollback set_autocommit", Use.COMMIT: "commit"},
 )
-hook_steps(
+hook_uses(
     CursorWrapper,
     _Database,
     attrgetter("db"),
-    {Step.STATEMENT: "execute executemany callproc"},
+    {Use.STATEMENT: "execute executemany callproc"},
 )
-hook_steps(
+hook_uses(
     Atomic,
     _Database,
     lambda block: connections[block.using or DEFAULT_DB_ALIAS],
-    {Step.CHANGE: "__enter__ __exit__"},
+    {Use.CHANGE: "__enter__ __exit__"},
 )

@@ -12,20 +12,20 @@ from functools import partial, wraps
 from typing import Any, TypeVar
 
 from ..connecting import ConnectingThread
-from .loan import B, Borrowed, Step, current, open_loans, step_of_all
+from .loan import B, Borrowed, Use, current, open_loans, using
 
 T = TypeVar("T")
 Method = Callable[..., Any]
 
-_GIVE_BACK_WAIT = (
-    1.0  # seconds; a finalizer may run inside another step, which the caller waits for
-)
+# Seconds. The wait needs a bound, because a finalizer may run inside another use, which the caller
+# is itself waiting for.
+_GIVE_BACK_WAIT = 1.0
 
 
 def hook(owner: type, names: str, handler: Method) -> None:
     """Inside a loan, have these methods call `handler(method, self, *args, **kwargs)`."""
     for name in names.split():
-        if (method := getattr(owner, name, None)) is not None:  # public ones come and go
+        if (method := getattr(owner, name, None)) is not None:  # Not every release has each one.
             setattr(owner, name, _hooked(method, handler))
 
 
@@ -39,38 +39,38 @@ def _hooked(method: Method, handler: Method) -> Method:
     return hooked
 
 
-def hook_steps(
-    owner: type, kind: type[Borrowed], find: Callable[[Any], object], steps: dict[Step, str]
+def hook_uses(
+    owner: type, kind: type[Borrowed], find: Callable[[Any], object], uses: dict[Use, str]
 ) -> None:
-    """Make methods steps on the session or connection that `find` gives for their `self`."""
+    """Report calls of these methods as uses of the resource that `find` gives for their `self`."""
 
-    def take(step: Step, method: Method, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with step_of_all(kind, find(self), step):
+    def report(use: Use, method: Method, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with using(kind, find(self), use):
             return method(self, *args, **kwargs)
 
-    for step, names in steps.items():
-        hook(owner, names, partial(take, step))
+    for use, names in uses.items():
+        hook(owner, names, partial(report, use))
 
 
-def let_go(kind: type[Borrowed], thing: object, send: Callable[[], T]) -> T:
+def close_stream(kind: type[Borrowed], resource: object, send: Callable[[], T]) -> T:
     """End a stream. An abandoned call does so once its caller has closed the cut connection.
 
     psycopg's `close` frees memory that a thread inside the driver is using, and the process dies.
     """
     with ExitStack() as stack:
         with suppress(kind.error):
-            stack.enter_context(step_or_wait(kind, thing, Step.ROLLBACK))
+            stack.enter_context(using_or_wait(kind, resource, Use.ROLLBACK))
         return send()
 
 
 @contextmanager
-def step_or_wait(kind: type[B], thing: object, step: Step) -> Iterator[list[B]]:
-    """A step whose refusal is raised only once the caller has finished taking the thing back."""
+def using_or_wait(kind: type[B], resource: object, use: Use) -> Iterator[list[B]]:
+    """Like `using`, but a refusal is raised only once the caller has taken the resource back."""
     with ExitStack() as stack:
         try:
-            borrowed = stack.enter_context(step_of_all(kind, thing, step))
+            borrowed = stack.enter_context(using(kind, resource, use))
         except kind.error:
-            for loan in open_loans(thing):
+            for loan in open_loans(resource):
                 if loan.revoked and loan.caller:
                     loan.given_back.wait(_GIVE_BACK_WAIT)
             raise
@@ -78,11 +78,11 @@ def step_or_wait(kind: type[B], thing: object, step: Step) -> Iterator[list[B]]:
 
 
 @contextmanager
-def between_steps() -> Iterator[None]:
-    """Around the program's own code, which its caller must not have to wait for."""
+def pausing_uses() -> Iterator[None]:
+    """Enclose the program's own code, which the caller must not have to wait for."""
     with ExitStack() as stack:
         for loan in open_loans():
-            stack.enter_context(loan.between_steps())
+            stack.enter_context(loan.pausing_uses())
         yield
 
 

@@ -1,4 +1,9 @@
-"""The sessions and connections that a call borrows from its caller, and getting them back."""
+"""The sessions and connections that a timed call borrows from its caller, and getting them back.
+
+A *resource* here is a session or a connection. A *use* is one call of a library's method on a
+resource. The loan knows which uses are in progress. So at the deadline it can refuse new ones, cut
+the connection under a statement, and wait until the caller can safely have its resources again.
+"""
 
 import threading
 import weakref
@@ -13,33 +18,33 @@ from ..._runtime.caller_thread import TIMED_OUT, CallerThread
 from ..connecting import ConnectingThread
 
 
-class Step(Enum):
+class Use(Enum):
     """What a library's method does with a session or a connection."""
 
-    CHANGE = auto()  # to the library's own state, or by way of the steps below
+    CHANGE = auto()  # It changes only the library's own state, or goes on to one of the others.
     ROLLBACK = auto()
     STATEMENT = auto()
     COMMIT = auto()
 
 
 class Borrowed:
-    """A session or a connection that a call has touched. Each library has its own kinds.
+    """What a loan knows of one resource. Each library has its own subclasses.
 
     Attributes:
-        error: What an abandoned call gets: a kind that the library knows how to clean up after.
-        own: Whether the call made it. It may still leave it for its caller, as on Flask's `g`.
-        used: Whether the call has talked to the database through it.
-        streams: How many exchanges the call keeps open between steps, as a server-side cursor does.
-        cursors: SQLite's, which do their statement's work as their rows are fetched.
+        error: What an abandoned call gets. It is an error that the library can clean up after.
+        made_by_call: Whether the call made it. The caller may still get it, as on Flask's `g`.
+        reached_database: Whether the call has talked to the database through it.
+        streams: How many of the call's server-side cursors, COPYs and streams may be open.
+        cursors: The call's SQLite cursors, which do their work as their rows are fetched.
     """
 
     error: ClassVar[type[Exception]]
-    used = is_cut = False
+    reached_database = is_cut = False
     streams = 0
 
-    def __init__(self, thing: Any, *, own: bool) -> None:
-        self.thing: Any = weakref.proxy(thing)
-        self.own = own
+    def __init__(self, resource: Any, *, made_by_call: bool) -> None:
+        self.resource: Any = weakref.proxy(resource)
+        self.made_by_call = made_by_call
         self.cursors: weakref.WeakSet[Any] = weakref.WeakSet()
         self.was_in_transaction = self.in_transaction()
 
@@ -48,41 +53,41 @@ class Borrowed:
         return cls.error(TIMED_OUT)
 
     def in_transaction(self) -> bool:
-        return bool(self.thing.in_transaction())
+        return bool(self.resource.in_transaction())
 
     def prepare_cut(self) -> None:
-        """On the call's thread, before each step."""
+        """Note whatever `cut` will need. It runs on the call's thread, before each use."""
 
     def cut(self) -> None:
-        """End its wait for the database, from another thread."""
+        """End the call's wait for the database. It runs on another thread."""
 
     def after_cut(self) -> None:
-        """On the call's thread, as it leaves the step that was cut."""
+        """Clean up on the call's thread, as that leaves the use that was cut."""
 
     def close_cursors(self) -> None:
-        """While one is open it keeps its lock, and an interrupt ends every later statement too."""
+        """An open SQLite cursor keeps its lock, and makes an interrupt end later statements."""
         for cursor in list(self.cursors):
             with suppress(Exception):
                 cursor.close()
 
-    def spoil(self) -> None:
+    def forbid_commit(self) -> None:
         """Keep the call's own open transaction from being committed, from any thread."""
 
     def take_back(self) -> None:
         """See that the caller commits nothing of what its abandoned call did."""
 
     def give_back(self) -> None:
-        """The loan is over, one way or the other."""
+        """Undo what it took to share the resource. It runs at the end of every loan."""
 
     def helper_ends(self) -> None:
-        """On the call's helper thread, as the last thing that it does."""
+        """Close what belongs to the call's helper thread, just before that ends."""
 
 
 B = TypeVar("B", bound=Borrowed)
 
 
 @dataclass(slots=True, eq=False)
-class _StepInProgress:
+class _UseInProgress:
     borrowed: Borrowed
     thread: int
     commits: bool = False
@@ -95,20 +100,20 @@ class Loan:
 
     Attributes:
         caller: The thread that waits for the call, and goes on without it if it is revoked.
-        skips: The thread of an event loop, where a cancellation stops the call instead.
+        event_loop_thread: A thread that is not followed, because cancellation stops the call there.
         given_back: Set once the caller of a revoked call has closed the connections that were cut.
     """
 
-    revoked = over = False
+    revoked = has_ended = False
     given_back: threading.Event
-    skips: int | None = None
-    _borrowed: "weakref.WeakKeyDictionary[Any, Borrowed] | None" = None  # most calls borrow nothing
+    event_loop_thread: int | None = None
+    _borrowed: "weakref.WeakKeyDictionary[Any, Borrowed] | None" = None  # Most borrow nothing.
 
     def __init__(self, *, caller: CallerThread | None = None) -> None:
         self.caller, self.outer = caller, current.get()
         self._connecting: list[weakref.ref[ConnectingThread[Any]]] = []
         self._changed = caller.changed if caller else threading.RLock()
-        self._steps: list[_StepInProgress] = []
+        self._uses: list[_UseInProgress] = []
 
     def __enter__(self) -> Self:
         current.set(self)
@@ -117,27 +122,29 @@ class Loan:
     def __exit__(self, *_: object) -> None:
         if current.get() is self:
             current.set(self.outer)
-        self.over = True
+        self.has_ended = True
         if self.caller is None:
             return self.give_back()
-        for _thing, borrowed in self._all():
+        for _resource, borrowed in self._resources():
             borrowed.helper_ends()
-        if self.revoked:  # so that the bound on abandoned threads covers these too
+        if self.revoked:  # Wait, so that the bound on abandoned threads covers these too.
             for thread in self._connecting_threads():
                 thread.join()
 
     # The call's side
 
-    def borrow(self, kind: type[B], thing: object, *, made: bool = False) -> B:
-        """Note a thing that the call has found, or has just `made`."""
+    def borrow(self, kind: type[B], resource: object, *, made: bool = False) -> B:
+        """Note a resource that the call has found, or has just `made`."""
         with self._changed:
             if self._borrowed is None:
                 self._borrowed = weakref.WeakKeyDictionary()
-            if not isinstance(borrowed := self._borrowed.get(thing), kind):
+            if not isinstance(borrowed := self._borrowed.get(resource), kind):
                 if self.revoked and self.caller and not made:
                     raise kind.refusal()
-                own = made and all(each.borrowed.own for each in self._on_this_thread())
-                borrowed = self._borrowed[thing] = kind(thing, own=own)
+                # A connection that the caller's session makes belongs to the caller too.
+                enclosing = self._uses_on_this_thread()
+                made_by_call = made and all(each.borrowed.made_by_call for each in enclosing)
+                borrowed = self._borrowed[resource] = kind(resource, made_by_call=made_by_call)
             return borrowed
 
     def note_connecting(self, kind: type[Borrowed], thread: ConnectingThread[Any]) -> None:
@@ -152,107 +159,117 @@ class Loan:
         return [thread for reference in self._connecting if (thread := reference())]
 
     @contextmanager
-    def step(self, kind: type[B], thing: object, step: Step) -> Iterator[B]:
-        """Around a library's method. Once the loan is revoked, only cleaning up is let through."""
+    def using(self, kind: type[B], resource: object, use: Use) -> Iterator[B]:
+        """Enclose a library's method. Once the loan is revoked, only clean-up is let through."""
         with self._changed:
-            borrowed, around = self.borrow(kind, thing), self._on_this_thread()
-            if self.revoked and not any(each.commits for each in around):
-                # The caller waits for a step on something of its own, and for no other.
-                is_awaited = any(not each.borrowed.own for each in around)
-                is_callers_again = self.caller and not (is_awaited or borrowed.own)
-                if step in (Step.STATEMENT, Step.COMMIT) or is_callers_again:
+            borrowed, enclosing = self.borrow(kind, resource), self._uses_on_this_thread()
+            if self.revoked and not any(each.commits for each in enclosing):
+                # After a timeout, the caller waits only for work on the resources that it lent.
+                # If it is not waiting for this thread, it may be using them again already.
+                caller_waits = any(not each.borrowed.made_by_call for each in enclosing)
+                is_callers_again = self.caller and not (caller_waits or borrowed.made_by_call)
+                if use in (Use.STATEMENT, Use.COMMIT) or is_callers_again:
                     raise kind.refusal()
             borrowed.prepare_cut()
-            self._steps.append(this := _StepInProgress(borrowed, threading.get_ident()))
-            for each in (*around, this):
-                each.borrowed.used |= step is not Step.CHANGE
-                each.commits |= step is Step.COMMIT  # to its end: a session has many databases
+            self._uses.append(this := _UseInProgress(borrowed, threading.get_ident()))
+            for each in (*enclosing, this):
+                each.borrowed.reached_database |= use is not Use.CHANGE
+                # This lasts until the outer use ends, since a session may commit many databases.
+                each.commits |= use is Use.COMMIT
         try:
             yield borrowed
         finally:
             with self._changed:
-                if borrowed.is_cut and all(each.borrowed is not borrowed for each in around):
+                if borrowed.is_cut and all(each.borrowed is not borrowed for each in enclosing):
                     borrowed.close_cursors()
                     borrowed.after_cut()
-                self._steps.remove(this)
-                self._spoil_own()
+                self._uses.remove(this)
+                self._forbid_own_commits()
                 self._wake_caller()
 
     @contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """Around the program's own code, where a library runs it as the last part of a step."""
+    def pausing_uses(self) -> Iterator[None]:
+        """Enclose the program's own code, where a library runs it as the last part of a use."""
         with self._changed:
-            paused = self._on_this_thread()
-            self._steps = [each for each in self._steps if each not in paused]
+            paused = self._uses_on_this_thread()
+            self._uses = [each for each in self._uses if each not in paused]
             self._wake_caller()
         try:
             yield
         finally:
             with self._changed:
-                self._steps += paused
+                self._uses += paused
 
-    def has_committed_only(self, thing: object) -> bool:
-        """Whether this thread has been through a COMMIT, and is in no step on any other thing."""
-        steps, borrowed = self._on_this_thread(), self._borrowed and self._borrowed.get(thing)
-        return any(x.commits for x in steps) and all(x.borrowed is borrowed for x in steps)
+    def has_committed_only(self, resource: object) -> bool:
+        """Whether this thread has been through a COMMIT, and is using no other resource."""
+        uses = self._uses_on_this_thread()
+        borrowed = self._borrowed and self._borrowed.get(resource)
+        return any(use.commits for use in uses) and all(use.borrowed is borrowed for use in uses)
 
-    def follows(self, thing: object) -> bool:
-        """A thread that the call started keeps its context, and may outlive it."""
-        if self.skips == threading.get_ident():
+    def follows(self, resource: object) -> bool:
+        """Whether the loan applies to the current code, if that uses this resource.
+
+        A thread that the call started keeps the call's context, and may outlive the call. Then only
+        the resources of a revoked loan are still kept from it.
+        """
+        if self.event_loop_thread == threading.get_ident():
             return False
-        return not self.over or (
-            self.revoked and thing is not None and thing in (self._borrowed or ())
+        return not self.has_ended or (
+            self.revoked and resource is not None and resource in (self._borrowed or ())
         )
 
-    def _spoil_own(self) -> None:
-        """They are never taken back, so an abandoned call may go on changing them."""
+    def _forbid_own_commits(self) -> None:
+        """Repeat this after each use: an abandoned call keeps the resources that it made."""
         if self.revoked and not self.is_committing:
-            for _thing, borrowed in self._all():
-                if borrowed.own:
-                    borrowed.spoil()
+            for _resource, borrowed in self._resources():
+                if borrowed.made_by_call:
+                    borrowed.forbid_commit()
 
     def _wake_caller(self) -> None:
         if self.caller:
             self.caller.changed.notify_all()
 
-    def _on_this_thread(self) -> list[_StepInProgress]:
-        return [each for each in self._steps if each.thread == threading.get_ident()]
+    def _uses_on_this_thread(self) -> list[_UseInProgress]:
+        return [each for each in self._uses if each.thread == threading.get_ident()]
 
     # The caller's side
 
     @property
     def is_committing(self) -> bool:
-        return any(each.commits for each in self._steps)
+        return any(each.commits for each in self._uses)
 
     def revoke(self) -> None:
-        """Refuse the call's later steps, and end its wait for a database, unless for a COMMIT."""
+        """Refuse the call's later uses, and end its wait for a database, unless for a COMMIT."""
         with self._changed:
             self.given_back = threading.Event()
             self.revoked = True
-            self._spoil_own()
+            self._forbid_own_commits()
             if not self.is_committing:
-                for _thing, borrowed in self._all():
-                    if borrowed.streams or (self._steps and borrowed.used):
+                for _resource, borrowed in self._resources():
+                    if borrowed.streams or (self._uses and borrowed.reached_database):
                         borrowed.cut()
             for thread in self._connecting_threads():
                 thread.interrupt_wait()
 
     def give_back(self) -> None:
-        """Return the caller's things to it. If revoked, first wait for the call to leave them."""
+        """Return the caller's resources. If revoked, first wait for the call to leave them."""
         if self.revoked and self.caller:
-            self.caller.wait(lambda: all(s.borrowed.own and not s.commits for s in self._steps))
-        for thing, borrowed in self._all():
-            if self.revoked and not borrowed.own:
-                # The caller may have been abandoned in turn, and then they are not its to touch.
+            self.caller.wait(self._has_left_callers_resources)
+        for resource, borrowed in self._resources():
+            if self.revoked and not borrowed.made_by_call:
+                # If the caller has itself been abandoned, it may no longer touch the resource.
                 kind = type(borrowed)
-                with suppress(kind.error), step_of_all(kind, thing, Step.CHANGE):
+                with suppress(kind.error), using(kind, resource, Use.CHANGE):
                     borrowed.close_cursors()
                     borrowed.take_back()
             borrowed.give_back()
         if self.revoked:
             self.given_back.set()
 
-    def _all(self) -> list[tuple[Any, Borrowed]]:
+    def _has_left_callers_resources(self) -> bool:
+        return all(use.borrowed.made_by_call and not use.commits for use in self._uses)
+
+    def _resources(self) -> list[tuple[Any, Borrowed]]:
         if self._borrowed is None:
             return []
         with self._changed:
@@ -262,23 +279,25 @@ class Loan:
 current: ContextVar[Loan | None] = ContextVar("recloser_loan", default=None)
 
 
-def open_loans(thing: object = None) -> list[Loan]:
-    """Those of the calls that the current code runs inside, outermost first."""
+def open_loans(resource: object = None) -> list[Loan]:
+    """Return the loans of the calls that the current code runs inside, outermost first."""
     loans, loan = [], current.get()
     while loan is not None:
-        if loan.follows(thing):
+        if loan.follows(resource):
             loans.append(loan)
         loan = loan.outer
     return loans[::-1]
 
 
 def helpers_loan() -> Loan | None:
-    """The loan of the call that this thread was started for, if it is a helper thread."""
+    """Return the loan of the call that this thread was started for, if it is a helper thread."""
     me = threading.get_ident()
     return next((each for each in open_loans() if each.caller and each.caller.helper == me), None)
 
 
 @contextmanager
-def step_of_all(kind: type[B], thing: object, step: Step) -> Iterator[list[B]]:
+def using(kind: type[B], resource: object, use: Use) -> Iterator[list[B]]:
+    """Report a use to every open loan. Any of them may refuse it."""
     with ExitStack() as stack:
-        yield [stack.enter_context(each.step(kind, thing, step)) for each in open_loans(thing)]
+        loans = open_loans(resource)
+        yield [stack.enter_context(loan.using(kind, resource, use)) for loan in loans]

@@ -17,107 +17,112 @@ from sqlalchemy.sql.elements import SavepointClause
 from sqlalchemy.util import ScopedRegistry, ThreadLocalRegistry
 
 from .. import drivers
-from . import sqlalchemy_spoilt as spoilt
-from .hooks import Method, between_steps, connect, hook, hook_steps, let_go, step_or_wait
-from .loan import Borrowed, Step, helpers_loan, open_loans, step_of_all
+from . import sqlalchemy_half_done as half_done
+from .hooks import Method, close_stream, connect, hook, hook_uses, pausing_uses, using_or_wait
+from .loan import Borrowed, Use, helpers_loan, open_loans, using
 
 
-class _Transacting(Borrowed):
+class _SessionOrConnection(Borrowed):
     """What a session and a connection have in common.
 
     Attributes:
-        around: The savepoints that all of the call's work is inside.
+        savepoints: The savepoints that enclose all of the call's work.
     """
 
     error = exc.ResourceClosedError
 
-    def __init__(self, thing: Any, *, own: bool) -> None:
-        super().__init__(thing, own=own)
-        self.around, self._block = list(spoilt.savepoints(thing)), thing._trans_context_manager
+    def __init__(self, resource: Any, *, made_by_call: bool) -> None:
+        super().__init__(resource, made_by_call=made_by_call)
+        self.savepoints = list(half_done.savepoints(resource))
+        self._with_block = resource._trans_context_manager
 
     def take_back(self) -> None:
-        self.thing._trans_context_manager = self._block  # the call's `with` blocks will never end
+        # The `with` blocks that the call has entered will never end.
+        self.resource._trans_context_manager = self._with_block
 
-    def spoil(self) -> None:
+    def forbid_commit(self) -> None:
         # The call can still leave a savepoint of its own, but no longer roll back to it.
-        spoilt.spoil(self.thing, [] if self.own else self.around)
+        half_done.forbid_commit(self.resource, [] if self.made_by_call else self.savepoints)
 
 
-class _Connection(_Transacting):
-    _has_worked = False
+class _Connection(_SessionOrConnection):
+    _has_sent_statement = False
 
     def note_statement(self, statement: object) -> None:
         """A session sends the SAVEPOINT that its caller asked for only when it is next used."""
-        if not (self._has_worked or isinstance(statement, SavepointClause)):
-            self._has_worked, self.around = True, list(spoilt.savepoints(self.thing))
+        if not (self._has_sent_statement or isinstance(statement, SavepointClause)):
+            self._has_sent_statement, self.savepoints = (
+                True,
+                list(half_done.savepoints(self.resource)),
+            )
 
     def note_result(self, result: Any) -> None:
         self.streams += _is_stream(result)
-        if _is_sqlites(result) and result.cursor is not None:
+        if _is_sqlite_result(result) and result.cursor is not None:
             self.cursors.add(result.cursor)
 
     def prepare_cut(self) -> None:
-        if (pooled := self.thing._dbapi_connection) is not None:
+        if (pooled := self.resource._dbapi_connection) is not None:
             drivers.note_socket(pooled.dbapi_connection)
 
     def cut(self) -> None:
-        connection = self.thing
+        connection = self.resource
         # Outside a transaction it may be back in its pool, and in another request's hands.
         if connection.in_transaction() and not connection.dialect.is_async:
             self.is_cut = True
-            spoilt.cut(connection)
+            half_done.cut(connection)
 
     def after_cut(self) -> None:
-        if self.thing.dialect.name != "sqlite" and not self.thing.closed:
-            self.thing.invalidate()
+        if self.resource.dialect.name != "sqlite" and not self.resource.closed:
+            self.resource.invalidate()
 
     def take_back(self) -> None:
         super().take_back()
         if self.is_cut:
             self.after_cut()
-        if not self._has_worked:
-            self.around = list(spoilt.savepoints(self.thing))
-        if self.used:
-            self.spoil()
+        if not self._has_sent_statement:
+            self.savepoints = list(half_done.savepoints(self.resource))
+        if self.reached_database:
+            self.forbid_commit()
 
 
-class _Session(_Transacting):
+class _Session(_SessionOrConnection):
     """A session, whose pending changes are part of its transaction too.
 
     Attributes:
         edits: For each attribute that the call has set, whether its caller had a change pending.
-        committed: Its transaction, while the call runs that one's `after_commit` listeners.
+        committed: The transaction whose `after_commit` listeners the call is running, if any.
     """
 
     committed: Any = None
 
-    def __init__(self, thing: Any, *, own: bool) -> None:
-        super().__init__(thing, own=own)
-        self._new, self._deleted = thing.new, thing.deleted
+    def __init__(self, resource: Any, *, made_by_call: bool) -> None:
+        super().__init__(resource, made_by_call=made_by_call)
+        self._new, self._deleted = resource.new, resource.deleted
         self.edits: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()
 
     def take_back(self) -> None:
         super().take_back()
         if self.committed is not None:
             self._finish_commit()
-        elif self.used or not self._undo_pending():
-            self.spoil()
-        elif not self.was_in_transaction and (begun := self.thing.get_transaction()):
+        elif self.reached_database or not self._undo_pending():
+            self.forbid_commit()
+        elif not self.was_in_transaction and (begun := self.resource.get_transaction()):
             begun.close()
 
     def _finish_commit(self) -> None:
         """Do what `SessionTransaction.commit` does after its listeners, since the call will not."""
         transaction = self.committed
-        if transaction is self.thing.get_transaction():  # else an inner call's loan has done it
+        if transaction is self.resource.get_transaction():  # Else an inner call's loan has done it.
             transaction._remove_snapshot()
             with transaction._expect_state(SessionTransactionState.CLOSED):
                 transaction.close()
 
     def _undo_pending(self) -> bool:
         """Drop the changes that the call never flushed. False if they are mixed with others."""
-        session = self.thing
+        session = self.resource
         for added in session.new - self._new:
-            if added in session:  # or it went with its parent
+            if added in session:  # It may have been expunged with its parent.
                 session.expunge(added)
         session.add_all(session.deleted - self._deleted)
         for state, attributes in list(self.edits.items()):
@@ -128,16 +133,18 @@ class _Session(_Transacting):
         return not (self._new - session.new or self._deleted - session.deleted)
 
 
-def _made(kind: type[Borrowed], method: Method, thing: Any, /, *args: Any, **kwargs: Any) -> None:
-    method(thing, *args, **kwargs)
+def _made(
+    kind: type[Borrowed], method: Method, resource: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    method(resource, *args, **kwargs)
     for loan in open_loans():
-        loan.borrow(kind, thing, made=True)
+        loan.borrow(kind, resource, made=True)
 
 
 def _edit(method: Method, state: Any, values: Any, attribute: Any, *args: Any, **more: Any) -> None:
     if attribute is None or (session := state.session) is None:
         return method(state, values, attribute, *args, **more)  # type: ignore[no-any-return]
-    with step_of_all(_Session, session, Step.CHANGE) as borrowed:
+    with using(_Session, session, Use.CHANGE) as borrowed:
         for each in borrowed:
             was_changed = attribute.key in state.committed_state
             each.edits.setdefault(state, {}).setdefault(attribute.key, was_changed)
@@ -145,7 +152,7 @@ def _edit(method: Method, state: Any, values: Any, attribute: Any, *args: Any, *
 
 
 def _tell_listeners(method: Method, listeners: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Those that follow a COMMIT are the program's own code, and no part of the commit."""
+    """Listeners that follow a COMMIT are the program's own code, and no part of the commit."""
     tell = partial(method, listeners, *args, **kwargs)
     if listeners.name in ("after_commit", "after_transaction_end") and _has_committed(args[0]):
         _after_commit(args[0], tell, is_finished=listeners.name != "after_commit")
@@ -162,18 +169,18 @@ def _after_commit(session: Any, tell: Method, *, is_finished: bool) -> None:
     borrowed = [loan.borrow(_Session, session) for loan in open_loans()]
     for each in borrowed:
         each.committed = None if is_finished else session.get_transaction()
-    with ExitStack() as afterwards, between_steps():
+    with ExitStack() as afterwards, pausing_uses():
         try:
             tell()
         finally:
             # This is refused if the caller has left meanwhile, and has the session again.
-            afterwards.enter_context(step_or_wait(_Session, session, Step.CHANGE))
+            afterwards.enter_context(using_or_wait(_Session, session, Use.CHANGE))
             for each in borrowed:
                 each.committed = None
 
 
 def _execute(method: Method, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with step_of_all(_Connection, connection, Step.STATEMENT) as borrowed:
+    with using(_Connection, connection, Use.STATEMENT) as borrowed:
         for each in borrowed:
             each.note_statement(args[0] if args else None)
         result = method(connection, *args, **kwargs)
@@ -186,37 +193,37 @@ def _is_stream(result: object) -> bool:
     return bool(getattr(getattr(result, "context", None), "_is_server_side", False))
 
 
-def _is_sqlites(result: object) -> bool:
-    """Whether it is one that SQLite works out as it is read."""
+def _is_sqlite_result(result: object) -> bool:
+    """Whether this is a result whose rows SQLite works out as they are read."""
     dialect = result.dialect if isinstance(result, CursorResult) else None
     return dialect is not None and dialect.name == "sqlite" and not dialect.is_async
 
 
 def _fetch(method: Method, strategy: Any, result: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (_is_stream(result) or _is_sqlites(result)):  # the driver has all of its rows
+    if not (_is_stream(result) or _is_sqlite_result(result)):  # The driver has all of the rows.
         return method(strategy, result, *args, **kwargs)
-    with step_of_all(_Connection, result.connection, Step.STATEMENT) as borrowed:
+    with using(_Connection, result.connection, Use.STATEMENT) as borrowed:
         for each in borrowed:
             each.note_statement(None)
-            each.note_result(result)  # which its caller may have opened
+            each.note_result(result)  # It may be the caller that opened it.
         return method(strategy, result, *args, **kwargs)
 
 
 def _close_result(method: Method, result: Any, /, *args: Any, **kwargs: Any) -> Any:
     close = partial(method, result, *args, **kwargs)
-    is_live = _is_stream(result) or _is_sqlites(result)
-    return let_go(_Connection, result.connection, close) if is_live else close()
+    is_live = _is_stream(result) or _is_sqlite_result(result)
+    return close_stream(_Connection, result.connection, close) if is_live else close()
 
 
 def _check_out(method: Method, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
     checking_out = partial(method, engine, *args, **kwargs)
-    if engine.dialect.is_async or engine.dialect.name == "sqlite":  # these keep to their thread
+    if engine.dialect.is_async or engine.dialect.name == "sqlite":  # These cannot change thread.
         return checking_out()
     return connect(_Connection, checking_out, methodcaller("close"))
 
 
 def _in_callers_scope(method: Method, registry: Any, *args: Any) -> Any:
-    """A scoped session may go by the thread, so the caller's looks it up, in the call's context."""
+    """A scoped session may be kept by thread, so have the caller's thread look it up."""
     loan = helpers_loan()
     if loan is None or loan.caller is None or _HAS[type(registry) is ThreadLocalRegistry](registry):
         return method(registry, *args)
@@ -224,16 +231,16 @@ def _in_callers_scope(method: Method, registry: Any, *args: Any) -> Any:
 
     def look_up() -> Any:
         found = context.run(getattr(registry, method.__name__), *args)
-        with suppress(Exception):  # the caller is in no scope at all
+        with suppress(Exception):  # The caller may be in no scope at all.
             if isinstance(found, Session) and registry.has() and registry() is found:
-                loan.borrow(_Session, found).own = False
+                loan.borrow(_Session, found).made_by_call = False
         return found
 
     return loan.caller.ask(look_up, _Session.refusal)
 
 
-def _itself(thing: object) -> object:
-    return thing
+def _itself(resource: object) -> object:
+    return resource
 
 
 _HAS = ScopedRegistry.has, ThreadLocalRegistry.has
@@ -245,12 +252,12 @@ _SESSION_METHODS = """
 
 hook(Session, "__init__", partial(_made, _Session))
 hook(InstanceState, "_modified_event", _edit)
-hook_steps(Session, _Session, _itself, {Step.CHANGE: _SESSION_METHODS})
-hook_steps(
+hook_uses(Session, _Session, _itself, {Use.CHANGE: _SESSION_METHODS})
+hook_uses(
     SessionTransaction,
     _Session,
     attrgetter("session"),
-    {Step.CHANGE: "__enter__ __exit__ commit rollback close"},
+    {Use.CHANGE: "__enter__ __exit__ commit rollback close"},
 )
 for _listeners in (_CompoundListener, _EmptyListener):
     hook(_listeners, "__call__", _tell_listeners)
@@ -259,14 +266,14 @@ hook(Connection, "execute exec_driver_sql scalar", _execute)
 hook(BufferedRowCursorFetchStrategy, "_buffer_rows fetchmany fetchall", _fetch)
 hook(CursorFetchStrategy, "fetchone fetchmany fetchall", _fetch)
 hook(CursorResult, "_soft_close", _close_result)
-hook_steps(Connection, _Connection, _itself, {Step.CHANGE: "begin begin_nested close invalidate"})
-hook_steps(
+hook_uses(Connection, _Connection, _itself, {Use.CHANGE: "begin begin_nested close invalidate"})
+hook_uses(
     Transaction,
     _Connection,
     attrgetter("connection"),
-    {Step.CHANGE: "__enter__ __exit__", Step.ROLLBACK: "rollback close"},
+    {Use.CHANGE: "__enter__ __exit__", Use.ROLLBACK: "rollback close"},
 )
 hook(Engine, "raw_connection", _check_out)
-hook_steps(RootTransaction, _Connection, attrgetter("connection"), {Step.COMMIT: "commit"})
+hook_uses(RootTransaction, _Connection, attrgetter("connection"), {Use.COMMIT: "commit"})
 for _registry in (ScopedRegistry, ThreadLocalRegistry):
     hook(_registry, "__call__ has set clear", _in_callers_scope)

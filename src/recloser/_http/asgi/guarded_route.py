@@ -62,7 +62,7 @@ class GuardedRoute:
         watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, options))
         follow_libraries()
         self._loan = Loan()
-        self._loan.skips = threading.get_ident()
+        self._loan.event_loop_thread = threading.get_ident()
         try:
             await self._serve(app, scope)
         except Exception:

@@ -18,11 +18,12 @@ from .call import ConnectedCall, running
 from .connection import EngineCall, state_of
 from .migrations import follow_alembic, is_migrating
 
+# The latest checkout in this context, whose call may still be waiting for a statement.
 _latest: ContextVar[ConnectedCall | None] = ContextVar("recloser_checkout", default=None)
 
 
 def guard_pool(pool: Any, breaker: CircuitBreaker) -> Any:
-    """The pool's events all come after a wait, and none around one."""
+    """This needs hooks, because a pool's events all come after a wait, and none around one."""
     releases = RELEASES["sqlalchemy"]
     if isinstance(pool, QueuePool):
         require(pool, "_pool.get", releases)
@@ -43,7 +44,7 @@ def _check_out(unguarded: Method, pool: Any, breaker: CircuitBreaker) -> Any:
     if is_migrating():
         return unguarded()
     if (latest := _latest.get()) is not None:
-        latest.drop()  # or it could hold the only place, which this one needs
+        latest.drop()  # It could be holding the breaker's only place, which this checkout needs.
     return Checkout(gate_of(breaker), pool, unguarded).perform()
 
 
@@ -66,7 +67,7 @@ class Checkout(EngineCall):
 
 
 def _checkout_of_queue(queue: object) -> Checkout | None:
-    """A checkout's listeners may use other pools, so it has to be this one's."""
+    """Return the running checkout if it is for this queue. Its listeners may use other pools."""
     checkout = running.get()
     if isinstance(checkout, Checkout) and getattr(checkout.pool, "_pool", None) is queue:
         return checkout
@@ -81,7 +82,7 @@ def _wait(
     timeout: float | None = None,
 ) -> Any:
     record = wait_in_pool(get, block, timeout)
-    checkout.watch(record.dbapi_connection)  # for `pool_pre_ping`
+    checkout.watch(record.dbapi_connection)  # `pool_pre_ping` may wait on it next.
     return record
 
 
@@ -100,7 +101,7 @@ def _delete_creator(pool: Any) -> None:
     del vars(pool)["_invoke_creator"]
 
 
-# Each pool keeps this function as an attribute. A property on their class comes before that.
+# Each pool keeps its creator in an instance attribute, which only a property can intercept.
 _CREATOR = property(_get_creator, _set_creator, _delete_creator)
 
 
@@ -109,7 +110,8 @@ def _open(create: Method, checkout: Checkout, record: Any) -> Any:
     checkout.watch(None)
     left = deadline.shorten(None)
     deadline.note_queued(False)
-    if dialect.name == "sqlite" or checkout.cancellable:  # a SQLite connection keeps to its thread
+    # A SQLite connection must stay on its thread. A cancellable checkout has its deadline already.
+    if dialect.name == "sqlite" or checkout.cancellable:
         connection = create(record)
     elif dialect.is_async:
         with Deadline(checkout.gate, checkout.attempt, left, deadline.error):

@@ -13,7 +13,7 @@ from typing import Any
 from ..._databases import cancelling, drivers
 from .call import CutTimer
 
-_tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+_tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
 
 def can_cut(dialect: Any) -> bool:
@@ -47,8 +47,8 @@ class _LoopAlarm:
 
 
 async def _cut_asyncpg(connection: Any) -> None:
-    """Its public ways to end a statement wait for the server, or take the request down too."""
-    with suppress(Exception):  # it has closed already
+    """asyncpg's public ways to end a statement wait for the server, or drop the cancel request."""
+    with suppress(Exception):  # It may have closed already.
         protocol = connection._protocol
         request = partial(
             sys.modules["asyncpg.connect_utils"]._cancel,
@@ -65,7 +65,7 @@ async def _cut_asyncpg(connection: Any) -> None:
 
 
 async def _send(request: Callable[..., Awaitable[None]]) -> None:
-    """On a loop of its own, because the caller's may end with the request that it serves."""
+    """Run this on a loop of its own, because the caller's loop may end with its web request."""
     await asyncio.wait_for(request(loop=asyncio.get_running_loop()), cancelling.GIVE_UP)
 
 

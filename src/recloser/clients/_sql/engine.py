@@ -36,7 +36,7 @@ def adapt(given: Any, breaker: CircuitBreaker, _library: object) -> Any:
 
 
 def _breaker_of(dialect: Any) -> CircuitBreaker | None:
-    """None if what comes next is part of a call already."""
+    """Return None if the engine is not guarded, or if the current code is part of a call on it."""
     return None if running_call_on(dialect) else guarded.get(dialect)
 
 
@@ -123,7 +123,7 @@ def _handle_error(context: Any) -> None:
         # An error in a `begin` listener leaves this set, and each later commit then does nothing.
         context.connection._Connection__in_begin = False
     if isinstance(error, BreakerError) and context.sqlalchemy_exception is not None:
-        raise error  # which SQLAlchemy 2.0 would wrap, when it comes from connecting again
+        raise error  # SQLAlchemy 2.0 would wrap it, if it comes from connecting again.
 
 
 def _blame_the_cut(context: Any) -> None:

@@ -10,13 +10,13 @@ _migrating = ContextVar("recloser_migrating", default=False)
 
 
 def follow_alembic() -> None:
-    """It is slow to import, so we wait for the program to do that, and look at each checkout."""
+    """Hook Alembic if the program has imported it. It is too slow for us to import ourselves."""
     if kind := getattr(sys.modules.get("alembic.runtime.migration"), "MigrationContext", None):
         hook(kind, "run_migrations", _run, lambda _context: True, "Alembic 1")
 
 
 def is_migrating() -> bool:
-    """It goes by the context, so that a migration's own sessions are part of it too."""
+    """This follows the context, so that the sessions that a migration opens are part of it."""
     return _migrating.get()
 
 

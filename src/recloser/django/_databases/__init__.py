@@ -31,14 +31,14 @@ def _create(unguarded: Method, _handler: object, _found: object, alias: str) -> 
 
 
 def _guard(database: Any) -> Any:
-    if _may_be_meant(database.alias):
-        from .hooks import guard  # to import it is to wrap Django's methods
+    if _should_guard(database.alias):
+        from .hooks import guard  # Importing this wraps Django's methods, so it is put off.
 
         guard(database)
     return database
 
 
-def _may_be_meant(alias: str) -> bool:
-    """With a mistake in the setting any may be, and its first query raises that mistake."""
+def _should_guard(alias: str) -> bool:
+    """If the setting has a mistake, guard every database, so that the first query reports it."""
     named = getattr(settings, "RECLOSER_DATABASES", None) or {}
     return not isinstance(named, Mapping) or alias in named or bool(named.keys() - connections)

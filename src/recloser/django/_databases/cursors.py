@@ -12,8 +12,8 @@ from .connection import ConnectionGuard
 ROWS_AT_ONCE = 100
 
 
-class _Turns:
-    """The start is a statement, and so is the end of a COPY. Rows count only if they fail."""
+class _BulkGuard:
+    """The start and the end of a COPY count as calls. A row counts only if it fails."""
 
     def __init__(self, guard: ConnectionGuard) -> None:
         self._guard = guard
@@ -23,13 +23,13 @@ class _Turns:
 
     begin = whole
 
-    def carry_on(self, send: bulk.Send) -> Any:
+    def transfer(self, send: bulk.Send) -> Any:
         return self._guard.transfer_row(send)
 
     def end(self, send: bulk.Send) -> Any:
         return self._guard.fetch(send)
 
-    def give_up(self, send: bulk.Send) -> Any:
+    def abort(self, send: bulk.Send) -> Any:
         return self._guard.clean_up(send)
 
 
@@ -51,7 +51,7 @@ def call_procedure(
     return guard.execute(None, partial(unguarded, *args, **kwargs))
 
 
-def in_turns(
+def call_in_parts(
     name: str,
     unguarded: Method,
     _cursor: object,
@@ -60,14 +60,14 @@ def in_turns(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    return bulk.in_turns(name, _Turns(guard), unguarded, *args, **kwargs)
+    return bulk.call_in_parts(name, _BulkGuard(guard), unguarded, *args, **kwargs)
 
 
 def find(unguarded: Method, cursor: Any, guard: ConnectionGuard, name: str) -> Any:
-    """The methods that Django's cursor takes from the driver's."""
+    """Guard the methods that Django's cursor passes on to the driver's cursor."""
     found = unguarded(name)
     if name in bulk.METHODS:
-        return partial(in_turns, name, found, cursor, guard)
+        return partial(call_in_parts, name, found, cursor, guard)
     if name.startswith("fetch") and _is_on_server(cursor):
         return lambda *args, **kwargs: guard.fetch(partial(found, *args, **kwargs))
     if name == "close" and _is_on_server(cursor):
@@ -89,10 +89,10 @@ def _in_batches(cursor: Any) -> Iterator[Any]:
 
 
 def _close(close: Method, cursor: Any, guard: ConnectionGuard) -> None:
-    """Django closes it as an error leaves, which another must not replace."""
+    """Django closes a cursor while an error is being raised, which ours must not replace."""
     lost = cursor.db.Database.OperationalError, cursor.db.Database.InterfaceError
     try:
         guard.clean_up(close)
     except lost:
-        with suppress(*lost):  # one whose close was cut is open still
+        with suppress(*lost):  # If the first close was cut, the cursor is still open.
             close()

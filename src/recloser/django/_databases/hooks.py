@@ -19,22 +19,22 @@ def guard(database: Any) -> None:
     """Guard a `DatabaseWrapper`, with its cursors and schema editors. Once is enough."""
     if _guards.get(database) is not None:
         return
-    if driver := getattr(database, "Database", None):  # Django's dummy backend has none
+    if driver := getattr(database, "Database", None):  # Django's dummy backend has none.
         require_private_names(getattr(driver, "__name__", ""))
     backend: type = type(database)
     # A loan's hooks go in first, and so lie inside ours. Otherwise a timed call's caller would
     # have to wait for as long as that call's statement waits to be admitted.
     lending.hook_backend(backend)
-    put_in = partial(hook, releases=RELEASES["django"])
-    for name, wrapper in _OF_CONNECTIONS.items():
-        put_in(backend, name, wrapper, _guards.get)
-    for name, wrapper in _OF_CURSORS.items():
-        put_in(CursorWrapper, name, wrapper, _guard_of_cursor)
+    install = partial(hook, releases=RELEASES["django"])
+    for name, wrapper in _CONNECTION_HOOKS.items():
+        install(backend, name, wrapper, _guards.get)
+    for name, wrapper in _CURSOR_HOOKS.items():
+        install(CursorWrapper, name, wrapper, _guard_of_cursor)
     for kind, name in lending.own_bulk_methods():
-        put_in(kind, name, _OF_DEBUG_CURSORS[name], _guard_of_cursor)
+        install(kind, name, _DEBUG_CURSOR_HOOKS[name], _guard_of_cursor)
     if database.SchemaEditorClass is not None:
-        for name, wrapper in _OF_SCHEMA_EDITORS.items():
-            put_in(database.SchemaEditorClass, name, wrapper, _guard_of_editor)
+        for name, wrapper in _SCHEMA_EDITOR_HOOKS.items():
+            install(database.SchemaEditorClass, name, wrapper, _guard_of_editor)
     _guards[database] = ConnectionGuard(database)
 
 
@@ -47,8 +47,8 @@ def _guard_of_editor(editor: Any) -> ConnectionGuard | None:
     return _guards.get(editor.connection)
 
 
-def _by(method: Method) -> Method:
-    """A wrapper that calls this method of the guard."""
+def _calling(method: Method) -> Method:
+    """Return a wrapper that calls this method of the guard."""
 
     def wrapper(unguarded: Method, _owner: object, guard: Any, /, *args: Any, **named: Any) -> Any:
         return method(guard, unguarded, *args, **named)
@@ -56,27 +56,27 @@ def _by(method: Method) -> Method:
     return wrapper
 
 
-_OF_CONNECTIONS = {
-    "connect": _by(ConnectionGuard.connect),
-    "get_new_connection": _by(ConnectionGuard.get_new_connection),
-    "close_if_health_check_failed": _by(ConnectionGuard.check_health),
-    "is_usable": _by(ConnectionGuard.clean_up),
-    "create_cursor": _by(ConnectionGuard.create_cursor),
-    "set_autocommit": _by(ConnectionGuard.set_autocommit),
-    "_commit": _by(ConnectionGuard.commit),
-    "_rollback": _by(ConnectionGuard.roll_back),
-    "_close": _by(ConnectionGuard.close),
+_CONNECTION_HOOKS = {
+    "connect": _calling(ConnectionGuard.connect),
+    "get_new_connection": _calling(ConnectionGuard.get_new_connection),
+    "close_if_health_check_failed": _calling(ConnectionGuard.check_health),
+    "is_usable": _calling(ConnectionGuard.clean_up),
+    "create_cursor": _calling(ConnectionGuard.create_cursor),
+    "set_autocommit": _calling(ConnectionGuard.set_autocommit),
+    "_commit": _calling(ConnectionGuard.commit),
+    "_rollback": _calling(ConnectionGuard.roll_back),
+    "_close": _calling(ConnectionGuard.close),
 }
 # `execute_wrapper` would miss `callproc`, and the fetches of `QuerySet.iterator()`.
-_OF_CURSORS: dict[str, Method] = {
+_CURSOR_HOOKS: dict[str, Method] = {
     "execute": cursors.execute,
     "executemany": cursors.execute,
     "callproc": cursors.call_procedure,
     "__getattr__": cursors.find,
     "__iter__": cursors.iterate,
 }
-_OF_DEBUG_CURSORS = {name: partial(cursors.in_turns, name) for name in bulk.METHODS}
-_OF_SCHEMA_EDITORS = {
-    "__enter__": _by(ConnectionGuard.begin_migration),
-    "__exit__": _by(ConnectionGuard.end_migration),
+_DEBUG_CURSOR_HOOKS = {name: partial(cursors.call_in_parts, name) for name in bulk.METHODS}
+_SCHEMA_EDITOR_HOOKS = {
+    "__enter__": _calling(ConnectionGuard.begin_migration),
+    "__exit__": _calling(ConnectionGuard.end_migration),
 }

@@ -16,36 +16,36 @@ from .. import drivers
 from .hooks import Method
 
 
-class _Spoilt(NamedTuple):
-    connection: Any  # the driver's
+class _Mark(NamedTuple):
+    connection: Any  # The driver's connection.
     in_atomic_block: bool
     is_cut: bool
 
 
-_spoilt: "weakref.WeakKeyDictionary[Any, _Spoilt]" = weakref.WeakKeyDictionary()
-_spoilt_outside_atomic: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_half_done: "weakref.WeakKeyDictionary[Any, _Mark]" = weakref.WeakKeyDictionary()
+_half_done_outside_atomic: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def spoil(database: Any, *, is_cut: bool) -> None:
+def forbid_commit(database: Any, *, is_cut: bool) -> None:
     database.needs_rollback = True
-    if not database.in_atomic_block:  # where nothing else would look at that flag
-        _spoilt_outside_atomic.add(database)
+    if not database.in_atomic_block:  # Django's own `commit` does not look at that flag.
+        _half_done_outside_atomic.add(database)
         if is_cut:
-            _close_drivers(database)
+            _close_driver_connection(database)
     elif is_cut:
-        return close(database)  # or the end of `atomic()` would connect again
+        return close(database)  # Else the end of `atomic()` would reconnect.
     if database.connection is not None and database.vendor != "sqlite":
-        _spoilt[database] = _Spoilt(database.connection, database.in_atomic_block, is_cut)
+        _half_done[database] = _Mark(database.connection, database.in_atomic_block, is_cut)
 
 
 def close(database: Any) -> None:
-    """For one that was cut. The driver's goes first, so that no pool tries to roll it back."""
-    _close_drivers(database)
+    """Close a connection that was cut. The driver's goes first, so that no pool rolls it back."""
+    _close_driver_connection(database)
     with suppress(Error):
         database.close()
 
 
-def _close_drivers(database: Any) -> None:
+def _close_driver_connection(database: Any) -> None:
     if database.vendor != "sqlite":
         with suppress(Exception):
             database.connection.close()
@@ -54,27 +54,27 @@ def _close_drivers(database: Any) -> None:
 def _unless_broken(commit: Method) -> Method:
     @wraps(commit)
     def checked(database: Any) -> None:
-        if database in _spoilt_outside_atomic:
+        if database in _half_done_outside_atomic:
             database.validate_no_broken_transaction()
         commit(database)
 
     return checked
 
 
-def _take_mark(database: Any) -> _Spoilt | None:
-    mark = _spoilt.pop(database, None) if _spoilt else None
+def _take_mark(database: Any) -> _Mark | None:
+    mark = _half_done.pop(database, None) if _half_done else None
     return mark if mark and mark.connection is database.connection else None
 
 
 def _in_time(roll_back: Method) -> Method:
-    """`atomic()` keeps the error of a rollback that was cut from hiding the timeout."""
+    """Cut a rollback that hangs. `atomic()` keeps its error from hiding the timeout."""
 
     @wraps(roll_back)
     def bounded(database: Any, *args: Any, **kwargs: Any) -> None:
         if (mark := _take_mark(database)) is None:
             roll_back(database, *args, **kwargs)
-        elif mark.is_cut:  # the abandoned call may still hold the driver's lock
-            _spoilt[database] = mark
+        elif mark.is_cut:  # The abandoned call may still hold the driver's lock.
+            _half_done[database] = mark
             database.errors_occurred = True
             raise OperationalError("the connection was cut at a breaker's call_timeout")
         else:
@@ -88,12 +88,12 @@ def _in_time(roll_back: Method) -> Method:
     return bounded
 
 
-def _after_cut(database: Any, mark: _Spoilt) -> None:
+def _after_cut(database: Any, mark: _Mark) -> None:
     database.errors_occurred = True
-    # With autocommit turned off by hand it has to stay: a new connection would turn it back on.
+    # If autocommit was turned off by hand, keep the dead connection: a new one would turn it on.
     if mark.in_atomic_block:
         close(database)
-        database.closed_in_transaction = True  # or the end of `atomic()` would connect again
+        database.closed_in_transaction = True  # Else the end of `atomic()` would reconnect.
 
 
 def _without_rollback(method: Method) -> Method:
