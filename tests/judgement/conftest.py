@@ -1,12 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from uuid import uuid4
 
 import httpx
-import psycopg
 import pytest
 
-from harness.relay import relay_to
+from tests.transactions.database import database_with
 
 SCHEMA = """
 CREATE TABLE stock (id int PRIMARY KEY, units int);
@@ -20,21 +17,8 @@ INSERT INTO member VALUES ('ada');
 
 @pytest.fixture
 def database(postgres):
-    """A schema of the test's own, behind a relay that can freeze."""
-    schema = f"test_{uuid4().hex}"
-    with psycopg.connect(postgres.url, autocommit=True) as outside:
-        outside.execute(f"CREATE SCHEMA {schema}; SET search_path = {schema}; {SCHEMA}")
-        with relay_to(postgres.port) as relay:
-            yield SimpleNamespace(
-                relay=relay,
-                ask=lambda sql: outside.execute(sql).fetchone()[0],
-                env={
-                    "PGHOST": "127.0.0.1",
-                    "PGPORT": str(relay.port),
-                    "PGUSER": "postgres",
-                    "PGOPTIONS": f"-c search_path={schema}",
-                },
-            )
+    with database_with(SCHEMA, postgres) as database:
+        yield database
 
 
 @pytest.fixture

@@ -3,15 +3,13 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
-from uuid import uuid4
 
 import psycopg
 import pytest
 
-from harness.relay import relay_to
 from harness.servers import ROOT, wait_for
 from recloser import Registry
+from tests.transactions.database import database_with
 
 # A row named "slow commit" holds up its COMMIT.
 SCHEMA = """
@@ -23,46 +21,10 @@ CREATE CONSTRAINT TRIGGER slow_commit AFTER INSERT ON item INITIALLY DEFERRED
 """
 
 
-class Database:
-    """A schema of a test's own, behind a relay, and a view of it from outside."""
-
-    def __init__(self, outside, relay, schema):
-        self._outside, self.relay = outside, relay
-        self.options = f"-c search_path={schema} -c application_name={schema}"
-        self.url = f"postgresql+psycopg://postgres@127.0.0.1:{relay.port}/postgres"
-        self._schema = schema
-
-    @property
-    def rows(self):
-        return [name for [name] in self._outside.execute("SELECT name FROM item ORDER BY id")]
-
-    @property
-    def busy(self):
-        """The states of the test's connections that are not idle."""
-        query = "SELECT state FROM pg_stat_activity WHERE application_name = %s AND state != 'idle'"
-        return [state for [state] in self._outside.execute(query, [self._schema])]
-
-    @contextmanager
-    def thawing_after(self, seconds):
-        """Around code that must not wait for a frozen server. If it does, it fails in time."""
-        timer = threading.Timer(seconds, self.relay.thaw)
-        timer.start()
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            self.relay.thaw()
-        assert time.monotonic() - began < seconds
-
-
 @pytest.fixture
 def database(postgres):
-    schema = f"test_{uuid4().hex}"
-    with psycopg.connect(postgres.url, autocommit=True) as outside:
-        outside.execute(f"CREATE SCHEMA {schema}; SET search_path = {schema}; {SCHEMA}")
-        with relay_to(postgres.port) as relay:
-            yield Database(outside, relay, schema)
+    with database_with(SCHEMA, postgres) as database:
+        yield database
 
 
 @pytest.fixture
