@@ -39,7 +39,7 @@ def savepoints(owner: Any) -> Iterator[Any]:
 
 
 def forbid_commit(owner: Any, enclosing: list[Any]) -> None:
-    """Mark the innermost of these savepoints that is still open, or else the outermost transaction."""
+    """Mark the innermost of these savepoints that is still open, or else the whole transaction."""
     still_open = (each for each in savepoints(owner) if each in enclosing)
     if (transaction := next(still_open, owner.get_transaction())) is not None:
         _half_done.add(transaction)
@@ -48,9 +48,8 @@ def forbid_commit(owner: Any, enclosing: list[Any]) -> None:
 def cut(connection: Any) -> None:
     with suppress(AttributeError, TypeError):  # Another thread may have just found it broken.
         _cut.add(outermost := connection.get_transaction())
-        _half_done.add(
-            outermost
-        )  # SQLite's connection lives on, and would commit what comes after.
+        # SQLite's connection lives on, and would commit what comes after.
+        _half_done.add(outermost)
         drivers.cut(connection._dbapi_connection.dbapi_connection)
 
 
