@@ -9,9 +9,10 @@ from sqlalchemy import Connection, Pool, create_engine
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
-from recloser import CallTimeoutError
-from recloser._databases import lending
+from recloser import CallTimeoutError, Retry
+from recloser._databases import attempts, lending
 from recloser.clients import guard
+from recloser.testing import skip_retry_waits
 
 
 @pytest.mark.parametrize(
@@ -46,3 +47,19 @@ def test_a_timed_call_logs_what_is_missing_and_keeps_its_deadline(timed, monkeyp
         timed.call(never.wait, 30)
     never.set()
     assert "Session._trans_context_manager, which this release does not have" in caplog.text
+
+
+def test_a_retried_call_logs_what_is_missing_and_is_repeated(registry, monkeypatch, caplog):
+    monkeypatch.delattr(Session, "_autobegin_t")
+    monkeypatch.setattr(attempts, "_install_once", attempts._install_once.__wrapped__)
+    monkeypatch.setattr(attempts, "_hook_django", lambda: None)
+    breaker, errors = registry.register("dep", retry=Retry(2)), [ConnectionError()]
+
+    def work():
+        if errors:
+            raise errors.pop()
+        return "done"
+
+    with skip_retry_waits(breaker):
+        assert breaker.call(work) == "done"
+    assert "Session._autobegin_t, which this release does not have" in caplog.text
