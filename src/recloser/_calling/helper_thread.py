@@ -46,7 +46,7 @@ class _HelperThread(Generic[T]):
         self._discard = discard
         self._caller = CallerThread()
         self._timed_work = TimedWork(gate, call.settings.call_timeout, is_cancelled=False)
-        self._loan = Loan(timed=True, caller=self._caller)
+        self._loan = Loan(caller=self._caller)
         task = event_loops.asyncio_task()
         self._loop = task and task.get_loop()
 

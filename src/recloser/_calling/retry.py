@@ -1,4 +1,4 @@
-"""Making attempts at a call until it needs no other."""
+"""`retry`: repeating a call that has failed."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from .._breaker import Call, Gate
-from .._databases.lending import follow_libraries
-from .._databases.lending.loan import Loan
+from .._databases.attempts import TransactionWatch, watch_attempt
 from .._errors.errors import BreakerError
 from .._rules.backoff import wait_before_retry
 from .._rules.circuit import CLOSED
@@ -15,15 +14,15 @@ from .._runtime import event_loops
 
 T = TypeVar("T")
 
-# The attempts that are running now, and may be repeated. The calls inside them then need not be.
+# The running attempts that may be repeated. A call that is part of one is not repeated as well.
 _running: set[Call] = set()
 
 
 def repeat(gate: Gate, call: Call, attempt: Callable[[Call], T]) -> T:
-    """Run `attempt`, which settles the call that it is given, and run it again while that is due.
+    """Run `attempt`, which settles the call that it is given, and repeat it as `retry` allows.
 
-    The caller gets the last attempt's own ending, and never a rejection in its place. Nothing is
-    repeated after an interruption, or if it was part of a database transaction that goes on.
+    The caller gets the last attempt's result or error, and never a rejection in its place. Nothing
+    is repeated after an interruption, or if it was part of a larger database transaction.
     """
     attempts = _Attempts(gate, call)
     try:
@@ -65,7 +64,7 @@ class _Attempts:
     """The attempts at one call."""
 
     _made = 0
-    _loan: Loan | None = None
+    _watch: TransactionWatch | None = None
 
     def __init__(self, gate: Gate, first: Call) -> None:
         self._gate, self.latest = gate, first
@@ -75,13 +74,12 @@ class _Attempts:
         self._made += 1
         self._is_inner = call.standing.is_part_of_parent and call.parent in _running
         _running.add(call)
-        if follow_libraries():
-            self._loan = Loan(timed=False).__enter__()
+        self._watch = watch_attempt()
 
     def end(self) -> None:
         _running.discard(self.latest)
-        if self._loan is not None and not self._loan.over:
-            self._loan.__exit__()
+        if self._watch is not None:
+            self._watch.stop()
 
     def admit_another(self) -> bool:
         if (wait := self._wait_for_another()) is not None:
@@ -100,10 +98,12 @@ class _Attempts:
         return False
 
     def _wait_for_another(self) -> float | None:
-        """End the latest attempt. Give the seconds before the next, or None if there is none."""
+        """End the latest attempt. Return the seconds before the next, or None if there is none."""
         self.end()
         gate, failure = self._gate, self.latest.failure
-        if not failure or self._is_inner or (self._loan and self._loan.holds_transaction()):
+        if not failure or self._is_inner:
+            return None
+        if self._watch is not None and self._watch.was_in_larger_transaction():
             return None
         wait = wait_before_retry(self.latest.settings.retry, self._made, failure.retry_after)
         if wait is None or not gate.update(self._spend_budget):
@@ -112,5 +112,5 @@ class _Attempts:
 
     def _spend_budget(self, now: float) -> bool:
         gate = self._gate
-        is_flowing = gate.circuits.deciding().shown is CLOSED or gate.settings.shadow
-        return is_flowing and gate.tally.retry_budget.spend(now)
+        admits_calls = gate.circuits.deciding().shown is CLOSED or gate.settings.shadow
+        return admits_calls and gate.tally.retry_budget.spend(now)

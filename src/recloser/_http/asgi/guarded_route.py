@@ -61,8 +61,8 @@ class GuardedRoute:
             return await self._serve(app, scope)
         watchdog = Watchdog(seconds + GRACE, lambda: self._abandon(scope, options))
         follow_libraries()
-        self._loan = Loan(timed=True)
-        self._loan.skips = threading.get_ident()
+        self._loan = Loan()
+        self._loan.event_loop_thread = threading.get_ident()
         try:
             await self._serve(app, scope)
         except Exception:
