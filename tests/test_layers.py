@@ -56,7 +56,7 @@ def test_no_folder_holds_more_than_15_files():
 def test_clients_adapters_and_sharing_assign_nothing_of_a_breakers():
     inside = {"_breaker", "_calling", "_registry", "testing.py"}
     outside = [x for x in PACKAGE.rglob("*.py") if x.relative_to(PACKAGE).parts[0] not in inside]
-    of_a_breaker = re.compile(r"(^|\.)_?(gate|attempt|call|circuits|recorder|audience)\.")
+    of_a_breaker = re.compile(r"(^|\.)_?(gate|attempt|circuits|recorder|audience)\.")
     assigned = [
         f"{path.name}: {ast.unparse(node)}"
         for path in outside

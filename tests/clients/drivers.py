@@ -1,6 +1,7 @@
 """The HTTP clients behind one blocking face, so that each test is written once."""
 
 import asyncio
+import contextvars
 import http.client
 import inspect
 import ssl
@@ -48,7 +49,9 @@ class Driver:
         async def wait():
             return await result
 
-        return self.runner.run(wait()) if inspect.isawaitable(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        return self.runner.run(wait(), context=contextvars.copy_context())
 
     def get(self, url, **options):
         return self.request("GET", url, **options)

@@ -9,6 +9,7 @@ import httpx
 import pytest
 import redis
 import requests
+import sqlalchemy
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
@@ -126,7 +127,9 @@ def test_the_caller_and_its_fallback_go_on(cards, server):
         never.set()
         return await asyncio.to_thread(httpx.post, f"{server.url}/200")
 
-    assert timed(never.wait, fallback=lambda _: httpx.post(f"{server.url}/200"))(PATIENCE).is_success
+    assert timed(never.wait, fallback=lambda _: httpx.post(f"{server.url}/200"))(
+        PATIENCE
+    ).is_success
     assert asyncio.run(recover()).is_success
 
 
@@ -165,6 +168,66 @@ def test_a_task_that_outlives_its_call_has_no_deadline(cards, server, takes):
         return await tasks[0]
 
     assert asyncio.run(main()) == (None, 200)
+
+
+# Databases
+
+
+@pytest.fixture
+def engine(registry, postgres):
+    made = sqlalchemy.create_engine(postgres.url.replace("postgresql", "postgresql+psycopg"))
+    with made.begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE late_orders (id int)")
+    yield guard(made, registry.register("db"))
+    with made.begin() as connection:
+        connection.exec_driver_sql("DROP TABLE late_orders")
+    made.dispose()
+
+
+def run(engine, sql="INSERT INTO late_orders VALUES (1)"):
+    with engine.begin() as connection:
+        return connection.exec_driver_sql(sql).rowcount
+
+
+def orders(engine):
+    return run(engine, "SELECT * FROM late_orders")
+
+
+def test_an_order_is_recorded_after_its_charge_however_late(cards, server, engine):
+    assert abandon(lambda: requests.post(f"{server.url}/200"), lambda: run(engine)) == 1
+    assert orders(engine) == 1
+
+
+def test_with_no_charge_it_is_not(registry, cards, server, engine):
+    error = abandon(lambda: requests.get(f"{server.url}/200"), lambda: run(engine))
+    assert isinstance(error, sqlalchemy.exc.SQLAlchemyError)
+    assert (orders(engine), "failure" in counted(registry["db"])) == (0, False)
+
+
+def test_an_order_that_was_committed_is_charged(cards, server, engine):
+    assert abandon(lambda: run(engine), lambda: requests.post(f"{server.url}/200")).ok
+
+
+def test_one_that_was_only_read_or_is_rolled_back_is_not(cards, server, engine):
+    with engine.connect() as connection:
+
+        def begin():
+            orders(engine)
+            connection.exec_driver_sql("INSERT INTO late_orders VALUES (1)")
+
+        abandon(begin, lambda: requests.post(f"{server.url}/200"))
+    assert (server.seen, orders(engine)) == ([], 0)
+
+
+def test_a_timeout_still_rolls_back_the_transaction_that_is_open(cards, server, engine):
+    with engine.connect() as connection:
+
+        def begin():
+            requests.post(f"{server.url}/200")
+            connection.exec_driver_sql("INSERT INTO late_orders VALUES (1)")
+
+        assert isinstance(abandon(begin, connection.commit), sqlalchemy.exc.SQLAlchemyError)
+    assert orders(engine) == 0
 
 
 # time_left

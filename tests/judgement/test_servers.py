@@ -4,13 +4,15 @@ import signal
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 
-from harness.servers import serve, wait_for
+from harness.link import link_to
+from harness.mail import serve_mail
+from harness.servers import HOST, serve, wait_for
 from harness.traffic import Stream, between, traffic
 from tests.clients.server import Handler
 from tests.clients.server import serve as serve_api
@@ -218,3 +220,34 @@ def test_a_shop_on_four_workers_through_reports_a_payment_and_a_frozen_database(
     assert all_served(between(visits, 0, frozen - 0.5), "/login")
     assert set(statuses(between(visits, thawed - 1, thawed - 0.2), "/login")) == {503}
     assert all_served(between(visits, thawed + 1), "/login")
+
+
+def test_a_project_guarded_by_its_settings_keeps_its_other_pages_as_each_dependency_freezes(
+    database, redis_server
+):
+    with ExitStack() as stack:
+        servers = redis_server, stack.enter_context(serve_mail()), stack.enter_context(serve_api())
+        cache, mail, api = (stack.enter_context(link_to(each.port)) for each in servers)
+        relays = {"db": database.relay, "cache": cache.relay, "mail": mail.relay, "api": api.relay}
+        env = {
+            "REDIS": f"redis://{HOST}:{cache.port}/1",
+            "MAIL_PORT": str(mail.port),
+            "API": f"http://{HOST}:{api.port}",
+        }
+        app = "tests.judgement.django_by_address:wsgi"
+        site = stack.enter_context(running("gunicorn-threads", app, **database.env, **env))
+        pages, spells = ["/", *(f"/{name}" for name in relays)], {}
+        with traffic(*(Stream(site.port, page, 5) for page in pages)) as visits:
+            for name, relay in relays.items():
+                time.sleep(2)
+                relay.freeze()
+                frozen = time.monotonic()
+                wait_for(
+                    lambda name=name: status(site, name)["calls"]["rejected"] > 3, 30, every=0.2
+                )
+                spells[f"/{name}"] = frozen, time.monotonic()
+                relay.thaw()
+    for frozen_page, (began, ended) in spells.items():
+        during = between(visits, began, ended)
+        assert statuses(during, frozen_page)[503]
+        assert all(all_served(during, page) for page in pages if page != frozen_page), frozen_page

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, suppress
 from contextvars import Context
 
+import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 TOKEN = "s3cret"
@@ -59,3 +60,10 @@ def relapse(breaker, clock):
         clock.advance(breaker.status()["retry_after"] + 0.01)
         while breaker.state != "closed":
             succeed(breaker)
+
+
+def call_unguarded(url, *statuses):
+    for status in statuses:
+        transport = httpx.MockTransport(lambda _request, status=status: httpx.Response(status))
+        with httpx.Client(transport=transport) as client:
+            client.get(url)

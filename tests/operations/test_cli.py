@@ -18,7 +18,8 @@ from examples.serve import welcome
 from harness.servers import HOST, free_port
 from recloser import cli
 from recloser.cli._remote import _split
-from tests.operations.scenes import TOKEN, fail, succeed
+from recloser.clients import observe
+from tests.operations.scenes import TOKEN, call_unguarded, fail, succeed
 from tests.versions import is_before
 
 COMMAND = Path(sys.executable).with_name("recloser")
@@ -277,3 +278,14 @@ def test_opening_a_shadow_breaker_says_that_nothing_is_rejected(registry, site):
 def test_the_command_that_serve_suggests_works(site):
     [line] = [line for line in welcome(site.url, "", TOKEN, 1).splitlines() if " status " in line]
     assert subprocess.run(line.strip().rsplit(" ", 2), capture_output=True).returncode == 0
+
+
+def test_the_unguarded_addresses_take_the_token(registry, publish):
+    site, untokened = publish(registry), publish(registry, token=None)
+    with observe(registry):
+        call_unguarded("https://api.stripe.com/secret", 200, 500)
+    lines = [" ".join(line.split()) for line in run("status", site.url).output.splitlines()]
+    assert any(line.startswith("https://api.stripe.com 2 1 ") for line in lines)
+    assert lines[-1] == 'guard("https://api.stripe.com", registry.register("stripe"))'
+    anonymous = run("status", untokened.url, token=None).output
+    assert ("2 calls had no breaker" in anonymous, "stripe" in anonymous) == (True, False)

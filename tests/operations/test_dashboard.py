@@ -7,8 +7,9 @@ from werkzeug.exceptions import BadGateway, NotFound
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from recloser import Retry
+from recloser.clients import observe
 from recloser.testing import renew
-from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, succeed
+from tests.operations.scenes import TOKEN, brown_out, call_unguarded, fail, hang, relapse, succeed
 
 pytestmark = pytest.mark.slow
 
@@ -454,3 +455,18 @@ def test_on_a_phone_the_hint_is_whole_and_the_banner_hides_no_focus(page, regist
         page.keyboard.press("Shift+Tab")
         banner = page.locator("#result").bounding_box()
         assert page.locator(":focus").bounding_box()["y"] >= banner["y"] + banner["height"]
+
+
+def test_unguarded_addresses_show_only_while_it_is_unlocked(page, registry, site):
+    visit(page, site)
+    expect(page.locator("#unguarded")).to_be_hidden()
+    with observe(registry):
+        call_unguarded("https://api.stripe.com/secret", 200, 500)
+    expect(page.locator("#unguarded")).to_contain_text("2 calls had no breaker. Unlock the page")
+    assert "stripe.com" not in page.content()
+    unlock(page)
+    line = 'guard("https://api.stripe.com", registry.register("stripe"))'
+    expect(page.locator("#addresses code")).to_have_text(line)
+    expect(page.locator("#addresses .usage")).to_contain_text("2 calls, 1 failed")
+    page.get_by_role("button", name="Lock").click()
+    assert "stripe.com" not in page.content()

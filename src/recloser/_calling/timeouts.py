@@ -80,7 +80,7 @@ class Deadline:
 
     def lift(self) -> None:
         """Let the code run on for as long as it takes."""
-        if self._work is not None:
+        if self._work is not None and real_time.now() < self._work.due:
             self._work.lift()
         if (timer := self._timer) is not None:
             timer.pending.pop(self, None)
@@ -89,6 +89,11 @@ class Deadline:
         elif self._scope is not None:
             self._scope.deadline = math.inf
             self._watchdog.call_off()
+
+    def _ended_in_time(self) -> None:
+        self.lift()
+        if self._work is not None:
+            self._work.lift()
 
     def __exit__(
         self,
@@ -102,13 +107,13 @@ class Deadline:
             self._watchdog.call_off()
             ours = self._scope.__exit__(kind, error, traceback)
             if not self._scope.cancel_called:
-                return self._work.lift() if self._work else None
+                return self._ended_in_time()
             self._note_trios_lateness()
         elif self._expired:
             only_ours = self._task.uncancel() <= self._cancelling
             ours = only_ours and isinstance(error, sys.modules["asyncio"].CancelledError)
         else:
-            return self.lift()
+            return self._ended_in_time()
         timeout = self._call.timed_out(self._error, self.late_by)
         # The caller's own cancellation, and an exit, outrank the timeout.
         if ours or error is None or isinstance(error, Exception):

@@ -74,3 +74,9 @@ def note_change() -> None:
 def abandoned_work() -> TimedWork | None:
     """The timed call, if any, whose time has run out before it had changed anything."""
     return next((x for x in all_work() if x.is_late() and not x.has_changed_things), None)
+
+
+def is_finishing_work() -> bool:
+    """Whether time has run out for the current code, but it had begun to change things by then."""
+    late = [work for work in all_work() if work.is_late()]
+    return bool(late) and all(work.has_changed_things for work in late)

@@ -6,62 +6,54 @@ mail may still do all the rest. Each later message on the connection is a call o
 
 import smtplib
 import socket
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from .._breaker import Gate, gate_of
+from .._databases.drivers import copy_socket
 from .._errors.outcomes import FAILURE
 from .._rules.operations import CONNECTING
 from .._runtime.alarm import Alarm
 from .._runtime.hooks import Method, Table, hook, require
 from ._address import origin_of
-from ._addresses import addresses
-from ._call import ClientCall
+from ._addresses import Addresses, addresses
+from ._cuttable_call import ConnectedCall, CuttableCall, Send, running_call_on
 from ._errors import Errors, blend
-from ._sql.statements import BegunCall, count_timeout
 
 _RELEASES = "Python 3.11 to 3.14"
-_READY = 220  # The code of a server's greeting.
+_READY = 220  # This is the code of a server's greeting.
 
 
+@dataclass
 class _Session:
-    """What we know of one connection.
+    """One guarded connection. `unfinished` is a call that has yet to send its message."""
 
-    Attributes:
-        begun: The call that has yet to send its message.
-        step: The step that is running, if one is.
-    """
-
-    begun: BegunCall | None = None
-    step: "_Step | None" = None
-
-    def __init__(self, gate: Gate) -> None:
-        self.gate = gate
+    gate: Gate
+    unfinished: ConnectedCall | None = None
 
 
 _sessions: Table[_Session] = Table()
 
 
 def hook_library(_library: object) -> None:
-    kind = smtplib.SMTP
-    require(kind, "_get_socket", _RELEASES)
-    hook(
-        kind,
-        "connect",
-        _connect,
-        lambda _smtp: addresses if addresses.is_in_use else None,
-        _RELEASES,
-    )
-    for name, wrapper in _WRAPPERS.items():
-        hook(kind, name, wrapper, _idle_session, _RELEASES)
+    require(smtplib.SMTP, "_get_socket", _RELEASES)
+    hook(smtplib.SMTP, "connect", _connect, _addresses_in_use, _RELEASES)
+    for name in ("helo", "ehlo", "starttls", "login", "auth"):
+        hook(smtplib.SMTP, name, _prepare, _idle_session, _RELEASES)
+    for name in ("sendmail", "data"):
+        hook(smtplib.SMTP, name, _send_message, _idle_session, _RELEASES)
+    hook(smtplib.SMTP, "getreply", _wait_for_reply, _idle_session, _RELEASES)
+
+
+def _addresses_in_use(_smtp: object) -> Addresses | None:
+    return addresses if addresses.is_in_use else None
 
 
 def _idle_session(smtp: Any) -> _Session | None:
-    """None inside a step, and once the connection has closed, when smtplib raises by itself."""
-    session = _sessions.get(smtp)
-    return session if session and session.step is None and smtp.sock is not None else None
+    """None inside a call, and once the connection has closed, when smtplib raises by itself."""
+    return None if smtp.sock is None or running_call_on(smtp) else _sessions.get(smtp)
 
 
 def _connect(
@@ -77,69 +69,53 @@ def _connect(
     send = partial(unguarded, host, port, *args, **kwargs)
     if not port and host.count(":") == 1:
         host, port = host.split(":")
-    _sessions.discard(smtp)
     port = str(port or smtp.default_port)
     breaker = addresses.breaker_at(origin_of("smtp", host, int(port))) if port.isdecimal() else None
     if breaker is None:
+        _sessions.discard(smtp)
         return send()
-    hook(type(smtp), "_get_socket", _open, _sessions.get, _RELEASES)
+    hook(type(smtp), "_get_socket", _open_socket, running_call_on, _RELEASES)
     _sessions[smtp] = session = _Session(gate_of(breaker))
-    try:
-        return _Greeting(smtp, session, CONNECTING, send).call()
-    except Exception:
-        smtp.close()  # smtplib leaves its socket open, and its caller has no object to close.
-        raise
+    return _Greeting(smtp, session, CONNECTING, send).call()
 
 
-def _open(own: Method, _smtp: Any, session: _Session, /, *args: Any, **kwargs: Any) -> Any:
-    if (step := session.step) is None:
-        return own(*args, **kwargs)
-    sock = step.deadline.connect(partial(own, *args, **kwargs))
-    step.watch(sock)
+def _open_socket(own: Method, _smtp: Any, call: CuttableCall, /, *args: Any, **kwargs: Any) -> Any:
+    sock = call.deadline.connect(partial(own, *args, **kwargs))
+    call.watch(sock)
     return sock
 
 
 def _prepare(own: Method, smtp: Any, session: _Session, /, *args: Any, **kwargs: Any) -> Any:
-    step = _Preparation(smtp, session, "logging in", partial(own, *args, **kwargs))
-    step.refusable = False  # Its message may yet be refused.
-    return step.call()
+    call = _Preparation(smtp, session, "logging in", partial(own, *args, **kwargs))
+    call.refusable = False  # Its connection was admitted, and its message will be judged too.
+    return call.call()
 
 
 def _send_message(own: Method, smtp: Any, session: _Session, /, *args: Any, **kwargs: Any) -> Any:
-    return _Step(smtp, session, "sending a message", partial(own, *args, **kwargs)).call()
+    call = _Commands(smtp, session, "sending a message", partial(own, *args, **kwargs))
+    call.changes_things = True
+    return call.call()
 
 
 def _wait_for_reply(own: Method, smtp: Any, session: _Session) -> Any:
-    """For any other command, such as QUIT. It is no call unless it times out."""
+    """For any other command, such as QUIT. It counts only if it times out."""
     if (seconds := session.gate.settings.call_timeout) is None:
         return own()
-    cutoff = _Cutoff(seconds, smtp.sock)
+    timer = _CutTimer(seconds, smtp.sock)
     try:
         return own()
     finally:
-        if not cutoff.cancel():
+        if not timer.cancel():
             smtp.close()
-            error = count_timeout(session.gate, "waiting for a reply", cutoff.late_by)
-            raise blend(error, _Step.errors.timeout)
+            call = session.gate.admit("waiting for a reply", refusable=False)
+            raise blend(call.timed_out(late_by=timer.late_by), _Commands.errors.timeout)
 
 
-_WRAPPERS: dict[str, Method] = {
-    "helo": _prepare,
-    "ehlo": _prepare,
-    "starttls": _prepare,
-    "login": _prepare,
-    "auth": _prepare,
-    "sendmail": _send_message,
-    "data": _send_message,
-    "getreply": _wait_for_reply,
-}
-
-
-class _Cutoff(Alarm):
+class _CutTimer(Alarm):
     """Ends every wait on a socket. It works on a copy, because STARTTLS replaces the socket."""
 
     def __init__(self, seconds: float, sock: Any) -> None:
-        self._copy = socket.socket(fileno=socket.dup(sock.fileno()))
+        self._copy = copy_socket(sock)
         super().__init__(seconds, self._shut_down)
 
     def _shut_down(self) -> None:
@@ -158,52 +134,34 @@ class _Refusal(smtplib.SMTPConnectError):
     smtp_error = b"refused by a circuit breaker"
 
 
-class _Step(ClientCall):
-    """Some commands and their replies. They stay on the caller's thread."""
+class _Commands(CuttableCall):
+    """Some commands and their replies."""
 
     errors = Errors(_Refusal, smtplib.SMTPServerDisconnected, faults=(OSError,))
-    _cutoff: _Cutoff | None = None
 
-    def __init__(self, smtp: Any, session: _Session, name: str, send: Callable[[], Any]) -> None:
-        super().__init__(session.gate, name, send)
-        self._smtp, self._session = smtp, session
-        begun, session.begun = session.begun, None
-        self.connected = begun.claim() if begun else None
-        self._begun = begun if self.connected else None
+    def __init__(self, smtp: Any, session: _Session, name: str, send: Send) -> None:
+        super().__init__(session.gate, name, smtp, send)
+        self._session = session
+        self.connection = None if name == CONNECTING else smtp.sock
+        self.continue_from(session.unfinished)
+        session.unfinished = None
+
+    def cut_after(self, seconds: float, connection: Any) -> _CutTimer:
+        return _CutTimer(seconds, connection)
 
     def run(self) -> Any:
-        if self._begun is not None:
-            self._begun.charge(self.deadline)
-        self._session.step = self
         try:
-            if self._smtp.sock is not None and self.name != CONNECTING:
-                self.watch(self._smtp.sock)
-            return self.send()
+            return super().run()
         finally:
-            self._session.step = None
-            if self._cutoff is not None and not self._cutoff.cancel():
-                self.deadline.timer_rang(self._cutoff.late_by)
-                self._smtp.close()
+            if self.was_cut:
+                self.owner.close()
 
-    def watch(self, sock: Any) -> None:
-        if (left := self.deadline.left()) is not None:
-            self._cutoff = _Cutoff(left, sock)
+
+class _Preparation(_Commands):
+    """Commands that leave their call open for the message to finish."""
 
     def conclude(self, result: Any) -> Any:
-        self.finish()
-        return result
-
-
-class _Preparation(_Step):
-    """A step that leaves its call open for the next."""
-
-    def is_unsafe_to_repeat(self) -> bool:
-        return False
-
-    def conclude(self, result: Any) -> Any:
-        if self._smtp.sock is None:
-            raise TimeoutError("the connection was cut just as the server answered")
-        self._session.begun = BegunCall(self.gate, self.attempt, self.deadline)
+        self._session.unfinished = ConnectedCall(self)
         return result
 
 

@@ -22,6 +22,9 @@ pytestmark = [
 ]
 
 
+STATEMENT_WAIT = "recloser.clients._cuttable_call.STATEMENT_WAIT"
+
+
 class Mail:
     def __init__(self, stack, certificate, security):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -51,9 +54,6 @@ def mail(request, certificate, monkeypatch):
     monkeypatch.setattr(STATEMENT_WAIT, 30)  # however slow this machine is
     with ExitStack() as stack:
         yield Mail(stack, certificate, request.param)
-
-
-STATEMENT_WAIT = "recloser.clients._sql.statements.STATEMENT_WAIT"
 
 
 @pytest.mark.parametrize("settings", [{}, {"call_timeout": 30}], ids=str)

@@ -94,7 +94,7 @@ def test_the_line_that_it_gives_guards_the_address(registry):
         exec(line, {"guard": guard, "registry": registry})
         client.get("https://api.stripe.com/v1/charges")
     assert counted(registry["stripe"]) == {"success": 1}
-    assert listed(registry) == {}
+    assert listed(registry)["https://api.stripe.com"]["calls"] == 1
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,8 @@ def test_a_key_tells_one_hosts_endpoints_apart(registry, server, by_address):
 def test_a_library_is_guarded_whenever_it_is_imported(is_imported_first):
     imports = "import aiohttp, httpx, httpx2, redis.asyncio, requests, smtplib, urllib.request"
     output = run_program(f"""
-        import asyncio, sys
+        import asyncio, logging, sys
+        logging.disable()
         {imports if is_imported_first else ""}
         from recloser import CircuitOpenError, Registry
         from recloser.clients import guard
@@ -180,7 +181,8 @@ def test_a_library_is_guarded_whenever_it_is_imported(is_imported_first):
         before = set(sys.modules)
         for address in ("http://127.0.0.1:9", "redis://127.0.0.1:9", "smtp://127.0.0.1:9"):
             guard(address, breaker)
-        assert {is_imported_first} or not {{"httpx", "redis", "smtplib"}} & (set(sys.modules) - before)
+        new = set(sys.modules) - before
+        assert {is_imported_first} or not {{"httpx", "redis", "smtplib"}} & new
         {imports}
         import urllib3
 

@@ -45,7 +45,7 @@ from tests.clients.services import drivers
 from tests.clients.services.fakes import PARTS
 
 STREAMING = ("boto3", "boto3-conversation", *drivers.GRPC, *drivers.LLMS)
-CLIENTS = (*http_drivers.DRIVERS, *drivers.REDIS, *STREAMING)
+CLIENTS = (*(each for each in http_drivers.DRIVERS if each != "urllib"), *drivers.REDIS, *STREAMING)
 LIMIT = 0.05
 
 

@@ -420,7 +420,10 @@ SQLITE = {
 REDIS, GRPC = with_async("redis", Redis), with_async("grpc", Grpc)
 OPENAI = with_async("openai", partial(Llm, openai))
 LLMS = OPENAI | with_async("anthropic", partial(Llm, anthropic))
-SERVICES = POSTGRES | SQLITE | REDIS | {"boto3": Aws} | GRPC | LLMS
+# These clients are not guarded by themselves.
+INDIRECT_REDIS = with_async("redis-address", RedisByAddress) | {"redis-pool": RedisByPool}
+AWS = {"boto3": Aws, "boto3-address": AwsByAddress}
+SERVICES = POSTGRES | SQLITE | REDIS | INDIRECT_REDIS | AWS | GRPC | LLMS
 VALKEY = with_async("valkey", Valkey)
 ON_AWS = {"aws_access_key": "fake", "aws_secret_key": "fake", "aws_region": "us-east-1"}
 ON_GOOGLE = {"access_token": "fake", "project_id": "fake", "region": "us-east5"}

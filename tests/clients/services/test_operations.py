@@ -17,4 +17,4 @@ def test_an_operation_is_named_without_its_arguments(service, guarded, registry,
     guarded()
     service.ask()
     names = {each["name"] for each in status(registry, "it", trusted=True)["operations"]}
-    assert names == NAMES[request.node.callspec.id.removesuffix("-async")]
+    assert names == NAMES[request.node.callspec.id.partition("-")[0]]

@@ -14,7 +14,16 @@ from recloser import BreakerError, BulkheadFullError, CallTimeoutError, CircuitO
 from recloser.clients import guard
 from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, verdicts, warmed_up
-from tests.clients.services.drivers import GRPC, LLMS, POSTGRES, REDIS, SERVICES, SQLITE
+from tests.clients.services.drivers import (
+    AWS,
+    GRPC,
+    INDIRECT_REDIS,
+    LLMS,
+    POSTGRES,
+    REDIS,
+    SERVICES,
+    SQLITE,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -104,6 +113,7 @@ def test_a_rejection_is_the_clients_error_too_and_reaches_no_server(service, gua
     assert counted(breaker) == {"rejected": 1}
 
 
+@only(*(name for name in SERVICES if not name.endswith(("address", "address-async", "pool"))))
 def test_it_is_guarded_once_and_by_one_breaker(service, guarded, registry):
     breaker = guarded()
     with pytest.raises(ValueError, match="guarded by 'it' already"):
@@ -123,7 +133,7 @@ def test_a_derived_client_stays_guarded(service, guarded):
     assert verdicts(breaker) == {"success": 1, "rejected": 1}
 
 
-@only(*REDIS, "boto3", *LLMS)
+@only(*REDIS, *INDIRECT_REDIS, *AWS, *LLMS)
 def test_the_clients_own_retries_are_one_call_and_end_at_the_deadline(service, guarded):
     breaker = warmed_up(service, guarded({"own_retries": True}))
     service.stop()

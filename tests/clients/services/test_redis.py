@@ -12,11 +12,11 @@ from recloser.clients import guard
 from recloser.clients._redis.commands import blocking_time_of
 from tests.clients.counts import counted
 from tests.clients.services.checks import LIMIT, at_the_deadline, only, warmed_up
-from tests.clients.services.drivers import REDIS
+from tests.clients.services.drivers import INDIRECT_REDIS, REDIS
 
 pytestmark = pytest.mark.slow
 
-both = only(*REDIS)
+both = only(*REDIS, *INDIRECT_REDIS)
 
 
 @both

@@ -98,7 +98,7 @@ def test_what_asks_the_database_nothing_is_no_success(guarded, connected):
 
 @only("psycopg", "asyncpg")
 def test_a_checkout_and_its_first_statement_are_one_call(service, guarded, monkeypatch):
-    monkeypatch.setattr("recloser.clients._sql.call.STATEMENT_WAIT", 30)
+    monkeypatch.setattr("recloser.clients._cuttable_call.STATEMENT_WAIT", 30)
     breaker = guarded({"pool_pre_ping": True})
     service.ask()
     service.ask()

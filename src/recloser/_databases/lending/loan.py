@@ -15,6 +15,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Self, TypeVar
 
 from ..._runtime.caller_thread import TIMED_OUT, CallerThread
+from ..._runtime.timed_work import is_finishing_work
 from ..connecting import ConnectingThread
 
 
@@ -33,13 +34,15 @@ class Borrowed:
     Attributes:
         error: What an abandoned call gets. It is an error that the library can clean up after.
         made_by_call: Whether the call made it. The caller may still get it, as on Flask's `g`.
+        finishes_work: Whether the call made it after its deadline, to finish work that it had
+            begun elsewhere, such as a payment. Such a resource is left alone.
         reached_database: Whether the call has talked to the database through it.
         streams: How many of the call's server-side cursors, COPYs and streams may be open.
         cursors: The call's SQLite cursors, which do their work as their rows are fetched.
     """
 
     error: ClassVar[type[Exception]]
-    reached_database = is_cut = False
+    finishes_work = reached_database = is_cut = False
     streams = 0
 
     def __init__(self, resource: Any, *, made_by_call: bool) -> None:
@@ -145,12 +148,14 @@ class Loan:
                 enclosing = self._uses_on_this_thread()
                 made_by_call = made and all(each.borrowed.made_by_call for each in enclosing)
                 borrowed = self._borrowed[resource] = kind(resource, made_by_call=made_by_call)
+                is_new = made and all(each.borrowed.finishes_work for each in enclosing)
+                borrowed.finishes_work = is_new and self.revoked and is_finishing_work()
             return borrowed
 
     def note_connecting(self, kind: type[Borrowed], thread: ConnectingThread[Any]) -> None:
         """Remember a thread that is about to open a connection for the call, or refuse it."""
         with self._changed:
-            if self.revoked:
+            if self.revoked and not is_finishing_work():
                 raise kind.refusal()
             # The references are weak, because a thread that has ended still holds its connection.
             self._connecting = [weakref.ref(each) for each in (*self._connecting_threads(), thread)]
@@ -163,7 +168,8 @@ class Loan:
         """Enclose a library's method. Once the loan is revoked, only clean-up is let through."""
         with self._changed:
             borrowed, enclosing = self.borrow(kind, resource), self._uses_on_this_thread()
-            if self.revoked and not any(each.commits for each in enclosing):
+            is_exempt = borrowed.finishes_work or any(each.commits for each in enclosing)
+            if self.revoked and not is_exempt:
                 # After a timeout, the caller waits only for work on the resources that it lent.
                 # If it is not waiting for this thread, it may be using them again already.
                 caller_waits = any(not each.borrowed.made_by_call for each in enclosing)
@@ -222,7 +228,7 @@ class Loan:
         """Repeat this after each use: an abandoned call keeps the resources that it made."""
         if self.revoked and not self.is_committing:
             for _resource, borrowed in self._resources():
-                if borrowed.made_by_call:
+                if borrowed.made_by_call and not borrowed.finishes_work:
                     borrowed.forbid_commit()
 
     def _wake_caller(self) -> None:

@@ -12,9 +12,9 @@ from ..._calling.timeouts import Deadline
 from ..._databases.private_names import RELEASES
 from ..._rules.operations import CONNECTING
 from ..._runtime.hooks import Method, hook, require
+from .._cuttable_call import ConnectedCall, running
 from .._deadline import wait_in_pool
 from .._guarded import guarded
-from .call import ConnectedCall, running
 from .connection import EngineCall, state_of
 from .migrations import follow_alembic, is_migrating
 

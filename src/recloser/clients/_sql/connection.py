@@ -13,9 +13,9 @@ from ..._errors.errors import CallTimeoutError
 from ..._errors.known_errors import meaning_of
 from ..._errors.outcomes import Outcome
 from ..._runtime.hooks import Method, Table
+from .._cuttable_call import CuttableCall, CutTimer, Send
 from .._errors import Errors
 from . import cutting
-from .call import CutTimer, DatabaseCall, Send
 from .transaction import ConnectionState, TransactionGuard
 
 # A connection's `info` belongs to the program, so its state is kept here, with the driver's
@@ -42,7 +42,7 @@ class DatabaseUnavailable(exc.OperationalError):
         """Our message needs none. A session adds one to an error from an autoflush."""
 
 
-class EngineCall(DatabaseCall):
+class EngineCall(CuttableCall):
     """`send` is blocking code. With an async driver it runs in a greenlet, as SQLAlchemy's does."""
 
     errors = Errors(DatabaseUnavailable, DatabaseUnavailable, faults=(exc.DBAPIError, OSError))
@@ -94,7 +94,7 @@ class PooledConnectionGuard(TransactionGuard):
         call.connection = self.connection
         return call
 
-    def perform(self, call: DatabaseCall) -> Any:
+    def perform(self, call: CuttableCall) -> Any:
         """If the connection was cut, SQLAlchemy drops it when it handles the timeout."""
         try:
             return call.perform()

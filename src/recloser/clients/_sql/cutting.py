@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..._databases import cancelling, drivers
-from .call import CutTimer
+from .._cuttable_call import CutTimer
 
 _tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 

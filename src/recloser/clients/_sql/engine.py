@@ -10,8 +10,8 @@ from ..._calling.circuit_breaker import CircuitBreaker
 from ..._databases.private_names import RELEASES, require_private_names
 from ..._errors.errors import BreakerError, CallTimeoutError
 from ..._runtime.hooks import Method, hook
+from .._cuttable_call import running_call_on
 from .._guarded import guarded
-from .call import running_call_on
 from .checkout import guard_pool
 from .connection import PooledConnectionGuard
 from .migrations import is_migrating

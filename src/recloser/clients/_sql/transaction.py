@@ -15,8 +15,9 @@ from typing import Any, ClassVar
 from ..._breaker import Gate, serving_request
 from ..._databases import statements
 from ..._databases.sqlite import LockWait
+from ..._runtime.timed_work import note_change
+from .._cuttable_call import ConnectedCall, CuttableCall, Send
 from .._errors import blend
-from .call import ConnectedCall, DatabaseCall, Send
 
 
 @dataclass(slots=True)
@@ -25,6 +26,7 @@ class ConnectionState:
 
     Attributes:
         has_begun: Whether a statement of the present transaction has been admitted.
+        has_written: Whether one of those statements may have changed something.
         must_roll_back: Whether a statement of the present transaction has timed out. Django's guard
             leaves this to Django, which has `needs_rollback` for it.
         cut_by: The gate at whose deadline the connection was cut and lost, if it was.
@@ -32,6 +34,7 @@ class ConnectionState:
     """
 
     has_begun: bool = False
+    has_written: bool = False
     must_roll_back: bool = False
     cut_by: Gate | None = None
     connected_call: ConnectedCall | None = None
@@ -42,7 +45,7 @@ class ConnectionState:
         return call
 
     def end_transaction(self) -> None:
-        self.has_begun = self.must_roll_back = False
+        self.has_begun = self.has_written = self.must_roll_back = False
         if (call := self.take_connected_call()) is not None:
             call.drop()
 
@@ -50,7 +53,7 @@ class ConnectionState:
 class TransactionGuard(ABC):
     """Stands between a library and its driver. Each `send` is what the library would have done."""
 
-    call_class: ClassVar[type[DatabaseCall]]
+    call_class: ClassVar[type[CuttableCall]]
     state: ConnectionState
     is_sqlite: bool
 
@@ -66,10 +69,10 @@ class TransactionGuard(ABC):
         """Return the gate for what is sent next, or None if that is to go unguarded."""
 
     @abstractmethod
-    def new_call(self, gate: Gate, name: str, send: Send) -> DatabaseCall: ...
+    def new_call(self, gate: Gate, name: str, send: Send) -> CuttableCall: ...
 
     @abstractmethod
-    def perform(self, call: DatabaseCall) -> Any:
+    def perform(self, call: CuttableCall) -> Any:
         """Make the call. If it times out, see that its transaction cannot be committed."""
 
     @abstractmethod
@@ -101,6 +104,9 @@ class TransactionGuard(ABC):
 
         def send_admitted() -> Any:
             self.state.has_begun |= kind == "begin" or not autocommit
+            self.state.has_written |= self.state.has_begun and statement.writes
+            if statement.writes and not self.state.has_begun:
+                note_change()  # In autocommit it takes effect at once.
             # A request that writes or holds a transaction changes things, whatever its method.
             if request := serving_request():
                 if statement.writes:
@@ -135,6 +141,7 @@ class TransactionGuard(ABC):
 
     def commit(self, send: Send) -> Any:
         gate = self.gate() if self.state.has_begun else None  # Else the driver sends nothing.
+        has_written = self.state.has_written
         self.state.end_transaction()
         self.limit_lock_wait(None)
         self.raise_if_unusable()
@@ -142,6 +149,7 @@ class TransactionGuard(ABC):
             return send()
         call = self.new_call(gate, "COMMIT", send)
         call.refusable = call.interruptible = False
+        call.changes_things = has_written
         return call.perform()
 
     def roll_back(self, send: Send) -> Any:
@@ -155,7 +163,7 @@ class TransactionGuard(ABC):
             return send()
         return self.send_unadmitted(self.new_call(gate, statements.CLEAN_UP, send))
 
-    def send_unadmitted(self, call: DatabaseCall, *, raise_timeout: bool = False) -> Any:
+    def send_unadmitted(self, call: CuttableCall, *, raise_timeout: bool = False) -> Any:
         """Send within `call_timeout`, and tell the breaker of nothing but a timeout."""
         gate, seconds = call.gate, call.gate.settings.call_timeout
         with call.using_connection():

@@ -14,15 +14,15 @@ from ..._databases.sqlite import LockWait
 from ..._errors.outcomes import IGNORED, Outcome
 from ..._rules.operations import CONNECTING
 from ..._runtime.hooks import Method
+from ...clients._cuttable_call import ConnectedCall, CuttableCall, CutTimer, Send, running_call_on
 from ...clients._errors import Errors
-from ...clients._sql.call import ConnectedCall, CutTimer, DatabaseCall, Send, running_call_on
 from ...clients._sql.transaction import ConnectionState, TransactionGuard
 from .. import _settings
 from .._timed_view import is_abandoned
 from .opening import open_in_time
 
 
-class DjangoCall(DatabaseCall):
+class DjangoCall(CuttableCall):
     errors = Errors(OperationalError, OperationalError, faults=(Error,))
 
     def cut_after(self, seconds: float, connection: Any) -> CutTimer:
@@ -82,7 +82,7 @@ class ConnectionGuard(TransactionGuard):
     def new_call(self, gate: Gate, name: str, send: Send) -> DjangoCall:
         return DjangoCall(gate, name, self._database, send)
 
-    def perform(self, call: DatabaseCall) -> Any:
+    def perform(self, call: CuttableCall) -> Any:
         try:
             return call.perform()
         finally:

@@ -1,4 +1,4 @@
-"""One request to a database as a call through a breaker, whichever library sends it."""
+"""A call to a database or a mail server, which is ended by cutting its connection."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from ..._breaker import Call, Gate, open_scopes
-from ..._errors.outcomes import IGNORED
-from ..._runtime.alarm import Alarm
-from .._call import ClientCall
+from .._breaker import Call, Gate, open_scopes
+from .._errors.outcomes import IGNORED
+from .._runtime.alarm import Alarm
+from ._call import ClientCall
 
 STATEMENT_WAIT = 0.1  # Seconds for which a call that has connected waits for its first statement.
 
 Send = Callable[[], Any]
 
-running: ContextVar["DatabaseCall | None"] = ContextVar("recloser_database_call", default=None)
+running: ContextVar["CuttableCall | None"] = ContextVar("recloser_database_call", default=None)
 
 
 class CutTimer(Protocol):
@@ -28,17 +28,18 @@ class CutTimer(Protocol):
         """Stop the timer. Return False if it has already cut the connection."""
 
 
-class DatabaseCall(ClientCall, ABC):
+class CuttableCall(ClientCall, ABC):
     """Runs on its caller's thread. At the deadline a timer cuts the connection that it waits on.
 
     Attributes:
-        owner: The library's object for the database: SQLAlchemy's dialect or Django's connection.
+        owner: The library's object for the server, such as SQLAlchemy's dialect.
         connection: The driver's connection, if the call has one when it starts.
+        changes_things: Whether it makes a change that lasts, as a COMMIT of writes does.
         was_cut: Whether the latest attempt's connection was cut.
     """
 
     connection: Any = None
-    was_cut = False
+    changes_things = was_cut = False
     _timer: CutTimer | None = None
     _first_part: "ConnectedCall | None" = None
 
@@ -53,6 +54,9 @@ class DatabaseCall(ClientCall, ABC):
     def using_connection(self) -> AbstractContextManager[object]:
         """Return a block that lasts for as long as the connection may be cut."""
         return nullcontext()
+
+    def is_unsafe_to_repeat(self) -> bool:
+        return self.changes_things
 
     def perform(self) -> Any:
         return self.call()
@@ -77,7 +81,7 @@ class DatabaseCall(ClientCall, ABC):
                 running.reset(token)
         if self.was_cut:
             self.discard(result)
-            raise TimeoutError("the connection was cut just as the database answered")
+            raise TimeoutError("the connection was cut just as the server answered")
         return result
 
     def watch(self, connection: Any) -> None:
@@ -93,8 +97,8 @@ class DatabaseCall(ClientCall, ABC):
         return result
 
 
-def running_call_on(owner: object) -> DatabaseCall | None:
-    """Return the call on this database that the current code is part of, if there is one.
+def running_call_on(owner: object) -> CuttableCall | None:
+    """Return the call on this server that the current code is part of, if there is one.
 
     The statements with which a library sets up a new connection are part of connecting.
     """
@@ -109,7 +113,7 @@ class ConnectedCall:
     If no statement comes soon, the call is ignored.
     """
 
-    def __init__(self, call: DatabaseCall) -> None:
+    def __init__(self, call: CuttableCall) -> None:
         call.gate.note_connection(call.attempt)
         self.deadline, self.took = call.deadline, call.deadline.age
         self._unclaimed = [call.attempt]  # The alarm and the statement race to pop it.
