@@ -1,6 +1,8 @@
 """How the cost of a call goes with the number of breakers and of threads, and their memory."""
 
 import itertools
+import tempfile
+import time
 import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +48,18 @@ def _ratios(title: str, what: str, batches: dict[int, Batch]) -> None:
     table(title, [what, *times], [["Ratio", *(f"{each / first:.2f}" for each in times.values())]])
 
 
+def _seconds_to_register(breakers: int) -> float:
+    with tempfile.TemporaryDirectory() as directory:
+        registry, began = Registry(f"sqlite:///{directory}/store.db"), time.perf_counter()
+        guarded(breakers, registry)
+        seconds = time.perf_counter() - began
+        registry.close()
+    return seconds
+
+
 def report() -> None:
+    seconds = [f"{_seconds_to_register(count):.2f}" for count in BREAKERS[2:]]
+    table("Registering on SQLite", ["Breakers", *map(str, BREAKERS[2:])], [["Seconds", *seconds]])
     everyone = {count: guarded(count) for count in BREAKERS}
     one = {count: in_turn(functions[:10]) for count, functions in everyone.items()}
     _ratios("Calls to 10 of the breakers", "Breakers", one)

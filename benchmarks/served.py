@@ -16,7 +16,6 @@ TARGETS = {
     "A with block": CALL_TARGET,
     "family[key].call": CALL_TARGET,
     "With max_concurrency, slow_call and retry": CALL_TARGET,
-    "With a success listener": CALL_TARGET,
     "A request of a guarded httpx client": CLIENT_TARGET,
 }
 # For each column: the server, its workers, the site and the page.

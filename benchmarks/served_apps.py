@@ -28,7 +28,7 @@ from recloser.flask import Recloser
 from recloser.starlette import CircuitBreakerMiddleware
 
 WORK = 0.00015  # seconds
-CALLS, ROUNDS = 200, 9
+CALLS, ROUNDS = 200, 21
 BARE = "no breaker"
 
 logging.disable()
@@ -207,6 +207,7 @@ async def time_async_calls(_request: object) -> JSONResponse:
 
 
 flask = Flask(__name__)
+flask.json.sort_keys = False
 flask.add_url_rule("/blocking", view_func=time_blocking_calls)
 Recloser(registry, app=flask)
 

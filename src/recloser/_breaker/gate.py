@@ -119,18 +119,20 @@ class Gate:
                 call.restart(self.clock())
             decide = self._decide if connected is None else self._decide_statement
             obstacle = self.lock.run(decide, call.started, call, operation)
-            while obstacle is not None:
-                if isinstance(obstacle, BreakerError):
-                    annotate_span(obstacle)
-                    raise obstacle
+            while obstacle is not None and not isinstance(obstacle, BreakerError):
                 obstacle.block()
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
-            return call
         except BaseException:
             call.done = True
-            obstacle = None  # Its traceback holds this frame, which would make a cycle.
             self._give_up(call)
             raise
+        if obstacle is None:
+            return call
+        annotate_span(obstacle)
+        try:
+            raise obstacle
+        finally:
+            del obstacle  # Its traceback holds this frame, which would make a cycle.
 
     async def admit_async(
         self,
@@ -152,18 +154,20 @@ class Gate:
                 call.restart(self.clock())
             decide = self._decide if connected is None else self._decide_statement
             obstacle = self.lock.run(decide, call.started, call, operation)
-            while obstacle is not None:
-                if isinstance(obstacle, BreakerError):
-                    annotate_span(obstacle)
-                    raise obstacle
+            while obstacle is not None and not isinstance(obstacle, BreakerError):
                 await obstacle.sleep()
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
-            return call
         except BaseException:
             call.done = True
-            obstacle = None
             self._give_up(call)
             raise
+        if obstacle is None:
+            return call
+        annotate_span(obstacle)
+        try:
+            raise obstacle
+        finally:
+            del obstacle  # Its traceback holds this frame, which would make a cycle.
 
     def _joining(self, call: Call) -> Wait | None:
         """The wait for the store's first answer, if that has yet to come."""
@@ -196,7 +200,9 @@ class Gate:
     def _send(self, now: float, call: Call) -> Wait | None:
         self._calls_sent = call.number = self._calls_sent + 1
         if self._is_calm:
-            call.prompt_until = call.started + call.operation.prompt_within
+            within = call.operation.prompt_within
+            if call.parent is None and (call.lateness is None or within < call.lateness.allowed):
+                call.prompt_until = call.started + within
             return None
         wait = self._admission.send(now, call)
         if call.is_probe:
@@ -217,6 +223,7 @@ class Gate:
         return self._send_without_place(now, call)
 
     def _count_rejection(self, now: float, call: Call, error: BreakerError) -> BreakerError:
+        call.done = True
         self.recorder.count(now, "rejected")
         self.audience.tell("reject", error)
         mark_rejection(call.outer)
@@ -254,7 +261,7 @@ class Gate:
         self.limit.forget(call)
 
     def _give_up(self, call: Call) -> None:
-        """For a call that was refused, or was interrupted while it was being admitted."""
+        """Free whatever a call holds that was interrupted or revoked before it could begin."""
         self.in_flight.remove(call)
         call.free_thread()
         if call.standing.lease is not None:
@@ -284,8 +291,8 @@ class Gate:
             self._review(now)
         self.in_flight.remove(call)
         is_still_calm = self._is_calm and call.standing is self.circuits.usual_standing
-        if outcome is SUCCESS and is_still_calm and self.tally.takes_as_prompt(now, call):
-            return
+        if outcome is SUCCESS and is_still_calm and now <= call.prompt_until:
+            return self.tally.note_prompt_answer(now, call)
         self.tally.count_end(now, call, outcome, error)
         self._admission.forget(call)
         call.parent = None  # An ended call stays in its context, and must keep no others alive.

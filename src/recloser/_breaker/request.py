@@ -18,12 +18,14 @@ class Request(Scope):
         source: The framework's own object for the request.
 
     Attributes:
-        may_change_things: If this is false, so is `changes_things()`.
+        may_change_things: False once `changes_things` has found no reason, until there is one.
         answered_by: The breakers that have answered one of its calls, and failed none since.
         let_through_by: The breakers that have let it through during a gradual return.
     """
 
+    may_change_things = True
     _has_written = False
+    _page: str | None = None
     answered_by: frozenset[object] = frozenset()
     let_through_by: frozenset[object] = frozenset()
     _transactions: tuple["WeakMethod[Callable[[], bool]]", ...] = ()
@@ -31,9 +33,8 @@ class Request(Scope):
 
     def __init__(self, method: str = "GET", path: str = "/", source: Any = None) -> None:
         self._method, self._path, self._source = method, path, source
-        self.outer, self.done, self.in_call = None, False, False
-        self.may_change_things = method not in SAFE_METHODS
-        self._page: str | None = None
+        self.outer = None
+        self.done = self.in_call = False
         outer = innermost.get()
         if outer is not None and (outer.outer or not outer.done) and (around := open_scopes()):
             self.outer, self.in_call = around[0], around[0].in_call
@@ -78,7 +79,8 @@ class Request(Scope):
     def changes_things(self) -> bool:
         if self._method not in SAFE_METHODS or self._has_written:
             return True
-        return bool(self._transactions) and any(map(_is_open, self._transactions))
+        self.may_change_things = bool(self._transactions)
+        return any(map(_is_open, self._transactions))
 
     def hold_transaction(self, is_open: Callable[[], bool]) -> None:
         """Count as changing things while `is_open` is true. The method is held weakly."""

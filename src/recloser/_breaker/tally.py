@@ -1,5 +1,6 @@
 """Counting how calls end, and telling the circuit, the limit and the listeners."""
 
+import math
 from collections import defaultdict
 
 from .._errors.failures import SLOW_CALL, Failure
@@ -44,12 +45,7 @@ class Tally:
         self.pending: defaultdict[Operation, list[float]] = defaultdict(list)
         self._last_answer_at, self._highest_number = now, 0
 
-    def takes_as_prompt(self, now: float, call: Call) -> bool:
-        """Note a success, if it is a prompt answer. The gate has been calm since it was sent."""
-        if now > call.prompt_until or call.outcome is not None or call.parent is not None:
-            return False
-        if call.lateness is not None and now >= call.lateness.at:
-            return False
+    def note_prompt_answer(self, now: float, call: Call) -> None:
         call.outcome, self._last_answer_at = SUCCESS, now
         call.tell_request(SUCCESS)
         if call.thread is not None:
@@ -62,7 +58,6 @@ class Tally:
         times.append(now - call.started)
         if len(times) >= MOST_PENDING:
             self.count_pending()
-        return True
 
     def count_pending(self) -> None:
         if not self.pending:
@@ -127,7 +122,7 @@ class Tally:
         error: BaseException | None,
         failure: Failure | None,
     ) -> None:
-        call.outcome = outcome
+        call.outcome, call.prompt_until = outcome, -math.inf
         call.tell_request(outcome)
         parent = call.parent if call.standing.is_part_of_parent else None
         if parent is not None and (parent.outcome is FAILURE or not parent.done):

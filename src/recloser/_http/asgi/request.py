@@ -24,11 +24,11 @@ class AsyncRequest(Request):
     _expects_thread = False
 
     def end(self) -> None:
-        if self._threads:
+        if self._threads is not None:
             for thread in list(self._threads.values()):
                 thread.end_reservation(self)
-        if self._routes_thread is not None:
-            self._routes_thread.close()
+            if self._routes_thread is not None:
+                self._routes_thread.close()
         if (pool := self._pool) is not None and pool.queue_wait.marks and self._took_a_thread():
             # Count it at its end, because nothing shows when it leaves the queue.
             pool.table.count_request()
@@ -36,9 +36,7 @@ class AsyncRequest(Request):
 
     def _took_a_thread(self) -> bool:
         endpoint = self._source.get("endpoint")
-        return bool(self._threads or self._routes_thread) or not (
-            callable(endpoint) and kind_of(endpoint)
-        )
+        return self._threads is not None or not (callable(endpoint) and kind_of(endpoint))
 
     @staticmethod
     def pattern_of(source: Any) -> str | None:
@@ -57,7 +55,7 @@ class AsyncRequest(Request):
     def expecting_thread(self) -> Iterator[None]:
         """Have an async call that is admitted in the block stand for a `def` endpoint's thread."""
         self._routes_thread = self._pool.take_thread() if self._pool else None
-        self._expects_thread = True
+        self._threads, self._expects_thread = self._threads or {}, True
         try:
             yield
         finally:
