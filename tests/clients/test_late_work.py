@@ -17,8 +17,9 @@ from starlette.testclient import TestClient
 
 from harness.servers import wait_for
 from recloser import CallTimeoutError, CircuitBreaker, time_left
-from recloser.clients import guard
+from recloser.clients import guard, observe
 from recloser.starlette import CircuitBreakerMiddleware
+from recloser.testing import held_open
 from tests.clients.counts import counted
 from tests.clients.server import PATIENCE
 
@@ -107,6 +108,31 @@ def test_a_lock_is_released_but_nothing_else_is_sent(registry, redis_server):
         assert isinstance(abandon(int, lambda: client.set("key", 1)), redis.TimeoutError)
         assert abandon(lambda: client.pipeline().get("key").execute(), lock.release) is None
         assert client.keys() == []
+
+
+def test_a_lock_that_was_made_by_hand_is_released_too(registry, redis_server):
+    with redis.Redis.from_url(redis_server.url) as client:
+        (lock := redis.lock.Lock(client, "order", thread_local=False)).acquire()
+        guard(redis_server.url, registry.register("cache"))
+        with held_open(registry["cache"]):
+            assert abandon(int, lock.release) is None
+        assert client.keys() == []
+
+
+def test_neither_a_read_nor_an_observed_call_begins_it(
+    registry, cards, server, other, redis_server
+):
+    observe(registry)
+
+    def look():
+        requests.post(f"{other.url}/200")
+        with client.pipeline() as pipeline:
+            pipeline.watch("key")
+            pipeline.get("key")
+
+    with guard(redis.Redis.from_url(redis_server.url), registry.register("cache")) as client:
+        abandon(look, lambda: requests.post(f"{server.url}/200"))
+    assert (methods(other), server.seen) == (["POST"], [])
 
 
 def test_a_client_in_shadow_refuses_nothing(cards, server):

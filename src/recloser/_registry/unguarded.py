@@ -1,47 +1,81 @@
 """The addresses that a process calls with no breaker, as `observe` finds them."""
 
 import math
+import os
 import sys
+from dataclasses import dataclass, field
 from functools import partial
 
+from .._breaker import Gate
 from .._breaker.events import Event
 from .._breaker.reporting.usage import MOST_ADDRESSES, Usage
 from .._calling.circuit_breaker import CircuitBreaker
 from .._runtime.lock import Lock
+
+_NAME = "unguarded"
+_NEVER = sys.maxsize  # No run of failures is this long.
+
+
+def is_counter(gate: Gate) -> bool:
+    """Whether this gate only counts an unguarded address's calls."""
+    return gate.settings.failure_threshold == _NEVER and gate.name == _NAME
+
+
+@dataclass
+class _Entry:
+    """Attributes:
+    head_start: The rank of the address whose place it took. Without that, two busy newcomers
+        to a full list would keep pushing each other out.
+    """
+
+    counter: CircuitBreaker
+    head_start: int
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def rank(self) -> int:
+        return self.head_start + self.usage.calls
 
 
 class Unguarded:
     """Counts and times the calls to each address, by way of a breaker that can never object."""
 
     def __init__(self) -> None:
-        self._lock = Lock()
-        self._counters: dict[str, CircuitBreaker] = {}
-        self._usage: dict[str, Usage] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        self._process, self._lock = os.getpid(), Lock()
+        self._entries: dict[str, _Entry] = {}
+
+    def _own_entries(self) -> dict[str, _Entry]:
+        if self._process != os.getpid():  # Each worker would report its parent's calls again.
+            self._begin()
+        return self._entries
 
     def counter_for(self, address: str) -> CircuitBreaker:
-        return self._counters.get(address) or self._lock.run(self._add, address)
+        entry = self._own_entries().get(address) or self._lock.run(self._add, address)
+        return entry.counter
 
     def usage(self) -> dict[str, Usage]:
-        return {address: each for address, each in self._usage.copy().items() if each.calls}
+        entries = self._own_entries().copy()
+        return {address: each.usage for address, each in entries.items() if each.usage.calls}
 
-    def _add(self, address: str) -> CircuitBreaker:
-        if address in self._counters:
-            return self._counters[address]
-        if len(self._counters) >= MOST_ADDRESSES:
-            # A flood of addresses that are each called once must not push out the everyday ones.
-            least_called = min(self._usage, key=lambda each: self._usage[each].calls)
-            del self._counters[least_called], self._usage[least_called]
+    def _add(self, address: str) -> _Entry:
+        entries, head_start = self._entries, 0
+        if address in entries:
+            return entries[address]
+        if len(entries) >= MOST_ADDRESSES:
+            head_start = entries.pop(min(entries, key=lambda each: entries[each].rank)).rank
         counter = CircuitBreaker(
-            "unguarded", shadow=True, failure_threshold=sys.maxsize, max_concurrency=math.inf
+            _NAME, shadow=True, failure_threshold=_NEVER, max_concurrency=math.inf
         )
         count = partial(self._lock.run, self._count, address)
         counter.on("success", count)
         counter.on("failure", count)
-        self._counters[address], self._usage[address] = counter, Usage()
-        return counter
+        entries[address] = _Entry(counter, head_start)
+        return entries[address]
 
     def _count(self, address: str, event: Event) -> None:
-        if address in self._usage:
+        if (entry := self._entries.get(address)) is not None:
             seconds = event.duration or 0.0
-            call = Usage(1, int(event.kind == "failure"), seconds, seconds)
-            self._usage[address] = self._usage[address].plus(call)
+            entry.usage = entry.usage.plus(Usage(1, int(event.kind == "failure"), seconds, seconds))

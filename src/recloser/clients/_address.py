@@ -1,5 +1,6 @@
 """Reading an address as people write it, and a request's URL in the same way."""
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -17,6 +18,9 @@ _SCHEMES = {
     **dict.fromkeys(("smtps", "smtp+ssl"), ("smtp", (465,))),
 }
 _FORMS = "such as https://api.example.com, redis://cache:6379 or smtp://mail:587"
+
+# An "@" that neither begins a segment of a path nor is in the value of a query's parameter.
+_MAY_END_A_PASSWORD = re.compile(r"^[^=]*(?<!/)@")
 
 
 class Origin(NamedTuple):
@@ -52,7 +56,7 @@ def read_address(text: str) -> list[Address]:
     if not separator:
         raise ValueError(f"an address begins with its scheme, {_FORMS}")
     if (scheme := scheme.lower()) == "unix":
-        return [Address(Origin("redis", rest.rpartition("@")[2].partition("?")[0], 0))]
+        return [Address(Origin("redis", unquote(urlsplit(f"//{rest}").path), 0))]
     if scheme not in _SCHEMES:
         raise ValueError(
             f"guard takes an address for HTTP, Redis or SMTP, {_FORMS}; "
@@ -60,9 +64,10 @@ def read_address(text: str) -> list[Address]:
         )
     protocol, ports = _SCHEMES[scheme]
     is_http = protocol.startswith("http")
-    parts = _split(rest) if is_http else None
-    if parts is None or "@" in parts.query + parts.fragment:
-        parts = _split(rest.rpartition("@")[2])  # A password may hold any character.
+    if (parts := _split(rest)) is None or not parts.hostname:
+        parts = _split(rest.rpartition("@")[2])  # Its password may have a character such as "/".
+    elif _MAY_END_A_PASSWORD.search(rest[len(parts.netloc) :]):
+        raise ValueError('an address has an "@" after its host; percent-encode its password')
     if parts is None or not parts.hostname or set(parts.hostname) & set(" *,"):
         raise ValueError(f"an address has one host, and may have a port from 1 to 65535, {_FORMS}")
     path = _plain_path(parts.path) if is_http else ""  # A Redis URL has its database there.

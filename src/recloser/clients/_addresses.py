@@ -66,11 +66,13 @@ class Addresses:
         self._unguarded: Unguarded | None = None
         self.is_in_use = False
 
-    def breaker_for(self, url: object) -> CircuitBreaker | None:
+    def breaker_for(self, url: object, *, may_observe: bool = True) -> CircuitBreaker | None:
         """The breaker for an HTTP request, or None to leave it alone."""
         if (address := address_of(url)) is None:
             return None
-        found = self._guard_at(address) or self._observer_at(address.origin)
+        found = self._guard_at(address)
+        if found is None and may_observe:
+            return self._observer_at(address.origin)
         return found.breaker_for(url) if isinstance(found, KeyedFamily) else found
 
     def breaker_at(self, origin: Origin) -> CircuitBreaker | None:

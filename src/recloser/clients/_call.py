@@ -11,6 +11,7 @@ from .._calling.timeouts import Deadline
 from .._errors.errors import REJECTIONS, AbandonedError, BulkheadFullError, CallTimeoutError
 from .._errors.known_errors import NOT_ASKED, meaning_of
 from .._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result
+from .._registry.unguarded import is_counter
 from .._runtime.timed_work import abandoned_work, innermost_work, note_change
 from ._deadline import CallDeadline
 from ._errors import Errors, blend
@@ -252,7 +253,8 @@ class ClientCall:
         return self._result
 
     def _begin(self, attempt: Call) -> CallDeadline:
-        if innermost_work.get() is not None and self.is_unsafe_to_repeat():
+        is_timed = innermost_work.get() is not None
+        if is_timed and self.is_unsafe_to_repeat() and not is_counter(self.gate):
             note_change()
         if self.blocks_for:
             attempt.mark_long_poll()

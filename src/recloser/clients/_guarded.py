@@ -4,8 +4,10 @@ import copy
 from typing import Any
 
 from .._calling.circuit_breaker import CircuitBreaker
+from .._registry.unguarded import is_counter
 from .._runtime.hooks import Find, Method, Table, hook, with_hook
 from ._addresses import Addresses, addresses
+from ._deadline import current
 from ._keys import KeyedFamily
 
 # What gives an HTTP client's request its breaker.
@@ -20,9 +22,17 @@ def guard_of(client: object) -> Guard | None:
     return guarded.get(client) or (addresses if addresses.is_in_use else None)
 
 
-def breaker_for(guard: Guard, url: object) -> CircuitBreaker | None:
-    """None if the request is to be left alone."""
-    return guard if isinstance(guard, CircuitBreaker) else guard.breaker_for(url)
+def breaker_for(guard: Guard, url: object, is_nested: bool = False) -> CircuitBreaker | None:
+    """None if the request is to be left alone.
+
+    Args:
+        is_nested: Whether it is made inside a call of the same client, as for a redirect. It is
+            then a part of that call, unless that is only observed.
+    """
+    if not is_nested:
+        return guard if isinstance(guard, CircuitBreaker) else guard.breaker_for(url)
+    is_observed = (outer := current.get()) is not None and is_counter(outer.gate)
+    return addresses.breaker_for(url, may_observe=False) if is_observed else None
 
 
 def hook_client(

@@ -45,6 +45,7 @@ def hook_library(_library: object) -> None:
     for name in ("sendmail", "data"):
         hook(smtplib.SMTP, name, _send_message, _idle_session, _RELEASES)
     hook(smtplib.SMTP, "getreply", _wait_for_reply, _idle_session, _RELEASES)
+    hook(smtplib.SMTP, "close", _close, _sessions.get, _RELEASES)
 
 
 def _addresses_in_use(_smtp: object) -> Addresses | None:
@@ -67,6 +68,8 @@ def _connect(
     **kwargs: Any,
 ) -> Any:
     send = partial(unguarded, host, port, *args, **kwargs)
+    if not isinstance(host, str):
+        return send()
     if not port and host.count(":") == 1:
         host, port = host.split(":")
     port = str(port or smtp.default_port)
@@ -109,6 +112,12 @@ def _wait_for_reply(own: Method, smtp: Any, session: _Session) -> Any:
             smtp.close()
             call = session.gate.admit("waiting for a reply", refusable=False)
             raise blend(call.timed_out(late_by=timer.late_by), _Commands.errors.timeout)
+
+
+def _close(own: Method, _smtp: Any, session: _Session) -> None:
+    if session.unfinished is not None:
+        session.unfinished.drop()
+    own()
 
 
 class _CutTimer(Alarm):

@@ -136,6 +136,14 @@ def test_a_connection_that_is_kept_idle_holds_no_place(mail, monkeypatch):
     assert len(mail.box.messages) == 2
 
 
+@pytest.mark.parametrize("mail", [None], indirect=True)
+def test_a_connection_that_sends_no_message_gives_its_place_back_as_it_closes(mail):
+    mail.breaker.configure(max_concurrency=1)
+    mail.send(messages=0)
+    mail.send()
+    assert counted(mail.breaker) == {"ignored": 1, "success": 1}
+
+
 @pytest.mark.parametrize("port", [25, 465, 587])
 def test_an_address_with_no_port_is_for_the_usual_three(registry, port):
     (breaker := registry.register("mail")).force_open()

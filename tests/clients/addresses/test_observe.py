@@ -2,6 +2,7 @@
 
 import json
 import smtplib
+from unittest import mock
 
 import httpx
 import pytest
@@ -16,6 +17,8 @@ from recloser._breaker.reporting.usage import Usage, describe_usage
 from recloser.clients import guard, observe
 from recloser.flask import Recloser
 from tests.clients.counts import counted
+from tests.clients.drivers import DRIVERS
+from tests.core.scenes import run_program
 
 TOKEN = {"Authorization": "Bearer token"}
 
@@ -115,11 +118,52 @@ def test_the_line_has_a_likely_name(address, name):
 def test_a_flood_of_addresses_is_bounded_and_keeps_the_everyday_ones(registry):
     observe(registry)
     with answering() as client:
-        for _ in range(3):
+        for _ in range(10):
             client.get("https://api.example")
         for number in range(300):
             client.get(f"https://customer-{number}.example")
-    assert (len(found := listed(registry)), next(iter(found))) == (100, "https://api.example")
+        for host in "ab" * 5:
+            client.get(f"https://late-{host}.example")
+    assert [each["calls"] for each in listed(registry).values()] == [10, 5, 5] + [1] * 97
+
+
+@pytest.mark.parametrize("client", ["requests", "urllib3", "urllib"])
+def test_it_leaves_a_guard_in_force_behind_a_redirect(registry, server, other, client):
+    observe(registry)
+    guard(other.url, breaker := registry.register("other"))
+    http = DRIVERS[client]()
+    http.make()
+    url = f"{server.url}/302?Location={other.url}/200"
+    assert http.get(url).status == 200
+    http.drain(http.open(url))
+    http.close(http.client)
+    assert (counted(breaker), list(listed(registry))) == ({"success": 2}, [server.url])
+
+
+def test_a_tests_stand_ins_pass_through_it(registry, monkeypatch):
+    with mock.patch("requests.Session"):
+        observe(registry)
+    for stand_in in (object(), requests.Response()):
+        monkeypatch.setattr(requests.Session, "send", lambda *_, given=stand_in, **__: given)
+        assert requests.get("https://api.example") is stand_in
+    with answering() as client:
+        assert client.request(b"GET", "https://api.example").is_success
+
+
+@pytest.mark.slow
+def test_a_forked_worker_does_not_report_its_parents_calls():
+    output = run_program("""
+        import os, httpx
+        from recloser import Registry
+        from recloser.clients import observe
+
+        observe(registry := Registry())
+        httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200))).get("http://a")
+        if child := os.fork():
+            os.waitpid(child, 0)
+        print(len(registry._usage()))
+    """)
+    assert output.split() == ["0", "1"]
 
 
 def test_it_can_be_undone_and_an_app_that_never_asks_has_no_list(registry):

@@ -42,8 +42,8 @@ def refuse(registry):
         ' "https://api.example/v1/" \n',
         "https://api.example/v1?key=secret#top",
         "https://user:secret@api.example/v1",
-        "https://user:se@cr/e#t?@api.example/v1",
-        "https://user:123#x@api.example",
+        "https://user:se/cr#et?@api.example/v1",
+        "https://user:se@cret@api.example?email=ada@example.com",
         "wss://api.example",
     ],
 )
@@ -85,7 +85,8 @@ def test_the_longest_path_wins_by_whole_segments(refuse):
         "redis://cache",
         "redis://cache:6379/",
         "REDIS://Cache:6379/3",
-        "redis://:p@ss/w#rd@cache/0?ssl_cert_reqs=none",
+        "redis://:pass/w#rd@cache/0?ssl_cert_reqs=none",
+        "redis://cache/0?password=p@ssword",
         "rediss://user:secret@cache:6379/1",
         "valkey://cache",
     ],
@@ -97,9 +98,9 @@ def test_a_redis_address_is_its_server(refuse, address):
 
 
 def test_a_redis_socket_is_an_address(refuse):
-    refuse("unix://:secret@/run/no-such-redis.sock?db=2")
+    refuse("unix://:secret@/run/no-such@redis.sock?db=2")
     with pytest.raises(CircuitOpenError):
-        redis.Redis(unix_socket_path="/run/no-such-redis.sock").get("key")
+        redis.Redis(unix_socket_path="/run/no-such@redis.sock").get("key")
 
 
 @pytest.mark.parametrize(
@@ -111,10 +112,12 @@ def test_a_redis_socket_is_an_address(refuse):
         ("https://user:secret@", "has one host"),
         ("https://user:secret@api.example:http", "port from 1 to 65535"),
         ("redis://:secret@cache:99999", "port from 1 to 65535"),
+        ("https://user:123/secret@api.example", "percent-encode its password"),
+        ("redis://:p@ss/secret@cache", "percent-encode its password"),
         ("https://*.example", "has one host"),
         ("https://api.example/" + "secret" * 1000, "at most 2000"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_address_is_explained_without_its_password(registry, address, says):
     with pytest.raises(ValueError, match=says) as caught:

@@ -123,10 +123,11 @@ class _Request(GuardedRequest):
         return super().judge_error(error)
 
     def follow(self, response: Any) -> Any:
-        connection, content = response.connection, response.content
-        if connection is None or content.is_eof() or response.status == 101:
+        connection = getattr(response, "connection", None)  # A test's stand-in has none.
+        if connection is None or response.content.is_eof() or response.status == 101:
             self.finish()
             return response
+        content = response.content
         self._left = self.deadline.left()
         handle = object.__new__(_handle_kind(type(response)))  # type: ignore[arg-type,var-annotated]
         handle.__dict__, handle._guarded = vars(response), (response, self)

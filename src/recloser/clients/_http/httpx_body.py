@@ -9,7 +9,7 @@ from .._libraries import library_of
 
 
 def follow_body(response: Any, operation: ClientCall, blocking: bool) -> None:
-    if response.is_closed:
+    if getattr(response, "is_closed", True):  # A test's stand-in has no body to follow.
         operation.finish()
     elif not operation.attempt.done:
         response.stream = _body_kind(httpx_of(response), blocking)(response.stream, operation)

@@ -8,6 +8,7 @@ import urllib3
 from requests import PreparedRequest, Session, exceptions
 from requests.adapters import HTTPAdapter
 from requests.auth import HTTPDigestAuth
+from requests.sessions import SessionRedirectMixin
 
 from ..._errors.error_readers import lineage
 from ..._runtime.hooks import Method, hook
@@ -22,7 +23,12 @@ _RELEASES = "requests 2"
 _FIND_POOL = "get_connection_with_tls_context"
 
 # A session calls its own `send` again for each redirect.
-_sending: ContextVar[Session | None] = ContextVar("recloser_sending", default=None)
+_sending: ContextVar[object] = ContextVar("recloser_sending", default=None)
+
+# `Session` is not taken by its name, which requests-cache or a mock can give to something else.
+_PlainSession = next(
+    kind for kind in SessionRedirectMixin.__subclasses__() if kind.__module__ == "requests.sessions"
+)
 
 
 def adapt(session: Any, _breaker: Guard, _library: object) -> Any:
@@ -31,37 +37,31 @@ def adapt(session: Any, _breaker: Guard, _library: object) -> Any:
     # A cache's hit says nothing about the dependency, so only what it passes on is guarded.
     if ("requests_cache", "CacheMixin") not in lineage(kind):
         hook_client(session, "send", _send, _RELEASES, guard_of)
-    _hook_plain_session(kind)
+    _hook_plain_session()
     guard_copies(kind)
     return session
 
 
-def hook_library(library: Any) -> None:
+def hook_library(_library: object) -> None:
     hook_urllib3()
-    _hook_plain_session(library.Session)
+    _hook_plain_session()
 
 
-def _hook_plain_session(kind: type) -> None:
-    plain = _plain_session(kind)
-    hook(plain, "send", _send, guard_of, _RELEASES)
-    hook(plain, "prepare_request", _prepare, guard_of, _RELEASES)
+def _hook_plain_session() -> None:
+    hook(_PlainSession, "send", _send, guard_of, _RELEASES)
+    hook(_PlainSession, "prepare_request", _prepare, guard_of, _RELEASES)
 
 
-def _plain_session(kind: type) -> type:
-    """`Session` is not taken by its name, which requests-cache can give to another class."""
-    return next(base for base in kind.__mro__ if base.__module__ == "requests.sessions")
-
-
-def _prepare(prepare: Method, session: Any, _guard: Guard, /, *args: Any, **kwargs: Any) -> Any:
+def _prepare(prepare: Method, _session: Any, _guard: Guard, /, *args: Any, **kwargs: Any) -> Any:
     """requests-mock replaces `send` with a function that never calls our hook."""
-    hook(_plain_session(type(session)), "send", _send, guard_of, _RELEASES, over_patch=True)
+    hook(_PlainSession, "send", _send, guard_of, _RELEASES, over_patch=True)
     return prepare(*args, **kwargs)
 
 
 def _send(unguarded: Method, session: Any, guard: Guard, /, request: Any, **options: Any) -> Any:
-    if _sending.get() is session or not isinstance(request, PreparedRequest):
+    if not isinstance(request, PreparedRequest):
         return unguarded(request, **options)
-    if (breaker := breaker_for(guard, request.url)) is None:
+    if (breaker := breaker_for(guard, request.url, _sending.get() is session)) is None:
         return unguarded(request, **options)
 
     def work() -> Any:
@@ -103,7 +103,9 @@ class _Request(GuardedRequest):
         return self.digest or (stock and hasattr(adapter, _FIND_POOL))  # urllib3's retries sleep
 
     def follow(self, response: Any) -> Any:
-        follow_body(response.raw if self.streamed else None, self, _as_requests_raises)
+        follow_body(
+            getattr(response, "raw", None) if self.streamed else None, self, _as_requests_raises
+        )
         return response
 
 

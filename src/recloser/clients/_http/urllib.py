@@ -45,7 +45,7 @@ def _open(
 ) -> Any:
     send = partial(unguarded, fullurl, data, *args, **kwargs)
     url = getattr(fullurl, "full_url", fullurl)
-    if _opening.get() is opener or (breaker := breaker_for(guard, url)) is None:
+    if (breaker := breaker_for(guard, url, _opening.get() is opener)) is None:
         return send()
 
     def work() -> Any:
@@ -160,7 +160,9 @@ class _Request(GuardedRequest):
         return error if isinstance(error, HTTPError) else None
 
     def follow(self, response: Any) -> Any:
-        if not isinstance(response, HTTPResponse) or response.isclosed() or response.length == 0:
+        is_open = isinstance(response, HTTPResponse) and not response.isclosed()
+        # If an observed request was redirected to a guarded address, that call follows the body.
+        if not is_open or response.length == 0 or _bodies.get(response):
             self.finish()
         elif not self.attempt.done:
             self.left_at_headers, _bodies[response] = self.deadline.left(), self

@@ -55,7 +55,7 @@ def _send_by_manager(
     **options: Any,
 ) -> Any:
     send = partial(unguarded, method, url, *args, **options)
-    if inside_a_call.get() or (breaker := breaker_for(guard, url)) is None:
+    if (breaker := breaker_for(guard, url, inside_a_call.get())) is None:
         return send()
     time_part(manager, RELEASES, connection_from_host=fit_found_pool)
     request = _Request(breaker, method, path_of(url), partial(as_one_call, send))
@@ -66,7 +66,7 @@ def _send_by_pool(
     unguarded: Method, pool: Any, guard: Guard, /, method: str, url: str, *args: Any, **options: Any
 ) -> Any:
     send = partial(unguarded, method, url, *args, **options)
-    if inside_a_call.get() or (breaker := breaker_for(guard, _whole_url(pool, url))) is None:
+    if (breaker := breaker_for(guard, _whole_url(pool, url), inside_a_call.get())) is None:
         return send()
     fit_pool(pool)
     request = _Request(breaker, method, path_of(url), partial(as_one_call, send))

@@ -35,7 +35,9 @@ def hook_bodies() -> None:
 
 
 def follow_body(raw: Any, operation: ClientCall, as_raised: Translation) -> None:
-    if not isinstance(raw, HTTPResponse) or raw.isclosed() or raw.length_remaining == 0:
+    is_open = isinstance(raw, HTTPResponse) and not raw.isclosed()
+    # If an observed request was redirected to a guarded address, that call follows the body.
+    if not is_open or raw.length_remaining == 0 or _bodies.get(raw):
         operation.finish()
     elif not operation.attempt.done:
         _bodies[raw] = _Body(operation, as_raised)

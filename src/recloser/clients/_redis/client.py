@@ -39,6 +39,7 @@ def hook_library(library: Any) -> None:
         kind = module.Valkey if library.__name__ == "valkey" else module.client.Redis
         for name, wrapper in _wrappers_for(kind):
             hook(kind, name, wrapper, _breaker_of, RELEASES)
+        _hook_release(import_module(".lock", module.__name__).Lock, blocking=module is library)
 
 
 def _wrappers_for(client: object) -> list[tuple[str, Method]]:
@@ -122,12 +123,16 @@ def _subscription(
     return _guard(make(*args, **kwargs), breaker, **wrappers)
 
 
-def _lock(make: Method, client: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any) -> Any:
+def _lock(make: Method, client: Any, _breaker: object, /, *args: Any, **kwargs: Any) -> Any:
     made = make(*args, **kwargs)
-    if not hasattr(type(made), "do_release"):  # a `lock_class` may be anything
-        return made
-    release = derived.release if _is_blocking(client) else derived.release_async
-    return _guard(made, breaker, do_release=release)
+    if hasattr(type(made), "do_release"):  # A `lock_class` may be anything.
+        _hook_release(type(made), _is_blocking(client))
+    return made
+
+
+def _hook_release(kind: type, blocking: bool) -> None:
+    release = derived.release if blocking else derived.release_async
+    hook(kind, "do_release", release, lambda _lock: True, RELEASES)
 
 
 def _module(

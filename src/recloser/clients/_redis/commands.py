@@ -35,6 +35,11 @@ def name_of(command: Sequence[object]) -> str:
     return words[0] if words else "command"
 
 
+def is_read(command: Sequence[object]) -> bool:
+    """Whether it is known to change no data. Not all such commands may be repeated."""
+    return (name := name_of(command)) in READS or name in ("OBJECT", "WATCH", "UNWATCH")
+
+
 def blocking_time_of(command: Sequence[object]) -> float:
     """The seconds for which the server may hold this command on purpose."""
     place, unit = _TIMEOUTS.get(name := word(command[0]), (0, 0.001))

@@ -8,7 +8,7 @@ from typing import Any
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.errors import BreakerError, CallTimeoutError
 from ..._runtime.hooks import Method, Table
-from .commands import READS, blocking_time_of, name_of, word
+from .commands import blocking_time_of, is_read, name_of, word
 from .operation import Batch, Command, Housekeeping, redis_of, releasing
 
 # A pipeline may load its scripts before it executes and unwatch afterwards, all in the one call.
@@ -38,7 +38,7 @@ def _command(pipeline: Any, breaker: CircuitBreaker, send: Method, words: Any) -
 def _batch(pipeline: Any, breaker: CircuitBreaker, send: Method, atomic: bool) -> Batch:
     batch = Batch(pipeline, breaker, "pipeline", send)
     batch.refusable = not pipeline.watching
-    batch.only_reads = all(word(words[0]) in READS for words, _options in pipeline.command_stack)
+    batch.only_reads = all(is_read(words) for words, _options in pipeline.command_stack)
     if not (atomic or pipeline.explicit_transaction):  # inside MULTI nothing blocks
         batch.blocks_for = sum(
             blocking_time_of(words) for words, _options in pipeline.command_stack
@@ -198,13 +198,11 @@ def _releasing() -> Iterator[None]:
             releasing.reset(token)
 
 
-def release(own: Method, _lock: Any, _breaker: CircuitBreaker, /, expected_token: Any) -> None:
+def release(own: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
     with _releasing():
         own(expected_token)
 
 
-async def release_async(
-    own: Method, _lock: Any, _breaker: CircuitBreaker, /, expected_token: Any
-) -> None:
+async def release_async(own: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
     with _releasing():
         await own(expected_token)

@@ -11,7 +11,7 @@ from ..._errors.outcomes import FAILURE
 from .._call import ClientCall
 from .._errors import Errors
 from .._libraries import library_of
-from .commands import READS, blocking_time_of, name_of, word
+from .commands import READS, blocking_time_of, is_read, name_of, word
 
 # Set while a lock is being released. If that were refused, the lock might stay for good.
 releasing: ContextVar[bool] = ContextVar("recloser_releasing", default=False)
@@ -59,8 +59,12 @@ class Command(RedisOperation):
     ) -> None:
         super().__init__(owner, breaker, name_of(words), send)
         self.refusable = not releasing.get()
+        self._only_reads = bool(words) and is_read(words)
         if words:
             self.repeatable, self.blocks_for = word(words[0]) in READS, blocking_time_of(words)
+
+    def is_unsafe_to_repeat(self) -> bool:
+        return not self._only_reads
 
 
 class Batch(RedisOperation):
