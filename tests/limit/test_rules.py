@@ -12,7 +12,7 @@ from recloser._breaker import Request, gate_of
 from recloser._http.wsgi.request import BlockingRequest
 from recloser._threads.pool import Pool
 from recloser._threads.pool_table import PoolTable
-from tests.core.scenes import Call, calls, settings, status
+from tests.core.scenes import Call, calls, fail, settings, status
 
 
 class Visit:
@@ -478,3 +478,24 @@ def test_the_limit_goes_when_answers_are_on_time_again_however_short_the_timeout
     end_after(breaker, clock, 0.21, 5, TimeoutError())
     assert end_after(breaker, clock, 0.15, 20) < 5
     assert [end_after(breaker, clock, 0.15, 20) for _ in range(8)][-1] == 20
+
+
+def test_a_probe_is_not_late_for_having_waited_for_a_thread(registry, clock):
+    """Another call holds the pool's one free thread, and ends while it waits."""
+    running = []
+
+    def sleep(seconds):
+        clock.advance(seconds + 1)
+        while running:
+            running.pop().succeed()
+
+    pool = Pool(2, lambda: 0, sleep=sleep, clock=clock)
+    breaker = registry.register("dep", slow_call=0.5, failure_threshold=1, open_timeout=0.1)
+    running.append(Visit(breaker, pool))
+    fail(breaker)
+    clock.advance(0.1)
+    began = clock()
+    probe = Visit(breaker, pool)
+    probe.succeed()
+    assert (clock() - began > 0.5, probe.latest.is_probe) == (True, True)
+    assert probe.latest.outcome == "success"

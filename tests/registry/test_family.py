@@ -138,6 +138,11 @@ def test_a_key_that_is_dropped_loses_none_of_its_counts(registry, family):
     assert calls(registry) == {"success": 50}
 
 
+def test_a_keys_status_has_the_latest_calls_of_the_other_keys(family):
+    use(family, "a" * 20)
+    assert family["b"].status()["calls"]["success"] == 20
+
+
 def test_each_key_has_a_bulkhead_of_its_own(family):
     family.configure(max_concurrency=1)
     running = Call(family["a"])

@@ -14,6 +14,7 @@ import pytest
 
 from harness.servers import HOST, ROOT, Server, serve_redis, wait_for
 from recloser import BulkheadFullError, CircuitOpenError, Registry
+from tests.core.scenes import run_program
 
 celery = pytest.importorskip("celery")
 redis = pytest.importorskip("redis")
@@ -159,3 +160,25 @@ def test_waits_that_are_missing_or_long(error, wait, tmp_path, monkeypatch):
     with pytest.raises(LookupError) as raised:
         task("")
     assert wait <= raised.value.args[0] < wait + 1
+
+
+def test_a_forked_child_does_not_count_its_parents_calls_again(tmp_path):
+    output = run_program(f"""
+        import os, warnings
+        from recloser import Registry
+
+        warnings.simplefilter("ignore")  # Newer Pythons warn of a fork beside our thread.
+        registry = Registry("sqlite:///{tmp_path}/store.db")
+        family = registry.family("hosts")
+        for _ in range(50):
+            family["key"].call(int)
+        for _ in range(3):
+            if not (child := os.fork()):
+                family["key"].call(int)
+                registry.close()
+                os._exit(0)
+            os.waitpid(child, 0)
+        registry.close()
+        print(family.status()["calls"]["success"])
+    """)
+    assert output == "53"

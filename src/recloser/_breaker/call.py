@@ -85,7 +85,7 @@ class Call(Scope):
     standing = Standing(generation=-1)
     number = -1
     prompt_until = -math.inf
-    connected_in = 0.0
+    connected_in = _delayed_by = 0.0
     answered_at: float | None = None
     failure: Failure | None = None
     is_paced = is_long_poll = has_timed_out = False
@@ -133,6 +133,10 @@ class Call(Scope):
     def duration(self, now: float) -> float:
         """The seconds until its first answer, or until now if there has been none."""
         return (now if self.answered_at is None else self.answered_at) - self.started
+
+    def since_arrival(self, now: float) -> float:
+        """The seconds since it first asked to be admitted."""
+        return now - self.started + self._delayed_by
 
     def time_until_late(self) -> float:
         """For a call that cannot be interrupted, what is left of `call_timeout`, or infinity."""
@@ -231,6 +235,7 @@ class Call(Scope):
     def restart(self, now: float) -> None:
         """It is being sent after a wait, which is no part of its time."""
         started = now - self.connected_in
+        self._delayed_by += started - self.started
         self.prompt_until += started - self.started
         if self.lateness is not None:
             self.lateness.at += started - self.started
@@ -250,5 +255,7 @@ class Call(Scope):
                 request.answered_by |= {self.gate}
             if request.may_change_things and self.thread and request.changes_things():
                 self.thread.reserve(self, request)
+                if request.done:  # It ended before this call did, perhaps only just now.
+                    self.thread.end_reservation(request)
         elif outcome is FAILURE:
             request.answered_by -= {self.gate}

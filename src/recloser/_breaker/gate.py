@@ -204,6 +204,7 @@ class Gate:
             if call.parent is None and (call.lateness is None or within < call.lateness.allowed):
                 call.prompt_until = call.started + within
             return None
+        call.restart(now)  # Otherwise the review below could find it late for having waited.
         wait = self._admission.send(now, call)
         if call.is_probe:
             self.in_flight.look_for_late_calls_soon()
@@ -348,6 +349,12 @@ class Gate:
     def has_fresh_successes(self) -> bool:
         """Whether the circuit and the counts will hear of some at the next `refresh`."""
         return bool(self.tally.pending or self.circuits.successes)
+
+    def count_familys_answers(self) -> None:
+        """Put the latest successes of every key of its family into the totals that they share."""
+        for key in (self.family or self).members():
+            if key.tally.pending:
+                self.lock.run(key.tally.count_pending)
 
     @property
     def has_late_call(self) -> bool:

@@ -118,6 +118,7 @@ class Membership:
             gate.circuits.follow_fleet(None)
             self._identify(gate)
             if gate.family is None:  # Drop the counts from before a fork or a change of store.
+                gate.count_familys_answers()
                 gate.recorder.take_unsent()
 
         gate.update(link)

@@ -35,7 +35,6 @@ class AnyioPool(Pool):
 
     def this_thread(self) -> PoolThread | None:
         """The current thread, if it is one of anyio's. It keeps its row for as long as it lives."""
-        self.follow_size()
         if (owner := getattr(self._local, "owner", None)) is None:
             if not _is_anyios_thread() or (thread := self.take_thread()) is None:
                 return None

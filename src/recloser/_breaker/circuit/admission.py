@@ -74,7 +74,7 @@ class Admission:
             return None
         is_undecided = awaits_trial or self._has_young_probe(now, call, circuit)
         if is_undecided and self._can_wait(now, call):
-            return Pause(now - call.started, time.sleep)
+            return Pause(call.since_arrival(now), time.sleep)
         return refusal
 
     def _exempt(self, call: Call, circuit: Circuit) -> None:
@@ -144,7 +144,7 @@ class Admission:
     def _can_wait(self, now: float, call: Call) -> bool:
         if call.gate.clock is not time.monotonic or call.settings.shadow:
             return False
-        if now - call.started >= LONGEST_VERDICT_WAIT:
+        if call.since_arrival(now) >= LONGEST_VERDICT_WAIT:
             return False
         if not call.blocks:
             return event_loops.on_event_loop()

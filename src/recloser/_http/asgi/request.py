@@ -1,7 +1,6 @@
 """An ASGI request, and the anyio threads that it uses."""
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -18,14 +17,15 @@ class AsyncRequest(Request):
     """A request that holds a thread only while it runs blocking code in anyio's pool."""
 
     _pool: AnyioPool | None = None
-    _threads: dict[int, PoolThread] | None = None  # The key is a thread's identifier.
+    _threads: set[PoolThread] | None = None  # These may be reserved for its next call.
     # This stands for the thread that a guarded route's `def` endpoint is going to take.
     _routes_thread: PoolThread | None = None
     _expects_thread = False
 
     def end(self) -> None:
         if self._threads is not None:
-            for thread in list(self._threads.values()):
+            self.done = True  # From now on, a call that ends reserves nothing.
+            for thread in self._threads.copy():
                 thread.end_reservation(self)
             if self._routes_thread is not None:
                 self._routes_thread.close()
@@ -55,7 +55,7 @@ class AsyncRequest(Request):
     def expecting_thread(self) -> Iterator[None]:
         """Have an async call that is admitted in the block stand for a `def` endpoint's thread."""
         self._routes_thread = self._pool.take_thread() if self._pool else None
-        self._threads, self._expects_thread = self._threads or {}, True
+        self._threads, self._expects_thread = self._threads or set(), True
         try:
             yield
         finally:
@@ -64,9 +64,10 @@ class AsyncRequest(Request):
     def pool_thread(self, blocks: bool) -> PoolThread | None:
         if not blocks:
             return self._routes_thread if self._expects_thread else None
-        if self._threads and (thread := self._threads.get(threading.get_ident())):
-            return thread
         if self._pool is None or (thread := self._pool.this_thread()) is None:
             return None
-        self._threads = {**(self._threads or {}), threading.get_ident(): thread}
+        if self._threads is None or thread not in self._threads:
+            self._pool.follow_size()
+            # Two of its threads may be here at once, and `setdefault` gives both the same set.
+            vars(self).setdefault("_threads", set()).add(thread)
         return thread
