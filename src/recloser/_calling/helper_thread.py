@@ -45,7 +45,7 @@ class _HelperThread(Generic[T]):
         self._task = Task(work)
         self._discard = discard
         self._caller = CallerThread()
-        self._timed_work = TimedWork(gate, call.settings.call_timeout, is_cancelled=False)
+        self._timed_work = TimedWork(gate, call.settings.call_timeout, is_async=False)
         self._loan = Loan(caller=self._caller)
         task = event_loops.asyncio_task()
         self._loop = task and task.get_loop()

@@ -45,7 +45,7 @@ class Deadline:
     def __enter__(self) -> Self:
         if (seconds := self._seconds) is None:
             return self
-        self._work = TimedWork(self._gate, seconds, is_cancelled=True)
+        self._work = TimedWork(self._gate, seconds, is_async=True)
         self._work.begin()
         if (task := event_loops.asyncio_task()) is None:
             self._scope = sys.modules["trio"].move_on_after(seconds).__enter__()

@@ -1,8 +1,8 @@
 """Hooks on a library's classes, and tables that say which of its objects they act for.
 
-Nothing of ours is put on a client, so it is copied, pickled and freed as it always was. A hook
-goes in when a client first needs it and then stays. For every other object it only calls the
-method that it stands in front of.
+Recloser stores nothing on a client, so the client is copied, pickled and freed as usual. A hook
+is installed when a client first needs it and is never removed. For objects that are not guarded,
+it only calls the original method.
 
     def _send(unguarded, client, breaker, /, request, **options): ...
 
@@ -25,10 +25,10 @@ Value = TypeVar("Value")
 
 
 class Table(Generic[Value]):
-    """What we know of other people's objects, for as long as each of them lives.
+    """Maps a library's objects to our values. An entry is removed when its object is collected.
 
-    Unlike a `WeakKeyDictionary` it goes by identity, so an object need not be hashable and a proxy
-    is not taken for what it wraps. A value that refers to its object keeps both alive for good.
+    Unlike a `WeakKeyDictionary` it compares by identity, so an object need not be hashable and a
+    proxy differs from what it wraps. A value that refers to its object keeps both alive forever.
     """
 
     def __init__(self) -> None:
@@ -39,52 +39,52 @@ class Table(Generic[Value]):
         return None if row is None else row[0]
 
     def __setitem__(self, owner: object, value: Value) -> None:
-        forget = partial(self._rows.pop, id(owner))  # the dead reference serves as pop's default
+        forget = partial(self._rows.pop, id(owner))  # The dead reference becomes pop's default.
         self._rows[id(owner)] = value, weakref.ref(owner, forget)
 
     def discard(self, owner: object) -> None:
         self._rows.pop(id(owner), None)
 
 
-# For a method's name and our wrapper, the classes that have been given that hook.
-_hooked: dict[tuple[str, Method], weakref.WeakSet[type]] = {}
+# This maps a method's name and our wrapper to the classes that have been given that hook.
+_hooked_classes: dict[tuple[str, Method], weakref.WeakSet[type]] = {}
 _lock = threading.RLock()
 
 
 def hook(
-    kind: type, name: str, wrapper: Method, find: Find, releases: str, *, over_patch: bool = False
+    cls: type, name: str, wrapper: Method, find: Find, releases: str, *, over_patch: bool = False
 ) -> None:
-    """Stand in front of a method of `kind`, and of the subclasses that inherit or call it.
+    """Wrap a method of `cls`, including for the subclasses that inherit or call it.
 
-    Call this at every `guard`. It does nothing if the hook is in, and puts back one that was taken
-    out with a test's patch. A mock is left alone, since its test still has to reach it. If a class
-    and its subclass both have the same hook, only the subclass's acts, so a call through `super()`
-    is not wrapped twice.
+    Call this at every `guard`. It does nothing if the hook is installed, and restores a hook that
+    was lost when a test undid its patch. A mock is left alone, since its test still has to reach
+    it. If a class and its subclass have the same hook, only the subclass's hook acts, so a call
+    through `super()` is not wrapped twice.
 
     Args:
-        kind: The library's class.
-        name: An ordinary method, blocking or async, which `kind` may inherit.
+        cls: The library's class.
+        name: An ordinary method, blocking or async, which `cls` may inherit.
         wrapper: Called as `wrapper(unguarded, owner, found, *args, **kwargs)`, where `unguarded` is
-            the bound method. For an async method it gives something to await. The hook is known by
-            it, so it must be the same function each time, and not a new closure or partial.
-        find: Takes the object whose method was called, and gives `found`, or None to leave the call
-            alone. It is usually a table's `get`.
+            the bound method. For an async method it returns an awaitable. It identifies the
+            hook, so it must be the same function each time, and not a new closure or partial.
+        find: Takes the object whose method was called and returns `found`, or None to leave the
+            call alone. It is usually a table's `get`.
         releases: The library's releases that are known to have the method, for the error.
-        over_patch: Whether to stand in front of a test's patch too, which may never call the hook
-            that it replaced. If it does call that, the wrapper runs twice.
+        over_patch: Whether to wrap a test's patch too, since the patch may never call the hook
+            that it replaced. If the patch does call that hook, the wrapper runs twice.
 
     Raises:
-        RuntimeError: `kind` has no such method.
+        RuntimeError: `cls` has no such method.
     """
     key = name, wrapper
-    if _has_hook(kind, key, over_patch) or _is_mock(kind) or _is_mock(type(vars(kind).get(name))):
+    if _has_hook(cls, key, over_patch) or _is_mock(cls) or _is_mock(type(vars(cls).get(name))):
         return
-    require(kind, name, releases)
+    require(cls, name, releases)
     with _lock:
-        if not _has_hook(kind, key, over_patch):
-            _hooked.setdefault(key, weakref.WeakSet()).add(kind)
-            wrap = partial(_in_front_of, kind, key, find)
-            setattr(kind, name, with_hook(vars(kind).get(name), wrap))
+        if not _has_hook(cls, key, over_patch):
+            _hooked_classes.setdefault(key, weakref.WeakSet()).add(cls)
+            wrap = partial(_make_hook, cls, key, find)
+            setattr(cls, name, with_hook(vars(cls).get(name), wrap))
 
 
 def require(owner: object, names: str, releases: str) -> None:
@@ -99,75 +99,75 @@ def require(owner: object, names: str, releases: str) -> None:
         try:
             attrgetter(name)(owner)
         except AttributeError:
-            kind = owner if isinstance(owner, type) else type(owner)
+            cls = owner if isinstance(owner, type) else type(owner)
             raise RuntimeError(
-                f"guard needs {kind.__name__}.{name}, which this release does not have; "
+                f"guard needs {cls.__name__}.{name}, which this release does not have; "
                 f"it works with {releases}"
             ) from None
 
 
-def _is_mock(kind: type) -> bool:
-    return hasattr(kind, "assert_called")
+def _is_mock(cls: type) -> bool:
+    return hasattr(cls, "assert_called")
 
 
 def _hooks_in(method: object) -> tuple[tuple[str, Method], ...]:
-    """The hooks of ours in a method. Most other tools' wrappers pass this attribute on."""
+    """Return our hooks in a method. Most other tools copy this attribute to their wrappers."""
     found = getattr(method, "_recloser_hooks", ())
-    return found if isinstance(found, tuple) else ()  # a mock has every attribute
+    return found if isinstance(found, tuple) else ()  # A mock has every attribute.
 
 
-def _has_hook(kind: type, key: tuple[str, Method], over_patch: bool) -> bool:
-    """A patch that lies where the hook was put counts, as it calls the hook or will restore it."""
-    method = vars(kind).get(key[0])
+def _has_hook(cls: type, key: tuple[str, Method], over_patch: bool) -> bool:
+    """A patch over the hook counts, since it calls or restores the hook, unless `over_patch`."""
+    method = vars(cls).get(key[0])
     if key in _hooks_in(method):
         return True
-    if method is None or kind not in _hooked.get(key, ()):
+    if method is None or cls not in _hooked_classes.get(key, ()):
         return False
     innermost = inspect.unwrap(method, stop=lambda each: key in _hooks_in(each))
     written_in = getattr(innermost, "__qualname__", "").rpartition(".")[0]
-    is_patch = all(written_in != base.__qualname__ for base in kind.__mro__)
+    is_patch = all(written_in != base.__qualname__ for base in cls.__mro__)
     return (is_patch and not over_patch) or key in _hooks_in(innermost)
 
 
 def with_hook(method: Any, wrap: Method) -> Any:
-    """Add a hook so that an instrumentor that came first can still be removed, and ours stays.
+    """Wrap a method so that an earlier instrumentor can still remove itself and leave our hook.
 
     An instrumentor removes itself by putting back the `__wrapped__` of what it finds.
     """
     if not hasattr(method, "__wrapped__") or type(method) is MethodType:
         return wrap(method)
-    # One that uses wrapt must find its own proxy there, and a proxy calls its `__wrapped__`.
+    # A wrapt instrumentor must find its own proxy on the outside, so we hook only what that calls.
     is_proxy = type(method) is not method.__class__
     outer = method if is_proxy else wrap(method)
     outer.__wrapped__ = with_hook(method.__wrapped__, wrap)
     return outer
 
 
-def _in_front_of(kind: Any, key: tuple[str, Method], find: Find, method: Any) -> Any:
-    """The hook itself. `method` is None if it is inherited, and then it is looked up each time."""
-    (name, wrapper), kinds = key, _hooked[key]
-    bind = getattr(type(method), "__get__", None)  # a callable object has none, and gets no `self`
+def _make_hook(cls: Any, key: tuple[str, Method], find: Find, method: Any) -> Any:
+    """Build the hook. For an inherited method, `method` is None and each call looks it up."""
+    (name, wrapper), classes = key, _hooked_classes[key]
+    bind = getattr(type(method), "__get__", None)  # A callable object has none and gets no `self`.
 
     def hooked(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if method is None:
-            unguarded = getattr(super(kind, owner), name)
+            unguarded = getattr(super(cls, owner), name)
         else:
             unguarded = bind(method, owner, type(owner)) if bind else method
         found = find(owner)
-        if found is None or (type(owner) is not kind and _nearest(type(owner), kinds) is not kind):
+        if found is None or (type(owner) is not cls and _nearest(type(owner), classes) is not cls):
             return unguarded(*args, **kwargs)
         return wrapper(unguarded, owner, found, *args, **kwargs)
 
     async def hooked_async(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return await hooked(owner, *args, **kwargs)
 
-    model = getattr(kind, name) if method is None else method
+    model = getattr(cls, name) if method is None else method
     chosen: Any = hooked_async if inspect.iscoroutinefunction(model) else hooked
-    # An instrumentor knows its own wrapper by a mark in the function's `__dict__`.
+    # An instrumentor recognises its own wrapper by a mark in the function's `__dict__`.
     update_wrapper(chosen, model, updated=("__dict__",) if inspect.isfunction(method) else ())
     chosen._recloser_hooks = (*_hooks_in(method), key)
     return chosen
 
 
-def _nearest(kind: type, kinds: weakref.WeakSet[type]) -> type | None:
-    return next((base for base in kind.__mro__ if base in kinds), None)
+def _nearest(cls: type, classes: weakref.WeakSet[type]) -> type | None:
+    return next((base for base in cls.__mro__ if base in classes), None)

@@ -1,6 +1,6 @@
-"""Acting on a library once the program has imported it, without importing it ourselves.
+"""Runs code when the program imports a library, without importing the library ourselves.
 
-To import an HTTP client early would load `ssl`, which breaks gevent if that has yet to patch it.
+Importing an HTTP client early would load `ssl`, which breaks gevent if it has not patched it yet.
 """
 
 import sys
@@ -14,7 +14,7 @@ from .log import tracebacks
 
 Action = Callable[[ModuleType], object]
 
-_waiting: dict[str, list[Action]] = {}  # By the name of the module that they are waiting for.
+_waiting: dict[str, list[Action]] = {}  # The key is the name of the module that they wait for.
 
 
 def when_imported(name: str, action: Action) -> None:
@@ -30,7 +30,7 @@ def when_imported(name: str, action: Action) -> None:
 
 
 class _Finder:
-    """Lets Python's other finders find a module, and then stands in for the loader they chose."""
+    """Lets Python's other finders find a module, and then wraps the loader that they chose."""
 
     @classmethod
     def find_spec(
@@ -38,7 +38,7 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name not in _waiting:
             return None
-        # Only those after it are asked, since one that comes first may be of the same kind.
+        # Ask only the later finders. An earlier one may delegate as this does, and call us again.
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:

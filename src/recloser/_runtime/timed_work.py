@@ -1,4 +1,4 @@
-"""The code that runs under a `call_timeout`, which may run on after its caller has left."""
+"""Tracks code that runs under a `call_timeout`, which may continue after its caller has left."""
 
 import math
 from collections.abc import Iterator
@@ -14,20 +14,20 @@ class Breaker(Protocol):
 
 
 class TimedWork:
-    """The work of one call. It is in its context from `begin`, and in any copy made of that.
+    """The work of one timed call. `begin` records it in the context, and so in later copies too.
 
     Args:
-        is_cancelled: Whether it is async, so that it is stopped by cancelling its task.
+        is_async: Whether the work is async, in which case the timeout cancels its task.
 
     Attributes:
-        due: When its time runs out, by `real_time`. It is infinity once it has ended in time.
+        due: When its time runs out, by `real_time`. It is infinity once the deadline is lifted.
         has_changed_things: Whether it has sent something that is unsafe to repeat.
     """
 
     has_changed_things = False
 
-    def __init__(self, breaker: Breaker, seconds: float, *, is_cancelled: bool) -> None:
-        self.breaker, self.seconds, self._is_cancelled = breaker, seconds, is_cancelled
+    def __init__(self, breaker: Breaker, seconds: float, *, is_async: bool) -> None:
+        self.breaker, self.seconds, self._is_async = breaker, seconds, is_async
         self.due = real_time.now() + seconds
 
     def begin(self) -> None:
@@ -35,30 +35,30 @@ class TimedWork:
         innermost_work.set(self)
 
     def leave(self) -> None:
-        """The code that follows in this context is the caller's."""
+        """Stop treating the code that follows in this context as part of this work."""
         if innermost_work.get() is self:
             innermost_work.set(self.outer)
 
     def lift(self) -> None:
-        """It has ended in time. A task or a thread that it started has no deadline from now on."""
+        """Remove the deadline, including for any task or thread that the work started."""
         self.due = math.inf
 
     def is_late(self) -> bool:
         """Whether its time has run out, and the current code is still a part of it.
 
-        A cancellation stops all async code that it was waiting for. Any that goes on is cleaning
-        up, or was meant to outlive it.
+        Cancellation stops all the async code that the work was awaiting. Async code that still
+        runs is either cleaning up or was meant to outlive the call, so it is not late.
         """
         if real_time.now() < self.due:
             return False
-        return not (self._is_cancelled and event_loops.on_event_loop())
+        return not (self._is_async and event_loops.on_event_loop())
 
 
 innermost_work: ContextVar[TimedWork | None] = ContextVar("recloser_timed_work", default=None)
 
 
 def all_work() -> Iterator[TimedWork]:
-    """The timed calls that the current code is a part of, innermost first."""
+    """Yield the timed calls that the current code is a part of, innermost first."""
     work = innermost_work.get()
     while work is not None:
         yield work
@@ -66,13 +66,13 @@ def all_work() -> Iterator[TimedWork]:
 
 
 def note_change() -> None:
-    """Something that is unsafe to repeat is being sent, so the rest of this work must go too."""
+    """Record that a change is being sent, so that the rest of the work is allowed to finish."""
     for work in all_work():
         work.has_changed_things = True
 
 
 def abandoned_work() -> TimedWork | None:
-    """The timed call, if any, whose time has run out before it had changed anything."""
+    """Return the timed call, if any, whose time ran out before it had changed anything."""
     return next((x for x in all_work() if x.is_late() and not x.has_changed_things), None)
 
 

@@ -16,7 +16,7 @@ __all__ = ["guard", "observe"]
 
 Client = TypeVar("Client")
 
-# A library's module, its clients, and our adapter. These can have a breaker for each host.
+# Each row has a library's module, its client classes and our adapter. Only HTTP can use a family.
 _HTTP_CLIENTS = (
     ("httpx", "Client AsyncClient", "._http.httpx"),
     ("httpx2", "Client AsyncClient", "._http.httpx"),
@@ -40,13 +40,8 @@ _CLIENTS = (
     ("anthropic", "AnthropicBedrock AsyncAnthropicBedrock", "._llm"),
     ("anthropic", "AnthropicVertex AsyncAnthropicVertex", "._llm"),
 )
-_METHODS_OF_ANY = (
-    "close",
-    "aclose",
-    "dispose",
-    "disconnect",
-    "clear",
-)  # each client has one of these
+# Every supported client has at least one of these methods.
+_CLOSING_METHODS = ("close", "aclose", "dispose", "disconnect", "clear")
 
 
 @overload
@@ -99,30 +94,30 @@ def observe(registry: Registry) -> Undo:
 def _guard_client(client: Client, breaker: CircuitBreaker | KeyedFamily) -> Client:
     for row in _CLIENTS:
         name, kinds, adapter = row
-        library = sys.modules.get(name)  # a client's library has been imported already
+        library = sys.modules.get(name)  # If the client is from this library, it is imported.
         if not any(isinstance(client, getattr(library, kind, ())) for kind in kinds.split()):
             continue
         if isinstance(breaker, KeyedFamily) and row not in _HTTP_CLIENTS:
             raise TypeError(f"a {name} client has one dependency; give guard one breaker for it")
         module = import_module(adapter, __name__)
-        # What the client has in common with those that it was derived from.
-        shared = getattr(module, "shared_part", lambda itself: itself)
-        itself = _behind_proxy(client)
-        if (first := guarded.get(shared(itself))) is not None:
+        # Clients that derive from one another, as engines do, are recorded by the part they share.
+        shared = getattr(module, "shared_part", lambda real_client: real_client)
+        real_client = _behind_proxy(client)
+        if (first := guarded.get(shared(real_client))) is not None:
             raise ValueError(
                 f"this client is guarded by {first.name!r} already; guard it only once"
             )
-        adapted: Client = module.adapt(itself, breaker, library)
+        adapted: Client = module.adapt(real_client, breaker, library)
         guarded[shared(adapted)] = breaker
-        return client if adapted is itself else adapted
+        return client if adapted is real_client else adapted
     known = ", ".join(f"{name}.{kind}" for name, kinds, _ in _CLIENTS for kind in kinds.split())
     given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
     raise TypeError(f"guard takes an address, or an instance of one of {known}; not {given}")
 
 
 def _behind_proxy(client: Any) -> Any:
-    """A hook sees the client itself, and not a proxy for it such as Django's `SimpleLazyObject`."""
+    """Unwrap a proxy such as Django's `SimpleLazyObject`, since hooks see only the real client."""
     if type(client) is client.__class__:
         return client
-    method = next(getattr(client, name) for name in _METHODS_OF_ANY if hasattr(client, name))
+    method = next(getattr(client, name) for name in _CLOSING_METHODS if hasattr(client, name))
     return getattr(method, "__self__", client)

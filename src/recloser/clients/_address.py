@@ -1,4 +1,4 @@
-"""Reading an address as people write it, and a request's URL in the same way."""
+"""Parses guarded addresses and requests' URLs into one form, so that they can be compared."""
 
 import re
 from functools import lru_cache
@@ -7,9 +7,9 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from .._registry.config import bare
 
-LONGEST = 2000  # No address has more characters than this.
+_MAX_LENGTH = 2000
 
-# For each way to write a scheme: the protocol that it stands for, and its ports if none is given.
+# This maps each spelling of a scheme to its protocol and its default ports.
 _SCHEMES = {
     **dict.fromkeys(("http", "ws"), ("http", (80,))),
     **dict.fromkeys(("https", "wss"), ("https", (443,))),
@@ -17,9 +17,9 @@ _SCHEMES = {
     **dict.fromkeys(("smtp", "smtp+tls"), ("smtp", (25, 465, 587))),
     **dict.fromkeys(("smtps", "smtp+ssl"), ("smtp", (465,))),
 }
-_FORMS = "such as https://api.example.com, redis://cache:6379 or smtp://mail:587"
+_EXAMPLES = "such as https://api.example.com, redis://cache:6379 or smtp://mail:587"
 
-# An "@" that neither begins a segment of a path nor is in the value of a query's parameter.
+# This matches an "@" that neither begins a path segment nor is in a query parameter's value.
 _MAY_END_A_PASSWORD = re.compile(r"^[^=]*(?<!/)@")
 
 
@@ -39,7 +39,7 @@ class Origin(NamedTuple):
 
 
 class Address(NamedTuple):
-    """It holds no password. Its path is in lower case, and is empty or ends with no slash."""
+    """A server and a path, without any password. The path is lower case, with no final slash."""
 
     origin: Origin
     path: str = ""
@@ -49,17 +49,17 @@ class Address(NamedTuple):
 
 
 def read_address(text: str) -> list[Address]:
-    """What a user wrote, once for each port that it means. No error repeats it."""
-    if len(text) > LONGEST:
-        raise ValueError(f"an address has at most {LONGEST} characters")
+    """Return an `Address` for each port that the text means. No error quotes the text."""
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"an address has at most {_MAX_LENGTH} characters")
     scheme, separator, rest = bare(text).partition("://")
     if not separator:
-        raise ValueError(f"an address begins with its scheme, {_FORMS}")
+        raise ValueError(f"an address begins with its scheme, {_EXAMPLES}")
     if (scheme := scheme.lower()) == "unix":
         return [Address(Origin("redis", unquote(urlsplit(f"//{rest}").path), 0))]
     if scheme not in _SCHEMES:
         raise ValueError(
-            f"guard takes an address for HTTP, Redis or SMTP, {_FORMS}; "
+            f"guard takes an address for HTTP, Redis or SMTP, {_EXAMPLES}; "
             "guard a database by its engine, or with RECLOSER_DATABASES"
         )
     protocol, ports = _SCHEMES[scheme]
@@ -69,20 +69,22 @@ def read_address(text: str) -> list[Address]:
     elif _MAY_END_A_PASSWORD.search(rest[len(parts.netloc) :]):
         raise ValueError('an address has an "@" after its host; percent-encode its password')
     if parts is None or not parts.hostname or set(parts.hostname) & set(" *,"):
-        raise ValueError(f"an address has one host, and may have a port from 1 to 65535, {_FORMS}")
-    path = _plain_path(parts.path) if is_http else ""  # A Redis URL has its database there.
+        raise ValueError(
+            f"an address has one host, and may have a port from 1 to 65535, {_EXAMPLES}"
+        )
+    path = _normal_path(parts.path) if is_http else ""  # A Redis URL has its database there.
     ports = (parts.port,) if parts.port else ports
     return [Address(origin_of(protocol, parts.hostname, port), path) for port in ports]
 
 
 def address_of(url: object) -> Address | None:
-    """That of an HTTP request. It is None for a URL that its client is going to refuse."""
+    """Return an HTTP request's address, or None if the URL is malformed or is not for HTTP."""
     scheme, _, rest = str(url).partition("://")
     protocol, ports = _SCHEMES.get(scheme.lower(), ("", (0,)))
     if not protocol.startswith("http") or (parts := _split(rest)) is None or not parts.hostname:
         return None
     origin = origin_of(protocol, parts.hostname, parts.port or ports[0])
-    return Address(origin, _plain_path(parts.path))
+    return Address(origin, _normal_path(parts.path))
 
 
 @lru_cache(maxsize=256)
@@ -104,5 +106,5 @@ def _split(after_scheme: str) -> SplitResult | None:
         return None
 
 
-def _plain_path(path: str) -> str:
+def _normal_path(path: str) -> str:
     return unquote(path).lower().rstrip("/")

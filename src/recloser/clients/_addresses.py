@@ -13,7 +13,7 @@ from .._runtime.imports import when_imported
 from ._address import Address, Origin, address_of, read_address
 from ._keys import KeyedFamily
 
-# For each protocol, the libraries that speak it, and our module for each.
+# These map the libraries that speak each protocol to our adapter for each library.
 _HTTP = {
     "httpx": "._http.httpx",
     "httpx2": "._http.httpx",
@@ -32,9 +32,9 @@ _LIBRARIES = {
 
 
 class Undo:
-    """What `guard` gives for an address, and `observe` too. It lasts whether or not you keep this.
+    """Removes what `observe`, or `guard` for an address, set up. Dropping it removes nothing.
 
-    A test can call `remove`, or use it in a `with` statement, which does so at its end.
+    A test can call `remove`, or use this in a `with` statement, which calls `remove` at its end.
     """
 
     def __init__(self, remove: Callable[[], None]) -> None:
@@ -62,12 +62,13 @@ class Addresses:
         self.forget()
 
     def forget(self) -> None:
-        self._guards: dict[Origin, dict[str, CircuitBreaker | KeyedFamily]] = {}  # by path
+        # The inner key is the path.
+        self._guards: dict[Origin, dict[str, CircuitBreaker | KeyedFamily]] = {}
         self._unguarded: Unguarded | None = None
         self.is_in_use = False
 
     def breaker_for(self, url: object, *, may_observe: bool = True) -> CircuitBreaker | None:
-        """The breaker for an HTTP request, or None to leave it alone."""
+        """Return the breaker for an HTTP request, or None to leave it alone."""
         if (address := address_of(url)) is None:
             return None
         found = self._guard_at(address)
@@ -76,12 +77,12 @@ class Addresses:
         return found.breaker_for(url) if isinstance(found, KeyedFamily) else found
 
     def breaker_at(self, origin: Origin) -> CircuitBreaker | None:
-        """The breaker for a Redis or mail server, or None to leave it alone."""
+        """Return the breaker for a Redis or mail server, or None to leave it alone."""
         found = self._guard_at(Address(origin)) or self._observer_at(origin)
         assert not isinstance(found, KeyedFamily)
         return found
 
-    def is_narrowed(self, url: object) -> bool:
+    def depends_on_path(self, url: object) -> bool:
         """Whether the breaker for a request to this URL's server depends on the request's path."""
         address = address_of(url)
         return address is not None and any(self._guards.get(address.origin, ()))
@@ -96,7 +97,7 @@ class Addresses:
         return None if unguarded is None else unguarded.counter_for(str(origin))
 
     def guard(self, text: str, breaker: CircuitBreaker | KeyedFamily) -> Undo:
-        """A breaker takes the place of one with its name, as when an app is made for each test."""
+        """Guard an address. A breaker may replace one of the same name, as each test's app does."""
         addresses = read_address(text)
         protocol = addresses[0].origin.protocol
         if isinstance(breaker, KeyedFamily) and not protocol.startswith("http"):
@@ -146,9 +147,9 @@ addresses = Addresses()
 
 def _hook_libraries(protocol: str) -> None:
     for library, ours in _LIBRARIES[protocol].items():
-        when_imported(library, _hooker_in(ours))
+        when_imported(library, _hook_action_for(ours))
 
 
-@cache
-def _hooker_in(ours: str) -> Callable[[ModuleType], Any]:
+@cache  # `when_imported` skips an action only if it is the same object as one that is waiting.
+def _hook_action_for(ours: str) -> Callable[[ModuleType], Any]:
     return lambda library: import_module(ours, __package__).hook_library(library)

@@ -1,4 +1,4 @@
-"""`RECLOSER_ADDRESSES` and `RECLOSER_OBSERVE`, from Flask's `app.config` or Django's settings."""
+"""Applies `RECLOSER_ADDRESSES` and `RECLOSER_OBSERVE` from Flask's or Django's settings."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ ADDRESS_KEYS = ("addresses", "observe")
 
 
 def guard_addresses(registry: Registry, addresses: object, is_observing: object) -> ExitStack:
-    """Guard all of them, or none if one is wrong. Closing the result undoes it.
+    """Guard every address, or none if one is wrong. Closing the result removes the guards.
 
     No error repeats an address, because it may hold a password.
     """

@@ -1,4 +1,4 @@
-"""A boto3 or botocore client."""
+"""Guards a boto3 or botocore client."""
 
 import inspect
 import math
@@ -25,21 +25,21 @@ from ._deadline import shorten
 from ._errors import Errors
 from ._guarded import Guard, breaker_for, guard_copies, guard_of
 from ._http.urllib3_body import follow_body
-from ._http.urllib3_pools import as_one_call, fit_found_pool, hook_urllib3
-from ._timed import time_part, timed
+from ._http.urllib3_pools import as_one_call, hook_found_pool, hook_urllib3
+from ._parts import hook_part, hooked_parts
 
 _RELEASES = "botocore 1.29 and later"
 
-# The seconds for which a service may hold an operation on purpose, or keep its stream silent.
+# A service may hold these operations, or keep their streams silent, for this many seconds.
 _LONG_POLLS = {
-    "ReceiveMessage": 20.0,  # the most that a queue's own setting can be
+    "ReceiveMessage": 20.0,  # A queue's own setting cannot be longer than this.
     **dict.fromkeys(("GetActivityTask", "PollForActivityTask", "PollForDecisionTask"), 70.0),
     **dict.fromkeys(("StartLiveTail", "SubscribeToShard"), math.inf),
 }
 _READS = ("Describe", "List", "GetItem", "BatchGetItem", "Query", "Scan")
 _CLEAN_UPS = ("AbortMultipartUpload",)
 
-# By the urllib3 response under a stream, which an instrumentor's proxy for the stream also shows.
+# The key is a stream's urllib3 response, which is the same through an instrumentor's proxy.
 _streams: Table[ClientCall] = Table()
 
 
@@ -49,34 +49,34 @@ def adapt(client: Any, _breaker: CircuitBreaker, _library: object) -> Any:
             "guard takes boto3's clients, not aiobotocore's; use the breaker around them"
         )
     hook_library(None)
-    _fit(client)
+    _hook_client_parts(client)
     guard_copies(BaseClient)
     return client
 
 
-def _fit(client: Any) -> None:
+def _hook_client_parts(client: Any) -> None:
     require(client, "_endpoint.http_session._get_connection_manager", _RELEASES)
-    time_part(client._endpoint.http_session, _RELEASES, _get_connection_manager=_fit_manager)
-    time_part(client.meta.events, _RELEASES, emit=_shorten_backoff)
+    hook_part(client._endpoint.http_session, _RELEASES, _get_connection_manager=_hook_found_manager)
+    hook_part(client.meta.events, _RELEASES, emit=_shorten_backoff)
 
 
 def hook_library(_library: object) -> None:
-    """By address too it is guarded above urllib3, or botocore would retry each rejection."""
+    """Hook above urllib3 even when guarding by address, or botocore would retry each rejection."""
     require(AWSHTTPConnection("never-opened"), "_expect_header_set", _RELEASES)
     require(StreamingBody(None, 0), "_raw_stream", _RELEASES)
     require(EventStream(None, None, None, None), "_raw_stream", _RELEASES)
     hook_urllib3()
-    hook(AWSConnection, "_send_output", _send_and_expect, timed.get, _RELEASES)
-    hook(EventStream, "__iter__", _events, _operation_of, _RELEASES)
-    hook(EventStream, "close", _close, _operation_of, _RELEASES)
-    hook(StreamingBody, "close", _close, _operation_of, _RELEASES)
-    hook(StreamingBody, "__exit__", _close, _operation_of, _RELEASES)
-    # botocore's events miss an interruption, and cannot repeat a call. The hook is on the base
-    # class, because botocore makes a new class for each client.
-    hook(BaseClient, "_make_api_call", _call, guard_of, _RELEASES)
+    hook(AWSConnection, "_send_output", _send_and_expect, hooked_parts.get, _RELEASES)
+    hook(EventStream, "__iter__", _events, _call_of, _RELEASES)
+    hook(EventStream, "close", _close, _call_of, _RELEASES)
+    hook(StreamingBody, "close", _close, _call_of, _RELEASES)
+    hook(StreamingBody, "__exit__", _close, _call_of, _RELEASES)
+    # botocore's events miss an interruption and cannot retry a call, so we need a hook. It is on
+    # the base class, because botocore makes a new class for each client.
+    hook(BaseClient, "_make_api_call", _make_api_call, guard_of, _RELEASES)
 
 
-def _call(
+def _make_api_call(
     unguarded: Method,
     client: Any,
     guard: Guard,
@@ -85,34 +85,36 @@ def _call(
     api_params: dict[str, Any],
 ) -> Any:
     send, url = partial(unguarded, operation_name, api_params), client.meta.endpoint_url
-    # Where a path chooses the breaker, only urllib3 sees enough of the URL.
-    if guard is addresses and addresses.is_narrowed(url):
+    # If the breaker depends on the path, leave the call to urllib3's hook, which sees the path.
+    if guard is addresses and addresses.depends_on_path(url):
         return send()
     if (breaker := breaker_for(guard, url)) is None:
         return send()
-    if not timed.get(client.meta.events):
-        _fit(client)
-    model = api_params.get("modelId")  # Bedrock's, which may be the end of an ARN
+    if not hooked_parts.get(client.meta.events):
+        _hook_client_parts(client)
+    model = api_params.get("modelId")  # Bedrock's model name may be the last part of an ARN.
     name = f"{operation_name} {str(model).rpartition('/')[2]}" if model else operation_name
-    operation = _Call(gate_of(breaker), name, partial(as_one_call, send))
-    operation.request = AWSRequest(url=url)
-    operation.prepare(client.meta.service_model.operation_model(operation_name), api_params)
-    return operation.call()
+    call = _Call(gate_of(breaker), name, partial(as_one_call, send))
+    call.request = AWSRequest(url=url)
+    call.prepare(client.meta.service_model.operation_model(operation_name), api_params)
+    return call.call()
 
 
-def _fit_manager(find: Method, _session: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _hook_found_manager(find: Method, _session: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
     manager = find(*args, **kwargs)
-    time_part(manager, _RELEASES, connection_from_url=fit_found_pool)
+    hook_part(manager, _RELEASES, connection_from_url=hook_found_pool)
     return manager
 
 
-def _send_and_expect(own: Method, connection: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """Before an upload botocore waits a second for "100 Continue", whatever the timeouts."""
+def _send_and_expect(
+    original: Method, connection: Any, _: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Cut the socket at the deadline, as botocore's wait for "100 Continue" ignores timeouts."""
     if (left := shorten(None)) is None or not connection._expect_header_set:
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
     alarm = Alarm(left, lambda: shut_down(connection.sock))
     try:
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
     finally:
         alarm.cancel()
 
@@ -130,7 +132,7 @@ def _shorten_backoff(
 
 
 def _kwargs(error: Any) -> dict[str, Any]:
-    """What botocore's constructor would have set."""
+    """Return the `kwargs` that botocore's constructor would have set."""
     return {"endpoint_url": error.request and error.request.url}
 
 
@@ -169,14 +171,14 @@ class _Call(ClientCall):
         stream = next((part for part in result.values() if hasattr(part, "_raw_stream")), None)
         if stream is None:
             return super().conclude(result)
-        self.judge_opening(result)
+        self.judge_stream_start(result)
         if isinstance(stream, EventStream):
-            self.streams(stream._raw_stream)
+            self.begin_stream(stream._raw_stream)
         else:
             follow_body(stream._raw_stream, self, _as_botocore_raises)
         if isinstance(stream._raw_stream, HTTPResponse):
             _streams[stream._raw_stream] = self
-        else:  # a stub's, which has nothing more to tell
+        else:  # A stubbed stream will never report its end.
             self.finish()
         return result
 
@@ -186,29 +188,29 @@ class _Call(ClientCall):
                 part.close()
 
 
-def _operation_of(stream: Any) -> ClientCall | None:
+def _call_of(stream: Any) -> ClientCall | None:
     return _streams.get(getattr(stream, "_raw_stream", None))
 
 
-def _close(own: Method, _stream: Any, operation: ClientCall, /, *exception: object) -> Any:
-    operation.closed()
-    return own(*exception)
+def _close(original: Method, _stream: Any, call: ClientCall, /, *exception: object) -> Any:
+    call.settle_closed()
+    return original(*exception)
 
 
-def _events(own: Method, stream: Any, operation: ClientCall) -> Iterator[Any]:
-    """It is followed by its events and not its bytes, because one of them may be an error."""
+def _events(original: Method, stream: Any, call: ClientCall) -> Iterator[Any]:
+    """Follow an event stream by its events and not its bytes, because an event may be an error."""
     try:
-        yield from own()
+        yield from original()
     except GeneratorExit:
-        operation.finish()
+        call.finish()
         raise
     except exceptions.EventStreamError as error:
-        operation.broke(error)
+        call.settle_error(error)
         stream.close()
         raise
     except BaseException as error:
-        operation.fail(error)
-    operation.finish()
+        call.settle_and_raise(error)
+    call.finish()
 
 
 def _as_botocore_raises(error: BaseException) -> BaseException:

@@ -1,4 +1,4 @@
-"""One operation of a client as one call through a breaker, whatever its protocol."""
+"""The base class that turns one request, command or query into a call through a breaker."""
 
 import math
 import sys
@@ -20,19 +20,19 @@ from ._errors import Errors, blend
 class ClientCall:
     """Admits `send`, runs it under a deadline, and judges how it ends.
 
-    A blocking `send` stays on its caller's thread, so it is up to the client's adapter to have
-    each wait obey the deadline. An async one is cancelled.
+    A blocking `send` stays on its caller's thread, so the client's adapter must make each wait
+    obey the deadline. An async `send` is cancelled at the deadline.
 
     Attributes:
-        name: What the breaker tells it from the client's other operations by.
-        repeatable: Whether it is known to do no harm if it is done twice.
-        refusable: False for the rest of something that has begun, such as a transaction.
-        interruptible: False if the caller must learn how it ends. It is then only counted late.
+        name: The operation, which is the breaker's name for this kind of call, such as "GET".
+        repeatable: Whether sending it twice is known to be harmless, so that it may be retried.
+        refusable: False if it continues something that has begun, such as a transaction.
+        interruptible: False if the caller must learn how it ends. No deadline then stops it.
         cancellable: False if its adapter has a better way to end it than cancelling its task.
-        blocks_for: The seconds for which it is meant to block, which it gets on top of its time.
-        request: The client's own request, for our errors to carry as the client's do.
-        connected: The call that got its connection, if this is a database's first statement.
-        attempt: The attempt of the latest attempt.
+        blocks_for: The seconds for which it may block on purpose. They are added to its timeout.
+        request: The client's own request, which our errors carry just as the client's errors do.
+        connected: The attempt that got the connection, if this call is the first to use it.
+        attempt: The breaker's record of the latest attempt. Each retry has a new one.
         deadline: That attempt's deadline.
     """
 
@@ -44,12 +44,12 @@ class ClientCall:
     connected: Call | None = None
     attempt: Call
     deadline: CallDeadline
-    _result: Any = None  # of the latest attempt, until the caller has it
+    _result: Any = None  # This holds the latest attempt's result until the caller has it.
 
     def __init__(self, gate: Gate, name: str, send: Callable[..., Any]) -> None:
         self.gate, self.name, self.send = gate, name, send
 
-    # What an adapter may say about its client
+    # Methods that an adapter may override
 
     def run(self) -> Any:
         return self.send()
@@ -58,12 +58,12 @@ class ClientCall:
         return await self.send()
 
     def conclude(self, result: Any) -> Any:
-        """Give the caller's result. Settle the call, or see that the end of its stream will."""
+        """Return the caller's result. Settle the call now, or else when its stream ends."""
         self.settle(judge_result(self.attempt.settings, result), result)
         return result
 
     def is_unsafe_to_repeat(self) -> bool:
-        """Whether it may change something, so that the work which it is a part of has begun."""
+        """Whether it may change something. If so, a timed call around it is allowed to finish."""
         return not self.repeatable
 
     def discard(self, result: Any) -> None:
@@ -87,7 +87,7 @@ class ClientCall:
         not_asked = meaning_of(error) is NOT_ASKED
         return IGNORED if not_asked else judge_error(self.attempt.settings, error)
 
-    # Ending
+    # Settling the call
 
     def settle(self, outcome: Outcome, cause: object = None) -> None:
         if outcome is SUCCESS and self.attempt.settings.call_timeout and not self.attempt.done:
@@ -95,72 +95,72 @@ class ClientCall:
         self.attempt.settle(outcome, cause)
 
     def finish(self) -> None:
-        """The stream has ended, or the caller has had as much of it as it wants."""
+        """Count a success, as when a stream has ended or the caller has read all that it wants."""
         self.settle(SUCCESS)
 
-    def broke(self, error: BaseException) -> None:
+    def settle_error(self, error: BaseException) -> None:
         if isinstance(error, GeneratorExit):
             self.finish()
         elif not self.attempt.done:
             self.settle(self.judge_error(error), error)
 
-    def closed(self) -> None:
-        """The caller has closed the stream, perhaps because it was made to give up."""
+    def settle_closed(self) -> None:
+        """Count a closed stream as a success, unless a cancellation or a timeout closed it."""
         cause = sys.exception()
         cancelled = not isinstance(cause, Exception | GeneratorExit | None)
         self.settle(IGNORED if cancelled or isinstance(cause, TimeoutError) else SUCCESS)
 
-    def fail(self, error: BaseException) -> NoReturn:
-        """Count an error and raise it, or ours if the deadline brought it about."""
+    def settle_and_raise(self, error: BaseException) -> NoReturn:
+        """Count an error and raise it. If the deadline caused it, raise our own error instead."""
         attempt, deadline = self.attempt, self.deadline
         refusal = (
             error if attempt.done and isinstance(error, BulkheadFullError) else deadline.refusal
         )
-        if isinstance(error, Exception) and refusal:  # it could get no helper thread
+        if isinstance(error, Exception) and refusal:  # No helper thread was available.
             raise blend(refusal, self.errors.refusal, self.request) from None
-        told = attempt.done and isinstance(error, CallTimeoutError)
-        if deadline.left() == 0 and isinstance(error, Exception) and not told:
+        is_counted_timeout = attempt.done and isinstance(error, CallTimeoutError)
+        if deadline.left() == 0 and isinstance(error, Exception) and not is_counted_timeout:
             raise deadline.timed_out() from error
-        self.broke(error)
+        self.settle_error(error)
         try:
             raise error
         finally:
-            del error, refusal  # its traceback leads back here
+            del error, refusal  # The traceback refers to this frame, which would make a cycle.
 
     @classmethod
     def uncounted_timeout(cls, gate: Gate) -> BaseException:
-        """The error for what needs a connection that an earlier timeout has cut."""
+        """Return the error for a use of a connection that an earlier timeout has cut."""
         error = CallTimeoutError(gate.name, gate.settings.call_timeout, key=gate.key)
         return blend(error, cls.errors.timeout)
 
-    def count_apart(self, error: BaseException) -> None:
+    def count_unadmitted(self, error: BaseException) -> None:
         """Count the error of something that was never admitted, such as a wait for a message."""
         self._begin(self.gate.admit(self.name, refusable=False))
-        self.broke(error)
+        self.settle_error(error)
 
     # Streaming
 
-    def judge_opening(self, result: object) -> None:
-        """`fail_if` has its say on a stream at once. Otherwise the end decides."""
+    def judge_stream_start(self, result: object) -> None:
+        """Apply `fail_if` as a stream starts. If the stream passes, its end decides the outcome."""
         if (outcome := judge_result(self.attempt.settings, result)) is not SUCCESS:
             self.settle(outcome, result)
 
-    def streams(self, holder: object) -> None:
-        """Go on at the reader's pace, until the stream ends or `holder` is collected."""
+    def begin_stream(self, holder: object) -> None:
+        """Keep the call open until the stream ends or `holder` is collected."""
         if not self.attempt.done:
             self.attempt.answered()
             self.attempt.tie_to(holder)
-            del self.send  # which leads to the client, and so perhaps to `holder`
-        self.deadline.start_each_wait_afresh()
+            del self.send  # It refers to the client, and so might keep `holder` alive.
+        self.deadline.restart_for_each_wait()
 
-    def next_wait(self) -> Deadline:
-        """Cancels one async wait for a stream, if that takes too long."""
+    def next_wait_deadline(self) -> Deadline:
+        """Return a block that cancels one async wait for a stream if it takes too long."""
         return Deadline(self.gate, self.attempt, self.deadline.seconds, self.deadline.error)
 
     # Calling
 
     def _refuse_if_abandoned(self) -> None:
-        """A timed call whose caller has left starts nothing more, unless it has begun its work."""
+        """Refuse a call from timed work whose caller has left, unless it has changed something."""
         if not self.refusable or self.gate.settings.shadow or not (work := abandoned_work()):
             return
         if self.connected is not None:
@@ -185,7 +185,7 @@ class ClientCall:
                 return repeat(self.gate, attempt, self._attempt)
             return self._attempt(attempt)
         except BaseException:
-            attempt.settle(IGNORED)  # This does nothing, unless a signal handler has broken in.
+            attempt.settle(IGNORED)  # It is settled already, unless a signal handler raised.
             if self._result is not None:
                 self.discard(self._take_result())
             raise
@@ -232,7 +232,7 @@ class ClientCall:
                 attempt.leave()
             self._result = self.conclude(self._result)
         except BaseException as error:
-            self.fail(error)
+            self.settle_and_raise(error)
         return self._result
 
     async def _attempt_async(self, attempt: Call) -> Any:
@@ -249,18 +249,18 @@ class ClientCall:
                 attempt.leave()
             self._result = self.conclude(self._result)
         except BaseException as error:
-            self.fail(error)
+            self.settle_and_raise(error)
         return self._result
 
     def _begin(self, attempt: Call) -> CallDeadline:
-        is_timed = innermost_work.get() is not None
-        if is_timed and self.is_unsafe_to_repeat() and not is_counter(self.gate):
+        in_timed_work = innermost_work.get() is not None
+        if in_timed_work and self.is_unsafe_to_repeat() and not is_counter(self.gate):
             note_change()
         if self.blocks_for:
             attempt.mark_long_poll()
         limit = attempt.settings.call_timeout
-        timed = self.interruptible and self.blocks_for < math.inf
-        seconds = limit + self.blocks_for if limit is not None and timed else None
+        has_deadline = self.interruptible and self.blocks_for < math.inf
+        seconds = limit + self.blocks_for if limit is not None and has_deadline else None
         self.attempt = attempt
         self.deadline = CallDeadline(self.gate, attempt, seconds, self.errors.timeout, self.request)
         return self.deadline

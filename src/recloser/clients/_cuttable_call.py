@@ -1,4 +1,4 @@
-"""A call to a database or a mail server, which is ended by cutting its connection."""
+"""A call to a database or a mail server, which a timeout ends by cutting its connection."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from .._errors.outcomes import IGNORED
 from .._runtime.alarm import Alarm
 from ._call import ClientCall
 
-STATEMENT_WAIT = 0.1  # Seconds for which a call that has connected waits for its first statement.
+STATEMENT_WAIT = 0.1  # A call that has connected waits this many seconds for a statement.
 
 Send = Callable[[], Any]
 
@@ -69,7 +69,7 @@ class CuttableCall(ClientCall, ABC):
     def run(self) -> Any:
         if (first_part := self._first_part) is not None:
             self._first_part = None  # A retry gets all of its time.
-            self.deadline.carry_on(first_part.deadline, first_part.took)
+            self.deadline.continue_from(first_part.deadline, first_part.took)
         self.was_cut = False
         with self.using_connection():
             token = running.set(self)
@@ -85,10 +85,10 @@ class CuttableCall(ClientCall, ABC):
         return result
 
     def watch(self, connection: Any) -> None:
-        """Cut this driver's connection at the deadline, in place of the last. None cuts nothing."""
+        """Cut this connection at the deadline, instead of the previous one. None cuts nothing."""
         if self._timer is not None and not self._timer.cancel():
             self.was_cut = True
-            self.deadline.timer_rang(self._timer.late_by)
+            self.deadline.note_timer_lateness(self._timer.late_by)
         left = None if connection is None else self.deadline.left()
         self._timer = None if left is None else self.cut_after(left, connection)
 
@@ -107,9 +107,9 @@ def running_call_on(owner: object) -> CuttableCall | None:
 
 
 class ConnectedCall:
-    """A call that has got its connection, and is left unsettled for its first statement to finish.
+    """A call that has connected, and stays unsettled so that its first statement can finish it.
 
-    Connecting can fail but not succeed: a database that is too busy for queries still connects.
+    Connecting alone is not a success: a database that is too busy for queries still connects.
     If no statement comes soon, the call is ignored.
     """
 

@@ -1,4 +1,4 @@
-"""One attempt's `call_timeout`, where the pools and sockets under a client can find it."""
+"""Keeps one attempt's `call_timeout` where a client's pools and sockets can find it."""
 
 import math
 import weakref
@@ -19,7 +19,7 @@ from ._errors import blend
 
 T = TypeVar("T")
 
-_SLACK = 0.001 + real_time.TICK  # With this, a wait cannot end just before the deadline.
+_SLACK = 0.001 + real_time.TICK  # This keeps a wait from ending just before the deadline.
 # A timeout may be blamed on the client's own pool if the call waited there for this share of it.
 _QUEUED_SHARE = 0.1
 
@@ -57,31 +57,31 @@ class CallDeadline:
         self._timeout_class, self._request = timeout_class, request
         self._began = real_time.now()
 
-    # The time
+    # The time that is left
 
     def left(self) -> float | None:
         if self.seconds is None:
             return None
         return 0.0 if self.refusal else max(0.0, self._began + self.seconds - real_time.now())
 
-    def shorten(self, own: float | None) -> float | None:
+    def shorten(self, own_timeout: float | None) -> float | None:
         """Return the timeout for one wait: the client's own, or the time left if that is less."""
         if self._for_each_wait:
             self._began = real_time.now()
         if (left := self.left()) is None:
-            return own
+            return own_timeout
         if not left:
             raise TimeoutError("call_timeout has run out")
-        return left + _SLACK if own is None else min(own, left + _SLACK)
+        return left + _SLACK if own_timeout is None else min(own_timeout, left + _SLACK)
 
-    def start_each_wait_afresh(self) -> None:
+    def restart_for_each_wait(self) -> None:
         self._for_each_wait, self._queued_for = True, 0.0
 
-    def resume(self, seconds: float | None) -> None:
-        """Give all the waits that follow so many seconds together."""
+    def restart(self, seconds: float | None) -> None:
+        """Start a new deadline, `seconds` from now, that all the following waits share."""
         self.seconds, self._began, self._for_each_wait = seconds, real_time.now(), False
 
-    def carry_on(self, earlier: "CallDeadline", spent: float) -> None:
+    def continue_from(self, earlier: "CallDeadline", spent: float) -> None:
         """Continue a call whose first part has already taken `spent` seconds."""
         self._began -= spent
         self._queued_for = earlier._queued_for
@@ -111,8 +111,8 @@ class CallDeadline:
         self._queued_since = real_time.now() if queued else None
         self.attempt.excuse(math.inf if queued else self._queued_for)
 
-    def timer_rang(self, late_by: float) -> None:
-        """Say how long after the deadline a timer of the client's adapter went off."""
+    def note_timer_lateness(self, late_by: float) -> None:
+        """Record how many seconds after the deadline the adapter's timer went off."""
         self._late_by = late_by
 
     def timed_out(self) -> CallTimeoutError:
@@ -125,7 +125,7 @@ class CallDeadline:
 
     @property
     def error(self) -> type[CallTimeoutError]:
-        """A stand-in for the timeout's class. The breaker calls it just before it counts one."""
+        """A factory that the breaker calls as the timeout's class, just before it counts one."""
         return cast("type[CallTimeoutError]", self._expire)
 
     def _expire(self, *args: Any, **kwargs: Any) -> CallTimeoutError:
@@ -138,23 +138,23 @@ class CallDeadline:
 
     # Work that no socket's timeout can interrupt
 
-    def on_helper(self, work: Callable[[], T], discard: Callable[[T], object]) -> T:
-        """Do the whole attempt on a thread that can be left behind."""
+    def run_on_helper(self, work: Callable[[], T], discard: Callable[[T], object]) -> T:
+        """Run the whole attempt on a helper thread, which is abandoned at the deadline."""
         context = copy_context()
-        context.run(_helping.set, self)
+        context.run(_helper_deadline.set, self)
         return run_blocking(
             self.gate, self.attempt, work, discard=discard, context=context, error=self.error
         )
 
     def connect(self, opening: Callable[[], T], discard: Callable[[T], object] = _close) -> T:
-        """Open a connection on a thread that can be left behind, in the time that is left.
+        """Open a connection on a helper thread, which is abandoned at the deadline.
 
-        `discard` takes a connection that comes too late.
+        `discard` is called with a connection that opens too late.
         """
-        if (left := self.shorten(None)) is None or _helping.get() is self:
+        if (left := self.shorten(None)) is None or _helper_deadline.get() is self:
             return opening()
         context = copy_context()
-        context.run(_helping.set, self)
+        context.run(_helper_deadline.set, self)
         thread = ConnectingThread(
             context,
             opening,
@@ -176,15 +176,15 @@ class CallDeadline:
 
 
 current: ContextVar[CallDeadline | None] = ContextVar("recloser_deadline", default=None)
-# The deadline, if any, at which this thread will be left behind. It needs no second thread.
-_helping: ContextVar[CallDeadline | None] = ContextVar("recloser_helping", default=None)
+# On a helper thread this is the deadline that it works for, so connecting needs no second thread.
+_helper_deadline: ContextVar[CallDeadline | None] = ContextVar("recloser_helping", default=None)
 
 
-# For the hooks inside a client. Outside a guarded call they change nothing.
+# The hooks inside a client use these functions. Outside a guarded call they change nothing.
 
 
-def shorten(own: float | None) -> float | None:
-    return own if (deadline := current.get()) is None else deadline.shorten(own)
+def shorten(own_timeout: float | None) -> float | None:
+    return own_timeout if (deadline := current.get()) is None else deadline.shorten(own_timeout)
 
 
 def note_queued(queued: bool) -> None:
@@ -193,7 +193,7 @@ def note_queued(queued: bool) -> None:
 
 
 def connect(opening: Callable[[], Any]) -> Any:
-    """Open a connection in time. It begins with a name look-up, which takes no timeout."""
+    """Open a connection within the deadline. That needs a thread, since DNS takes no timeout."""
     return opening() if (deadline := current.get()) is None else deadline.connect(opening)
 
 
@@ -208,13 +208,13 @@ def wait_in_pool(get: Callable[..., T], block: bool = True, timeout: float | Non
 
 
 def wait_on(sock: Any, deadline: CallDeadline | None, wait: Callable[..., T], *args: Any) -> T:
-    """Send or receive, with the socket's timeout shortened meanwhile."""
+    """Run a send or a receive with the socket's timeout shortened to the time that is left."""
     if deadline is None or deadline.seconds is None:
         return wait(*args)
-    own = sock.gettimeout()
-    sock.settimeout(deadline.shorten(own))
+    own_timeout = sock.gettimeout()
+    sock.settimeout(deadline.shorten(own_timeout))
     try:
         return wait(*args)
     finally:
         with suppress(OSError):  # It may have been closed.
-            sock.settimeout(own)
+            sock.settimeout(own_timeout)

@@ -1,4 +1,4 @@
-"""Our errors, as errors of a client's own kind too."""
+"""Makes our errors subclasses of a client's own errors, so that existing handlers catch them."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,18 +8,18 @@ from .._errors.errors import BreakerError
 
 Ours = TypeVar("Ours", bound=BreakerError)
 
-# What the clients' own constructors set. None of it is pickled: a request may hold anything.
+# The clients' constructors set these fields. None is pickled, since a request may hold anything.
 _THEIR_FIELDS = ("request", "_request", "response", "body", "type")
 
 
 @dataclass(frozen=True)
 class Errors:
-    """A client library's kinds of error.
+    """The exception classes of one client library.
 
     Attributes:
-        refusal: What a rejection also is. Its constructor is not run.
-        timeout: What a `CallTimeoutError` also is.
-        faults: Those that say something about the dependency.
+        refusal: The class that our rejections also inherit from. Its constructor is not run.
+        timeout: The class that our `CallTimeoutError` also inherits from.
+        faults: The errors that say something about the dependency's health.
     """
 
     refusal: type[Exception]
@@ -28,7 +28,7 @@ class Errors:
 
 
 def blend(error: Ours, theirs: type[Exception], request: object = None) -> Ours:
-    """A copy of `error` that `except theirs` catches as well."""
+    """Return a copy of `error` that `except theirs` catches as well."""
     blended: Ours = _revive(type(error), theirs, vars(error))
     blended.args = error.args
     blended.request = request  # type: ignore[attr-defined]
@@ -36,13 +36,13 @@ def blend(error: Ours, theirs: type[Exception], request: object = None) -> Ours:
 
 
 def _revive(ours: type, theirs: type, fields: dict[str, Any]) -> Any:
-    error = _kind(ours, theirs)(fields["name"])
+    error = _blended_class(ours, theirs)(fields["name"])
     vars(error).update(fields)
     return error
 
 
 @cache
-def _kind(ours: type, theirs: type) -> type:
+def _blended_class(ours: type, theirs: type) -> type:
     def reduce(error: BreakerError) -> tuple[Any, ...]:
         fields = {name: value for name, value in vars(error).items() if name not in _THEIR_FIELDS}
         return _revive, (ours, theirs, fields)

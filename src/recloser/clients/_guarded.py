@@ -1,4 +1,4 @@
-"""Which breaker each guarded client has, and passing that on to the clients that it makes."""
+"""Records each guarded client's breaker, and passes it on to the client's copies."""
 
 import copy
 from typing import Any
@@ -10,24 +10,24 @@ from ._addresses import Addresses, addresses
 from ._deadline import current
 from ._keys import KeyedFamily
 
-# What gives an HTTP client's request its breaker.
+# A guard is anything that can choose the breaker for an HTTP request.
 Guard = CircuitBreaker | KeyedFamily | Addresses
 
-# The breaker or keyed family of each client that is guarded by itself.
+# This holds the breaker or keyed family of each client that is guarded directly, not by address.
 guarded: Table[Any] = Table()
 
 
 def guard_of(client: object) -> Guard | None:
-    """Its own breaker comes before any that an address has. None if there can be neither."""
+    """Return the client's own guard, or else the table of addresses if that is in use."""
     return guarded.get(client) or (addresses if addresses.is_in_use else None)
 
 
 def breaker_for(guard: Guard, url: object, is_nested: bool = False) -> CircuitBreaker | None:
-    """None if the request is to be left alone.
+    """Return the breaker for a request, or None if the request is to be left alone.
 
     Args:
-        is_nested: Whether it is made inside a call of the same client, as for a redirect. It is
-            then a part of that call, unless that is only observed.
+        is_nested: Whether the request is made inside a call of the same client, as a redirect is.
+            It is then a part of that call, unless that call is only observed.
     """
     if not is_nested:
         return guard if isinstance(guard, CircuitBreaker) else guard.breaker_for(url)
@@ -40,29 +40,29 @@ def hook_client(
 ) -> None:
     """Hook a method of the class of a client that is being guarded.
 
-    Someone may have replaced the method on the client itself, as with a `partial` of it. That may
-    hold the method from before the hook, so it is wrapped as well.
+    The method may have been replaced on the instance, for example with a `partial`. The
+    replacement may call the method from before the hook, so it is wrapped as well.
     """
     hook(client.__class__, name, wrapper, find, releases)
-    own = vars(client).get(name)
-    if own is None or getattr(own, "__func__", None) is getattr(client.__class__, name):
+    patch = vars(client).get(name)
+    if patch is None or getattr(patch, "__func__", None) is getattr(client.__class__, name):
         return
 
     def wrap(method: Method) -> Method:
         return lambda *args, **kwargs: wrapper(method, client, guarded.get(client), *args, **kwargs)
 
-    vars(client)[name] = with_hook(own, wrap)
+    vars(client)[name] = with_hook(patch, wrap)
 
 
-def guard_copies(kind: type) -> None:
+def guard_copies(cls: type) -> None:
     """Have `copy.copy` of a guarded object of this class give one with the same breaker."""
-    if not hasattr(kind, "__copy__"):
-        kind.__copy__ = _plain_copy  # type: ignore[attr-defined]
-    hook(kind, "__copy__", guard_result, guarded.get, "every release")
+    if not hasattr(cls, "__copy__"):
+        cls.__copy__ = _plain_copy  # type: ignore[attr-defined]
+    hook(cls, "__copy__", guard_result, guarded.get, "every release")
 
 
 def guard_result(make: Method, _owner: object, breaker: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper for a method whose result is to have the same breaker as its owner."""
+    """Wrap a method so that the object it returns has the same breaker as the method's owner."""
     made = make(*args, **kwargs)
     guarded[made] = breaker
     return made
@@ -73,7 +73,7 @@ def _plain_copy(original: object) -> Any:
 
 
 class _Reduced:
-    """Has `copy.copy` do with an object what it does when the class has no `__copy__`."""
+    """Makes `copy.copy` treat an object as if its class had no `__copy__`."""
 
     def __init__(self, original: object) -> None:
         self._original = original

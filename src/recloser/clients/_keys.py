@@ -1,4 +1,4 @@
-"""Which of a family's breakers an HTTP request goes through."""
+"""Chooses which of a family's breakers an HTTP request goes through."""
 
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -10,7 +10,7 @@ _PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
 
 def origin(url: str) -> str:
-    """The usual key, of scheme, host and port. A bad URL gets one too, for its client to refuse."""
+    """Return the default key: scheme, host and port. A bad URL is left for its client to refuse."""
     try:
         parts = urlsplit(url)
         host, port = parts.hostname or "", parts.port or _PORTS.get(parts.scheme)

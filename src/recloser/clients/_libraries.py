@@ -1,16 +1,16 @@
-"""Telling apart libraries that have the same names but share no classes."""
+"""Tells a library from its fork, such as redis from valkey. They share names but no classes."""
 
 import sys
 from functools import lru_cache
 from typing import Any
 
 
-def library_of(thing: object, usual: str, twin: str) -> Any:
-    """The module that this object or class, or a base of it, comes from."""
-    kind: type = thing if isinstance(thing, type) else type(thing)
-    return sys.modules[twin if _comes_from(kind, twin) else usual]
+def library_of(thing: object, usual: str, fork: str) -> Any:
+    """Return the module `fork` if this object or class derives from it, and otherwise `usual`."""
+    cls: type = thing if isinstance(thing, type) else type(thing)
+    return sys.modules[fork if _comes_from(cls, fork) else usual]
 
 
 @lru_cache(maxsize=256)
-def _comes_from(kind: type, library: str) -> bool:
-    return any(str(base.__module__).partition(".")[0] == library for base in kind.__mro__)
+def _comes_from(cls: type, library: str) -> bool:
+    return any(str(base.__module__).partition(".")[0] == library for base in cls.__mro__)

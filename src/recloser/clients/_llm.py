@@ -1,4 +1,4 @@
-"""An OpenAI or Anthropic client, blocking or async. The two SDKs have the same shape."""
+"""Guards an OpenAI or Anthropic client, blocking or async. The two SDKs have the same shape."""
 
 import ssl
 from collections.abc import Iterator, Mapping
@@ -15,12 +15,12 @@ from ._deadline import current, shorten
 from ._errors import Errors
 from ._guarded import guard_copies, guard_result, guarded, hook_client
 from ._http.event_stream import watch_for_errors
-from ._http.httpcore import fit, keeps_time, time_pool_wait
+from ._http.httpcore import hook_pools, obeys_deadline, time_pool_wait
 from ._http.httpx import used_by_sdk
 from ._http.httpx_body import follow_body, httpx_of
 from ._http.request import path_of
 from ._libraries import library_of
-from ._timed import time_part, timed
+from ._parts import hook_part, hooked_parts
 
 _RELEASES = "openai 1.55.3 to 3, and anthropic 0.45 to 2"
 
@@ -29,14 +29,14 @@ def adapt(client: Any, _breaker: CircuitBreaker, _sdk: object) -> Any:
     # The SDKs retry and wrap what their HTTP client raises, so the guard has to be above it.
     require(client, "_client", _RELEASES)
     kind, blocking = client.__class__, _is_blocking(client)
-    _fit_http(client._client, blocking)
+    _hook_http_client(client._client, blocking)
     hook_client(client, "request", _request, _RELEASES)
     hook_client(client, "copy", guard_result, _RELEASES)
     hook_client(client, "with_options", guard_result, _RELEASES)
     guard_copies(kind)
-    if blocking:  # the client's own retries are part of the call, and so are its sleeps
+    if blocking:  # The client's own retries are part of the call, and so are its sleeps.
         hook(kind, "_calculate_retry_timeout", _shorten_sleep, guarded.get, _RELEASES)
-        if hasattr(kind, "_retry_plan"):  # which may go by the server's word alone
+        if hasattr(kind, "_retry_plan"):  # It may take its delay straight from the server.
             hook(kind, "_retry_plan", _shorten_planned_sleep, guarded.get, _RELEASES)
     return client
 
@@ -45,9 +45,9 @@ def _is_blocking(client: Any) -> bool:
     return isinstance(client._client, httpx_of(client._client).Client)
 
 
-def _fit_http(http: Any, blocking: bool) -> None:
-    fit(http, blocking)
-    time_part(http, _RELEASES, build_request=_build_request)
+def _hook_http_client(http: Any, blocking: bool) -> None:
+    hook_pools(http, blocking)
+    hook_part(http, _RELEASES, build_request=_build_request)
 
 
 def _request(
@@ -60,8 +60,8 @@ def _request(
     **more: Any,
 ) -> Any:
     blocking = _is_blocking(client)
-    if not timed.get(client._client):  # a copy may have been given another
-        _fit_http(client._client, blocking)
+    if not hooked_parts.get(client._client):  # A copy may have another HTTP client.
+        _hook_http_client(client._client, blocking)
     name = _name_of(options, more.get("stream"))
     call = _Call(gate_of(breaker), name, partial(unguarded, cast_to, options, **more))
     call.prepare(library_of(client, "openai", "anthropic"), client, options, blocking)
@@ -69,10 +69,10 @@ def _request(
 
 
 def _name_of(options: Any, is_streamed: object) -> str:
-    """A stream is timed to its first answer, so it is another operation than a whole completion."""
+    """Name the operation. A stream gets its own name, as it is timed only to its first answer."""
     name, body = names.of_request(options.method.upper(), path_of(options.url)), options.json_data
     if isinstance(body, Mapping) and isinstance(model := body.get("model"), str):
-        # An ARN of Bedrock's begins with the number of the account.
+        # Keep only the end of a Bedrock ARN, because the start has the account number.
         name += f" {model.rpartition('/')[2] if model.startswith('arn:') else model}"
     return f"{name} streamed" if is_streamed else name
 
@@ -123,9 +123,9 @@ class _Call(ClientCall):
     def run(self) -> Any:
         http = self.client._client
         with _using(http):
-            if self.deadline.seconds is None or keeps_time(http, self.client.base_url):
+            if self.deadline.seconds is None or obeys_deadline(http, self.client.base_url):
                 return self.send()
-            return self.deadline.on_helper(self.send, self.discard)
+            return self.deadline.run_on_helper(self.send, self.discard)
 
     async def run_async(self) -> Any:
         with _using(self.client._client):
@@ -135,24 +135,26 @@ class _Call(ClientCall):
         response = self._response_of(result)
         if response is None or response.is_closed:
             return super().conclude(result)
-        self.judge_opening(result)
+        self.judge_stream_start(result)
         watch_for_errors(response, self._stream_failed)
         follow_body(response, self, self.blocking)
         return result
 
     def _response_of(self, result: Any) -> Any:
-        """The HTTP response behind a stream or a raw response, which may still be arriving."""
+        """Return the HTTP response behind a stream or a raw response. It may still be arriving."""
         if isinstance(result, self.sdk.Stream | self.sdk.AsyncStream):
             return result.response
         return getattr(result, "__dict__", {}).get("http_response")
 
     def _stream_failed(self, response: Any, body: dict[str, Any]) -> None:
-        """Judge the error that the SDK makes of such an event, where it makes one."""
+        """Settle the call with the exception that the SDK would raise for this error event."""
         message = str(body.get("message"))
         if self.sdk.__name__ == "anthropic":
-            self.broke(self.sdk.APIStatusError(message, response=response, body={"error": body}))
+            self.settle_error(
+                self.sdk.APIStatusError(message, response=response, body={"error": body})
+            )
         else:
-            self.broke(self.sdk.APIError(message, response.request, body=body))
+            self.settle_error(self.sdk.APIError(message, response.request, body=body))
 
     def discard(self, result: Any) -> None:
         if (response := self._response_of(result)) is not None:

@@ -1,4 +1,4 @@
-"""smtplib, by address.
+"""Guards smtplib's connections by address.
 
 Connecting, greeting, logging in and the first message are one call, because a server that takes no
 mail may still do all the rest. Each later message on the connection is a call of its own.
@@ -28,7 +28,7 @@ _READY = 220  # This is the code of a server's greeting.
 
 @dataclass
 class _Session:
-    """One guarded connection. `unfinished` is a call that has yet to send its message."""
+    """One guarded connection. `unfinished` is the call that is waiting for its first message."""
 
     gate: Gate
     unfinished: ConnectedCall | None = None
@@ -53,7 +53,7 @@ def _addresses_in_use(_smtp: object) -> Addresses | None:
 
 
 def _idle_session(smtp: Any) -> _Session | None:
-    """None inside a call, and once the connection has closed, when smtplib raises by itself."""
+    """Return the session, or None inside a call or after a close, when smtplib raises by itself."""
     return None if smtp.sock is None or running_call_on(smtp) else _sessions.get(smtp)
 
 
@@ -82,31 +82,35 @@ def _connect(
     return _Greeting(smtp, session, CONNECTING, send).call()
 
 
-def _open_socket(own: Method, _smtp: Any, call: CuttableCall, /, *args: Any, **kwargs: Any) -> Any:
-    sock = call.deadline.connect(partial(own, *args, **kwargs))
+def _open_socket(
+    original: Method, _smtp: Any, call: CuttableCall, /, *args: Any, **kwargs: Any
+) -> Any:
+    sock = call.deadline.connect(partial(original, *args, **kwargs))
     call.watch(sock)
     return sock
 
 
-def _prepare(own: Method, smtp: Any, session: _Session, /, *args: Any, **kwargs: Any) -> Any:
-    call = _Preparation(smtp, session, "logging in", partial(own, *args, **kwargs))
+def _prepare(original: Method, smtp: Any, session: _Session, /, *args: Any, **kwargs: Any) -> Any:
+    call = _Preparation(smtp, session, "logging in", partial(original, *args, **kwargs))
     call.refusable = False  # Its connection was admitted, and its message will be judged too.
     return call.call()
 
 
-def _send_message(own: Method, smtp: Any, session: _Session, /, *args: Any, **kwargs: Any) -> Any:
-    call = _Commands(smtp, session, "sending a message", partial(own, *args, **kwargs))
+def _send_message(
+    original: Method, smtp: Any, session: _Session, /, *args: Any, **kwargs: Any
+) -> Any:
+    call = _Commands(smtp, session, "sending a message", partial(original, *args, **kwargs))
     call.changes_things = True
     return call.call()
 
 
-def _wait_for_reply(own: Method, smtp: Any, session: _Session) -> Any:
-    """For any other command, such as QUIT. It counts only if it times out."""
+def _wait_for_reply(original: Method, smtp: Any, session: _Session) -> Any:
+    """Limit the wait for any other command's reply, such as QUIT's. Only a timeout is counted."""
     if (seconds := session.gate.settings.call_timeout) is None:
-        return own()
+        return original()
     timer = _CutTimer(seconds, smtp.sock)
     try:
-        return own()
+        return original()
     finally:
         if not timer.cancel():
             smtp.close()
@@ -114,10 +118,10 @@ def _wait_for_reply(own: Method, smtp: Any, session: _Session) -> Any:
             raise blend(call.timed_out(late_by=timer.late_by), _Commands.errors.timeout)
 
 
-def _close(own: Method, _smtp: Any, session: _Session) -> None:
+def _close(original: Method, _smtp: Any, session: _Session) -> None:
     if session.unfinished is not None:
         session.unfinished.drop()
-    own()
+    original()
 
 
 class _CutTimer(Alarm):
@@ -144,7 +148,7 @@ class _Refusal(smtplib.SMTPConnectError):
 
 
 class _Commands(CuttableCall):
-    """Some commands and their replies."""
+    """A call that sends one or more SMTP commands and reads their replies."""
 
     errors = Errors(_Refusal, smtplib.SMTPServerDisconnected, faults=(OSError,))
 

@@ -1,1 +1,1 @@
-"""gRPC channels."""
+"""Guards gRPC channels."""

@@ -1,4 +1,4 @@
-"""A blocking gRPC channel.
+"""Guards a blocking gRPC channel.
 
 It is wrapped, since an interceptor cannot tell a blocking call from a future.
 """
@@ -23,7 +23,7 @@ from .rpc import Rpc, RpcMethod
 
 
 class _EndedCall(Status, grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[misc]
-    """Like gRPC's own errors, it is also the call that ended so."""
+    """The base of our errors. Like gRPC's own errors, it also acts as the call that failed."""
 
     def is_active(self) -> bool:
         return False
@@ -60,17 +60,17 @@ class _EndedCall(Status, grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore
 _ERRORS = Errors(_EndedCall, _EndedCall, faults=(grpc.RpcError,))
 
 
-class _Waited(Rpc):
+class _BlockingRpc(Rpc):
     """A call that blocks until its one response."""
 
     errors = _ERRORS
 
     def conclude(self, result: Any) -> Any:
-        self.returned(result[0])
+        self.settle_response(result[0])
         return result
 
 
-class _Started(Rpc):
+class _BackgroundRpc(Rpc):
     """A future or a stream, which gRPC returns at once."""
 
     errors = _ERRORS
@@ -85,11 +85,11 @@ class _Started(Rpc):
 
 
 class _Call:
-    """gRPC's call, with our error in place of its own where the deadline was ours."""
+    """Wraps gRPC's call, and raises our timeout instead of gRPC's if our deadline ended it."""
 
     def __init__(self, rpc: Rpc, call: Any) -> None:
         self._rpc, self._call = rpc, call
-        # gRPC cancels a call that is dropped, but no longer sees that once it has our callback.
+        # gRPC cancels a dropped call, but our callback keeps the call alive, so we must cancel it.
         weakref.finalize(self, _cancel, rpc, call).atexit = False
 
     def __getattr__(self, name: str) -> Any:
@@ -108,7 +108,7 @@ grpc.Future.register(_Call)
 
 def _cancel(rpc: Rpc, call: Any) -> bool:
     if not call.done():
-        rpc.cancelled()
+        rpc.settle_cancelled()
     return bool(call.cancel())
 
 
@@ -129,11 +129,11 @@ class _Future(_Call):
 
 def _count_future(rpc: Rpc, call: Any) -> BaseException | None:
     if call.cancelled():
-        rpc.cancelled()
+        rpc.settle_cancelled()
     elif (error := call.exception()) is not None:
-        return rpc.error_for(error)
+        return rpc.settle_and_map_error(error)
     else:
-        rpc.returned(call.result())
+        rpc.settle_response(call.result())
     return None
 
 
@@ -158,14 +158,14 @@ class _Stream(_Call):
                 if alarm is not None:
                     alarm.cancel()
         except StopIteration:
-            rpc.ended(None)
+            rpc.settle_end(None)
             raise
         except grpc.RpcError as error:
             if self._error is not None:
                 raise self._error from None
-            rpc.ended(error)
+            rpc.settle_end(error)
             raise
-        rpc.heard()
+        rpc.note_message()
         return message
 
     next = __next__
@@ -182,7 +182,7 @@ class _GeneratedStream(_Stream):
 
 
 def _count_stream(rpc: Rpc, call: Any) -> None:
-    rpc.cancelled() if call.cancelled() else rpc.ended(call.exception())
+    rpc.settle_cancelled() if call.cancelled() else rpc.settle_end(call.exception())
 
 
 class _MultiCallable:
@@ -192,7 +192,7 @@ class _MultiCallable:
     def _send(
         self,
         kind: type[Rpc],
-        own: Callable[..., Any],
+        original: Callable[..., Any],
         /,
         request: Any = None,
         timeout: float | None = None,
@@ -200,14 +200,16 @@ class _MultiCallable:
         **options: Any,
     ) -> Any:
         request = options.pop("request_iterator", request)
-        rpc = kind(self._target, lambda timeout: own(request, timeout, *rest, **options), timeout)
+        rpc = kind(
+            self._target, lambda timeout: original(request, timeout, *rest, **options), timeout
+        )
         return rpc.call()
 
-    def _start(self, own: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    def _start(self, original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         try:
-            return self._send(_Started, own, *args, **options)
+            return self._send(_BackgroundRpc, original, *args, **options)
         except REJECTIONS as error:
-            return error  # its caller expects an error only when it asks for the outcome
+            return error  # The caller expects an error only when it asks for the result.
 
 
 class _OneResponse(_MultiCallable):
@@ -215,19 +217,19 @@ class _OneResponse(_MultiCallable):
         return self.with_call(*args, **options)[0]
 
     def with_call(self, *args: Any, **options: Any) -> Any:
-        return self._send(_Waited, self._target.own.with_call, *args, **options)
+        return self._send(_BlockingRpc, self._target.original.with_call, *args, **options)
 
     def future(self, *args: Any, **options: Any) -> Any:
-        return self._start(self._target.own.future, *args, **options)
+        return self._start(self._target.original.future, *args, **options)
 
 
 class _ManyResponses(_MultiCallable):
     def __call__(self, *args: Any, **options: Any) -> Any:
-        return self._start(self._target.own, *args, **options)
+        return self._start(self._target.original, *args, **options)
 
 
 class _Channel(GuardedChannel, grpc.Channel):  # type: ignore[misc]
-    kinds = {  # noqa: RUF012
+    method_classes = {  # noqa: RUF012
         "unary_unary": type("UnaryUnary", (_OneResponse, grpc.UnaryUnaryMultiCallable), {}),
         "stream_unary": type("StreamUnary", (_OneResponse, grpc.StreamUnaryMultiCallable), {}),
         "unary_stream": type("UnaryStream", (_ManyResponses, grpc.UnaryStreamMultiCallable), {}),
@@ -235,13 +237,13 @@ class _Channel(GuardedChannel, grpc.Channel):  # type: ignore[misc]
     }
 
     def subscribe(self, *args: Any, **kwargs: Any) -> None:
-        self._own.subscribe(*args, **kwargs)
+        self._original.subscribe(*args, **kwargs)
 
     def unsubscribe(self, *args: Any, **kwargs: Any) -> None:
-        self._own.unsubscribe(*args, **kwargs)
+        self._original.unsubscribe(*args, **kwargs)
 
     def close(self) -> None:
-        self._own.close()
+        self._original.close()
 
     def __enter__(self) -> "_Channel":
         return self

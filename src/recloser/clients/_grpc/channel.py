@@ -1,4 +1,4 @@
-"""What the blocking channel and the async one have in common."""
+"""The code that the blocking channel and the async channel share."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from .rpc import RpcMethod
 
 
 class Status:
-    """What a handler of `RpcError` reads from one of our errors."""
+    """Gives our errors the methods that a handler of `RpcError` expects."""
 
     def code(self) -> Any:
         timed_out = isinstance(self, CallTimeoutError)
@@ -28,24 +28,24 @@ class Status:
 
 
 class GuardedChannel:
-    """Gives stubs guarded methods.
+    """Wraps a channel, so that the stubs that are built on it get guarded methods.
 
     Attributes:
-        kinds: The class of such a method, for each shape of RPC.
+        method_classes: The class of a guarded method for each shape of RPC.
     """
 
-    kinds: dict[str, type]
+    method_classes: dict[str, type]
 
-    def __init__(self, gate: Gate, own: Any) -> None:
-        self._guarding, self._own = gate, own
+    def __init__(self, gate: Gate, original: Any) -> None:
+        self._guarding, self._original = gate, original
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
+        return getattr(self._original, name)
 
     def _method(self, shape: str, method: str | bytes, *args: Any, **kwargs: Any) -> Any:
         name = method.decode(errors="replace") if isinstance(method, bytes) else method
-        own = getattr(self._own, shape)(method, *args, **kwargs)
-        return self.kinds[shape](RpcMethod(self._guarding, shape, name, own))
+        original = getattr(self._original, shape)(method, *args, **kwargs)
+        return self.method_classes[shape](RpcMethod(self._guarding, shape, name, original))
 
     def unary_unary(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return self._method("unary_unary", method, *args, **kwargs)

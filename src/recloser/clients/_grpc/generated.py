@@ -1,4 +1,4 @@
-"""A stream that an interceptor, such as OpenTelemetry's, has turned into a plain generator."""
+"""Handles a stream that an interceptor, such as OpenTelemetry's, has turned into a generator."""
 
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -56,5 +56,5 @@ class GeneratedCall:
         return self._call is None or bool(self._call.cancel())
 
     def done(self) -> bool:
-        """Only its reader learns how it ends, so until then it can be given up."""
+        """Only the reader sees a generator end, so it counts as running until it is cancelled."""
         return self._is_cancelled

@@ -1,1 +1,1 @@
-"""HTTP clients, and the pools and bodies that SDKs are built on too."""
+"""Guards HTTP clients. The SDK adapters reuse the code here for pools and response bodies."""

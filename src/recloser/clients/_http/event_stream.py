@@ -1,4 +1,4 @@
-"""Finding the errors among the events of an httpx or httpx2 response."""
+"""Finds the errors among the events of an httpx or httpx2 response."""
 
 import json
 import re
@@ -10,15 +10,15 @@ from typing import Any
 from ..._runtime.hooks import Method, Table, hook
 from .httpcore import RELEASES
 
-Report = Callable[[Any, dict[str, Any]], object]  # takes the response and the error's body
+Report = Callable[[Any, dict[str, Any]], object]  # It takes the response and the error's body.
 
-# The header that makes one of Bedrock's binary events an error. Two bytes give its length.
+# This header marks a binary Bedrock event as an error. The two wildcards are its value's length.
 _AWS_ERROR = re.compile(rb":exception-type\x07..(\w+Exception)", re.DOTALL)
 _LONGEST_AWS_ERROR = 100
 
 
 def watch_for_errors(response: Any, report: Report) -> None:
-    """`report` is a method of the operation, which the response keeps alive while it counts."""
+    """Report each error event. `report` is a bound method of the call, and is held weakly."""
     kind = response.headers.get("content-type", "").partition(";")[0].strip()
     if kind in _WATCH_FOR:
         hook(type(response), "iter_bytes", _iter_bytes, _watches.get, RELEASES)
@@ -27,7 +27,7 @@ def watch_for_errors(response: Any, report: Report) -> None:
 
 
 class _Watch:
-    """Watches server-sent events."""
+    """Looks for errors in server-sent events."""
 
     def __init__(self, report: Report) -> None:
         self._report = weakref.WeakMethod(report)
@@ -59,26 +59,26 @@ _watches: Table[_Watch] = Table()
 
 
 def _iter_bytes(
-    own: Method, response: Any, watch: _Watch, /, *args: Any, **kwargs: Any
+    original: Method, response: Any, watch: _Watch, /, *args: Any, **kwargs: Any
 ) -> Iterator[bytes]:
-    for chunk in own(*args, **kwargs):
+    for chunk in original(*args, **kwargs):
         watch.look_at(response, chunk)
         yield chunk
 
 
 async def _aiter_bytes(
-    own: Method, response: Any, watch: _Watch, /, *args: Any, **kwargs: Any
+    original: Method, response: Any, watch: _Watch, /, *args: Any, **kwargs: Any
 ) -> AsyncIterator[bytes]:
-    async with aclosing(own(*args, **kwargs)) as chunks:
+    async with aclosing(original(*args, **kwargs)) as chunks:
         async for chunk in chunks:
             watch.look_at(response, chunk)
             yield chunk
 
 
 def _error_in(data: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError, AttributeError):  # it is not a JSON object
+    with suppress(ValueError, AttributeError):  # The data may not be a JSON object.
         event = json.loads(data)
-        if event.get("type") == "response.failed":  # OpenAI's Responses API
+        if event.get("type") == "response.failed":  # OpenAI's Responses API nests its error.
             event = event.get("response")
         error = event.get("error") or (event if event.get("type") == "error" else None)
         return {"message": error} if error and not isinstance(error, dict) else error

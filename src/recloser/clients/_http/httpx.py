@@ -1,4 +1,4 @@
-"""httpx and httpx2, blocking and async. They have the same names, but share no classes."""
+"""Guards httpx and httpx2 clients, blocking and async. The two share names but no classes."""
 
 import ssl
 from contextvars import ContextVar
@@ -9,26 +9,26 @@ from ..._runtime.hooks import Method, hook
 from .._addresses import addresses
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
-from .httpcore import RELEASES, fit, keeps_time, time_pool_wait
+from .httpcore import RELEASES, hook_pools, obeys_deadline, time_pool_wait
 from .httpx_body import follow_body, httpx_of
 from .request import GuardedRequest
 
-# The client whose requests are part of an SDK's call already, as are OpenAI's when it is guarded.
+# This is the client that a guarded SDK call is using. Its address must not guard it a second time.
 used_by_sdk: ContextVar[object] = ContextVar("recloser_used_by_sdk", default=None)
 
 
 def adapt(client: Any, _breaker: Guard, httpx: Any) -> Any:
-    fit(client, blocking=isinstance(client, httpx.Client))
+    hook_pools(client, blocking=isinstance(client, httpx.Client))
     hook_client(client, "send", _send, RELEASES, guard_of)
     guard_copies(client.__class__)
     return client
 
 
 def hook_library(httpx: Any) -> None:
-    for kind in (httpx.Client, httpx.AsyncClient):
-        # A client that is never used shows now, and not in an outage, if a private name is missing.
-        fit(kind(verify=False, trust_env=False), blocking=kind is httpx.Client)
-        hook(kind, "send", _send, guard_of, RELEASES)
+    for cls in (httpx.Client, httpx.AsyncClient):
+        # Hooking a throwaway client reveals a missing private name now, and not in an outage.
+        hook_pools(cls(verify=False, trust_env=False), blocking=cls is httpx.Client)
+        hook(cls, "send", _send, guard_of, RELEASES)
 
 
 def _send(unguarded: Method, client: Any, guard: Guard, /, request: Any, **options: Any) -> Any:
@@ -37,23 +37,23 @@ def _send(unguarded: Method, client: Any, guard: Guard, /, request: Any, **optio
         return unguarded(request, **options)
     if (breaker := breaker_for(guard, request.url)) is None:
         return unguarded(request, **options)
-    kind = _kind_of_request(client.__class__)
+    cls = _request_class_for(client.__class__)
     path = request.url.raw_path.partition(b"?")[0].decode("latin-1")
-    guarded = kind(breaker, request.method, path, partial(unguarded, request, **options))
-    guarded.client, guarded.request = client, request
-    settings = guarded.gate.settings
+    call = cls(breaker, request.method, path, partial(unguarded, request, **options))
+    call.client, call.request = client, request
+    settings = call.gate.settings
     if settings.retry is not None:
-        guarded.repeatable &= isinstance(request.stream, kind.httpx.ByteStream)
+        call.repeatable &= isinstance(request.stream, cls.httpx.ByteStream)
     if settings.call_timeout is not None:
         if is_by_address:
-            fit(client, kind.blocking)
-        time_pool_wait(client, request, kind.blocking)
-    return guarded.call() if kind.blocking else guarded.call_async()
+            hook_pools(client, cls.blocking)
+        time_pool_wait(client, request, cls.blocking)
+    return call.call() if cls.blocking else call.call_async()
 
 
 @lru_cache(maxsize=64)
-def _kind_of_request(client: type) -> type["_Request"]:
-    """A subclass that knows the library of this class of client, and whether it blocks."""
+def _request_class_for(client: type) -> type["_Request"]:
+    """Return a subclass of `_Request` for this client class's library, blocking or async."""
     library = httpx_of(client)
 
     class Request(_Request):
@@ -69,8 +69,8 @@ class _Request(GuardedRequest):
     blocking: bool
     client: Any
 
-    def sockets_keep_time(self) -> bool:
-        return keeps_time(self.client, self.request.url)
+    def sockets_obey_deadline(self) -> bool:
+        return obeys_deadline(self.client, self.request.url)
 
     async def discard_async(self, result: Any) -> None:
         await result.aclose()

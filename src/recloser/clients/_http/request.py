@@ -1,4 +1,4 @@
-"""One HTTP request, with its redirects and its auth flow: the same for every HTTP client."""
+"""The call that every HTTP client makes: one request, with its redirects and authentication."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,10 +22,10 @@ def path_of(url: object) -> str:
 
 
 class GuardedRequest(ClientCall, ABC):
-    """An operation that is judged by its response's status, and then by how its body ends.
+    """A call that is judged by its response's status, and then by how its body ends.
 
     Attributes:
-        status_error: What `raise_for_status` raises.
+        status_error: The exception class that the client's `raise_for_status` raises.
     """
 
     status_error: type[Exception]
@@ -40,35 +40,35 @@ class GuardedRequest(ClientCall, ABC):
     def is_unsafe_to_repeat(self) -> bool:
         return not self._is_idempotent
 
-    # What an adapter says about its client
+    # Methods that an adapter supplies for its client
 
     @abstractmethod
     def follow(self, response: Any) -> Any:
-        """Give the caller's response, and see that `finish` or `broke` hears how its body ends."""
+        """Return the caller's response, and arrange to settle the call when its body ends."""
 
     def status_of(self, response: Any) -> int:
         return int(response.status_code)
 
     def response_in(self, error: BaseException) -> Any:
-        """The response, if a hook raised `error` because of its status."""
+        """Return the response, if a hook raised `error` because of its status."""
         if isinstance(error, self.errors.faults) and not isinstance(error, self.status_error):
             return None
         response = getattr(error, "response", getattr(error.__cause__, "response", None))
         return response if hasattr(response, "status_code") else None
 
-    def sockets_keep_time(self) -> bool:
+    def sockets_obey_deadline(self) -> bool:
         """Whether every wait of a blocking client is on a socket that obeys the deadline."""
         return False
 
-    # The operation
+    # Running and judging the request
 
     def run(self) -> Any:
         if self.deadline.seconds is None:
             return self.send()
-        if self.sockets_keep_time():
+        if self.sockets_obey_deadline():
             response = self.send()
         else:
-            response = self.deadline.on_helper(self.send, self.discard)
+            response = self.deadline.run_on_helper(self.send, self.discard)
         if self.deadline.left() == 0:
             self.discard(response)
             raise TimeoutError("call_timeout has run out")

@@ -1,4 +1,4 @@
-"""A requests `Session`."""
+"""Guards a requests `Session`."""
 
 from contextvars import ContextVar
 from functools import partial
@@ -14,10 +14,10 @@ from ..._errors.error_readers import lineage
 from ..._runtime.hooks import Method, hook
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
-from .._timed import time_part
+from .._parts import hook_part
 from .request import GuardedRequest, path_of
 from .urllib3_body import follow_body
-from .urllib3_pools import as_one_call, fit_found_pool, hook_urllib3
+from .urllib3_pools import as_one_call, hook_found_pool, hook_urllib3
 
 _RELEASES = "requests 2"
 _FIND_POOL = "get_connection_with_tls_context"
@@ -25,7 +25,7 @@ _FIND_POOL = "get_connection_with_tls_context"
 # A session calls its own `send` again for each redirect.
 _sending: ContextVar[object] = ContextVar("recloser_sending", default=None)
 
-# `Session` is not taken by its name, which requests-cache or a mock can give to something else.
+# requests-cache or a mock can rebind the name `Session`, so the class is found through its base.
 _PlainSession = next(
     kind for kind in SessionRedirectMixin.__subclasses__() if kind.__module__ == "requests.sessions"
 )
@@ -34,7 +34,7 @@ _PlainSession = next(
 def adapt(session: Any, _breaker: Guard, _library: object) -> Any:
     hook_urllib3()
     kind = session.__class__
-    # A cache's hit says nothing about the dependency, so only what it passes on is guarded.
+    # A cache hit says nothing about the dependency, so only the requests that miss are guarded.
     if ("requests_cache", "CacheMixin") not in lineage(kind):
         hook_client(session, "send", _send, _RELEASES, guard_of)
     _hook_plain_session()
@@ -53,7 +53,7 @@ def _hook_plain_session() -> None:
 
 
 def _prepare(prepare: Method, _session: Any, _guard: Guard, /, *args: Any, **kwargs: Any) -> Any:
-    """requests-mock replaces `send` with a function that never calls our hook."""
+    """Hook `send` again, since requests-mock replaces it with a function that skips our hook."""
     hook(_PlainSession, "send", _send, guard_of, _RELEASES, over_patch=True)
     return prepare(*args, **kwargs)
 
@@ -71,12 +71,12 @@ def _send(unguarded: Method, session: Any, guard: Guard, /, request: Any, **opti
         finally:
             _sending.reset(token)
 
-    operation = _Request(breaker, request.method or "", path_of(request.url), work)
-    operation.prepare(session, request, options.get("stream", session.stream))
+    call = _Request(breaker, request.method or "", path_of(request.url), work)
+    call.prepare(session, request, options.get("stream", session.stream))
     try:
-        return operation.call()
+        return call.call()
     finally:
-        del operation.session  # or one that keeps its last response would keep both for good
+        del call.session  # Otherwise a session that keeps its last response is never freed.
 
 
 class _Request(GuardedRequest):
@@ -94,13 +94,14 @@ class _Request(GuardedRequest):
         self.digest = any(isinstance(owner, HTTPDigestAuth) for owner in owners)
         self.repeatable &= isinstance(request.body, bytes | str | None) and not self.digest
 
-    def sockets_keep_time(self) -> bool:
-        for each in list(self.session.adapters.values()):  # a redirect can lead to any
+    def sockets_obey_deadline(self) -> bool:
+        for each in list(self.session.adapters.values()):  # A redirect can lead to any adapter.
             if hasattr(type(each), _FIND_POOL):
-                time_part(each, _RELEASES, **{_FIND_POOL: fit_found_pool})
+                hook_part(each, _RELEASES, **{_FIND_POOL: hook_found_pool})
         adapter = self.session.get_adapter(self.request.url)
         stock = type(adapter) is HTTPAdapter and adapter.max_retries.total in (0, False)
-        return self.digest or (stock and hasattr(adapter, _FIND_POOL))  # urllib3's retries sleep
+        # An adapter with retries sleeps between them, and no socket's timeout can end a sleep.
+        return self.digest or (stock and hasattr(adapter, _FIND_POOL))
 
     def follow(self, response: Any) -> Any:
         follow_body(

@@ -1,4 +1,4 @@
-"""`urllib.request`, by address. It returns at the headers, so every body is followed."""
+"""Guards `urllib.request` by address. It returns at the headers, so every body is followed."""
 
 import socket
 from contextvars import ContextVar
@@ -11,7 +11,7 @@ from ..._runtime.hooks import Method, Table, hook, require
 from .._deadline import connect, current, shorten
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_of
-from .._timed import time_part
+from .._parts import hook_part
 from .http_client import receive_in_time, send_in_time
 from .request import GuardedRequest, path_of
 
@@ -72,15 +72,21 @@ def _deadline_of(handler: Any) -> object:
 
 
 def _open_in_time(
-    own: Method, _handler: Any, _deadline: object, /, http_class: Any, *args: Any, **kwargs: Any
+    original: Method,
+    _handler: Any,
+    _deadline: object,
+    /,
+    http_class: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """urllib makes a connection for each request, and nobody else ever has it."""
+    """Hook the connection that urllib makes for this request. No other request will use it."""
 
     def make_connection(*arguments: Any, **options: Any) -> Any:
         connection = http_class(*arguments, **options)
-        if hasattr(connection, "_create_connection"):  # A test's may have no socket.
+        if hasattr(connection, "_create_connection"):  # A test's fake may have no socket.
             connection._create_connection = partial(_open_socket, connection._create_connection)
-            time_part(
+            hook_part(
                 connection,
                 _RELEASES,
                 connect=_connect,
@@ -90,11 +96,11 @@ def _open_in_time(
             )
         return connection
 
-    return own(make_connection, *args, **kwargs)
+    return original(make_connection, *args, **kwargs)
 
 
 def _seconds_in(timeout: object) -> float | None:
-    """urllib has a plain object for the default."""
+    """Return a timeout in seconds. urllib passes a sentinel object to mean the default."""
     return timeout if isinstance(timeout, int | float | None) else socket.getdefaulttimeout()
 
 
@@ -102,42 +108,46 @@ def _open_socket(create: Method, address: Any, timeout: Any, *args: Any) -> Any:
     return connect(partial(create, address, shorten(_seconds_in(timeout)), *args))
 
 
-def _connect(own: Method, connection: Any, _: bool) -> None:
-    """The TLS handshake has the timeout that the socket was opened with. What follows does not."""
-    own()
+def _connect(original: Method, connection: Any, _: bool) -> None:
+    """Connect, and then restore the caller's timeout, which was shortened for the TLS handshake."""
+    original()
     connection.sock.settimeout(_seconds_in(connection.timeout))
 
 
 # The body
 
 
-def _read_all(own: Method, response: Any, request: "_Request", /, amt: int | None = None) -> Any:
-    """To read the whole body has the time that was left at the headers."""
+def _read_all(
+    original: Method, response: Any, request: "_Request", /, amt: int | None = None
+) -> Any:
+    """A read of the whole body must finish in the time that was left when the headers arrived."""
     if amt is None or amt < 0:
-        request.deadline.resume(request.left_at_headers)
-    return _read(own, response, request, amt)
+        request.deadline.restart(request.left_at_headers)
+    return _read(original, response, request, amt)
 
 
-def _read(own: Method, response: Any, request: "_Request", /, *args: Any, **kwargs: Any) -> Any:
+def _read(
+    original: Method, response: Any, request: "_Request", /, *args: Any, **kwargs: Any
+) -> Any:
     _bodies.discard(response)  # One of these methods may use another.
     try:
-        data = own(*args, **kwargs)
+        data = original(*args, **kwargs)
     except BaseException as error:
         response.close()
-        request.fail(error)
+        request.settle_and_raise(error)
     if not response.isclosed():
         _bodies[response] = request
     elif response.length:
-        request.broke(IncompleteRead(b"", response.length))
+        request.settle_error(IncompleteRead(b"", response.length))
     else:
         request.finish()
     return data
 
 
-def _close(own: Method, response: Any, request: "_Request") -> None:
+def _close(original: Method, response: Any, request: "_Request") -> None:
     _bodies.discard(response)
-    request.closed()
-    own()
+    request.settle_closed()
+    original()
 
 
 class _Error(URLError):
@@ -150,7 +160,7 @@ class _Request(GuardedRequest):
     errors = Errors(_Error, _Error, faults=(OSError, HTTPException))
     left_at_headers: float | None = None
 
-    def sockets_keep_time(self) -> bool:
+    def sockets_obey_deadline(self) -> bool:
         return True
 
     def status_of(self, response: Any) -> int:
@@ -166,5 +176,5 @@ class _Request(GuardedRequest):
             self.finish()
         elif not self.attempt.done:
             self.left_at_headers, _bodies[response] = self.deadline.left(), self
-            self.streams(response)
+            self.begin_stream(response)
         return response

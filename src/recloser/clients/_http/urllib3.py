@@ -1,4 +1,4 @@
-"""urllib3's `PoolManager` and its pools, and so the libraries that are built on them."""
+"""Guards urllib3's `PoolManager` and its pools, and so the libraries that are built on them."""
 
 from functools import partial
 from typing import Any
@@ -9,10 +9,10 @@ from ..._runtime.hooks import Method, hook
 from .._deadline import current, shorten
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
-from .._timed import time_part
+from .._parts import hook_part
 from .request import GuardedRequest, path_of
 from .urllib3_body import RELEASES, follow_body
-from .urllib3_pools import as_one_call, fit_found_pool, fit_pool, hook_urllib3, inside_a_call
+from .urllib3_pools import as_one_call, hook_found_pool, hook_pool, hook_urllib3, inside_a_call
 
 
 def adapt(manager: Any, _breaker: Guard, _library: object) -> Any:
@@ -38,9 +38,11 @@ def _deadline_of_retries(_retry: object) -> object:
     return current.get() if inside_a_call.get() else None
 
 
-def _shorten_sleep(own: Method, _retry: object, _deadline: object, /, *args: Any) -> float | None:
+def _shorten_sleep(
+    original: Method, _retry: object, _deadline: object, /, *args: Any
+) -> float | None:
     """urllib3's own retries are part of the call, and so are its sleeps between them."""
-    seconds = own(*args)
+    seconds = original(*args)
     return None if seconds is None else shorten(seconds)
 
 
@@ -57,7 +59,7 @@ def _send_by_manager(
     send = partial(unguarded, method, url, *args, **options)
     if (breaker := breaker_for(guard, url, inside_a_call.get())) is None:
         return send()
-    time_part(manager, RELEASES, connection_from_host=fit_found_pool)
+    hook_part(manager, RELEASES, connection_from_host=hook_found_pool)
     request = _Request(breaker, method, path_of(url), partial(as_one_call, send))
     return request.with_body(options.get("body")).call()
 
@@ -68,13 +70,13 @@ def _send_by_pool(
     send = partial(unguarded, method, url, *args, **options)
     if (breaker := breaker_for(guard, _whole_url(pool, url), inside_a_call.get())) is None:
         return send()
-    fit_pool(pool)
+    hook_pool(pool)
     request = _Request(breaker, method, path_of(url), partial(as_one_call, send))
     return request.with_body(args[0] if args else options.get("body")).call()
 
 
 def _whole_url(pool: Any, url: str) -> str:
-    """A pool that forwards to a proxy is given the whole URL. Any other is for the URL's host."""
+    """Add the pool's host to a path. A pool that forwards to a proxy already gets the whole URL."""
     if not url.startswith("/"):
         return url
     host = f"[{pool.host}]" if ":" in pool.host else pool.host
@@ -82,7 +84,7 @@ def _whole_url(pool: Any, url: str) -> str:
 
 
 class _Refusal(exceptions.MaxRetryError, exceptions.NewConnectionError):
-    """urllib3 raises the first if it retries, and the second if it does not."""
+    """It has both bases, since urllib3 raises the first with retries on and the second without."""
 
     pool = conn = url = reason = None  # type: ignore[assignment]
 
@@ -98,7 +100,7 @@ class _Request(GuardedRequest):
         self.repeatable &= isinstance(body, bytes | str | None)
         return self
 
-    def sockets_keep_time(self) -> bool:
+    def sockets_obey_deadline(self) -> bool:
         return True
 
     def status_of(self, response: Any) -> int:

@@ -1,4 +1,4 @@
-"""Following the body of a urllib3 response to its end."""
+"""Follows the body of a urllib3 response to its end."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ from .._call import ClientCall
 
 RELEASES = "urllib3 1.26 and 2"
 
-# Gives the error that the client will make of one of urllib3's, which is what `fail_on` names.
+# This turns a urllib3 error into the one that the client will raise, which `fail_on` may name.
 Translation = Callable[[BaseException], BaseException]
 
 
 @dataclass
 class _Body:
-    operation: ClientCall
+    call: ClientCall
     as_raised: Translation
     is_being_read: bool = False
 
@@ -28,44 +28,44 @@ _bodies: Table[_Body] = Table()
 
 
 def hook_bodies() -> None:
-    """One of these methods is around each read of a response, and the other is at its end."""
+    """urllib3 enters `_error_catcher` for each read, and calls `release_conn` at the body's end."""
     require(HTTPResponse(), "_original_response", RELEASES)
     hook(HTTPResponse, "_error_catcher", _read, _bodies.get, RELEASES)
     hook(HTTPResponse, "release_conn", _release, _bodies.get, RELEASES)
 
 
-def follow_body(raw: Any, operation: ClientCall, as_raised: Translation) -> None:
+def follow_body(raw: Any, call: ClientCall, as_raised: Translation) -> None:
     is_open = isinstance(raw, HTTPResponse) and not raw.isclosed()
     # If an observed request was redirected to a guarded address, that call follows the body.
     if not is_open or raw.length_remaining == 0 or _bodies.get(raw):
-        operation.finish()
-    elif not operation.attempt.done:
-        _bodies[raw] = _Body(operation, as_raised)
-        operation.streams(raw)
+        call.finish()
+    elif not call.attempt.done:
+        _bodies[raw] = _Body(call, as_raised)
+        call.begin_stream(raw)
 
 
 @contextmanager
 def _read(catch_errors: Method, raw: Any, body: _Body) -> Iterator[None]:
-    operation, body.is_being_read = body.operation, True
+    call, body.is_being_read = body.call, True
     try:
         with catch_errors():
             yield
     except BaseException as error:
-        if operation.deadline.left() == 0:
-            operation.fail(error)
-        operation.broke(body.as_raised(error))
+        if call.deadline.left() == 0:
+            call.settle_and_raise(error)
+        call.settle_error(body.as_raised(error))
         raise
     finally:
         body.is_being_read = False
     if not raw.isclosed():
         return
-    if getattr(raw._original_response, "length", 0):  # not every client has it checked
-        operation.broke(body.as_raised(ProtocolError("the body was cut short")))
-    operation.finish()
+    if getattr(raw._original_response, "length", 0):  # Not every client checks the body's length.
+        call.settle_error(body.as_raised(ProtocolError("the body was cut short")))
+    call.finish()
 
 
 def _release(release: Method, raw: Any, body: _Body) -> None:
     if not body.is_being_read:
-        body.operation.closed()
+        body.call.settle_closed()
     _bodies.discard(raw)
     release()

@@ -8,18 +8,18 @@ from urllib3 import HTTPConnectionPool, Timeout, connectionpool
 
 from ..._runtime.hooks import Method, require
 from .._deadline import connect, note_queued, shorten
-from .._timed import time_part
+from .._parts import hook_part
 from .http_client import receive_in_time, send_in_time
 from .urllib3_body import RELEASES, hook_bodies
 
 T = TypeVar("T")
 
-# Whether what urllib3 is asked to do now is part of a call already, as one of requests' is.
+# This is true while urllib3 works for a call that is already guarded, such as one from requests.
 inside_a_call = ContextVar("recloser_inside_urllib3", default=False)
 
 
 def as_one_call(send: Callable[[], T]) -> T:
-    """Do the work of a client that is built on urllib3, which is then not guarded a second time."""
+    """Run `send` so that the urllib3 requests that it makes are not guarded a second time."""
     token = inside_a_call.set(True)
     try:
         return send()
@@ -28,25 +28,25 @@ def as_one_call(send: Callable[[], T]) -> T:
 
 
 def hook_urllib3() -> None:
-    """Pools and connections are hooked as they are met, so their names are checked beforehand."""
+    """Hook response bodies. Pools and connections are hooked on first use, so check them now."""
     require(HTTPConnectionPool, "_get_conn", RELEASES)
-    # By this module's name for the class, which VCR leaves alone.
+    # The class is looked up in `connectionpool`, where VCR does not replace it.
     require(vars(connectionpool)["HTTPConnection"], "_new_conn _tunnel", RELEASES)
     hook_bodies()
 
 
-def fit_found_pool(find: Method, _owner: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper for the method with which a client finds the pool for a request."""
-    return fit_pool(find(*args, **kwargs))
+def hook_found_pool(find: Method, _owner: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap the method with which a client finds a request's pool, and hook that pool."""
+    return hook_pool(find(*args, **kwargs))
 
 
-def fit_pool(pool: Any) -> Any:
-    if hasattr(type(pool), "_get_conn"):  # An adapter may have a kind of its own.
-        time_part(pool, RELEASES, _get_conn=_check_out)
+def hook_pool(pool: Any) -> Any:
+    if hasattr(type(pool), "_get_conn"):  # An adapter may use its own pool class.
+        hook_part(pool, RELEASES, _get_conn=_check_out)
     return pool
 
 
-def _check_out(own: Method, _pool: Any, _: bool, /, timeout: float | None = None) -> Any:
+def _check_out(original: Method, _pool: Any, _: bool, /, timeout: float | None = None) -> Any:
     try:
         wait = shorten(timeout)
     except TimeoutError:
@@ -54,15 +54,15 @@ def _check_out(own: Method, _pool: Any, _: bool, /, timeout: float | None = None
         wait = 0
     else:
         note_queued(True)
-    connection = own(wait)
+    connection = original(wait)
     note_queued(False)
-    _fit(vars(connection).get("real_connection", connection))  # VCR's is only a front
+    _hook_connection(vars(connection).get("real_connection", connection))  # VCR wraps the real one.
     return connection
 
 
-def _fit(connection: Any) -> None:
-    if hasattr(type(connection), "_new_conn"):  # a pool may have a kind of its own
-        time_part(
+def _hook_connection(connection: Any) -> None:
+    if hasattr(type(connection), "_new_conn"):  # A pool may use its own connection class.
+        hook_part(
             connection,
             RELEASES,
             _new_conn=_open,
@@ -72,16 +72,16 @@ def _fit(connection: Any) -> None:
         )
 
 
-def _open(own: Method, connection: Any, _: bool) -> Any:
-    # urllib3 1.26 has a plain object for "the default", and no way to resolve it.
+def _open(original: Method, connection: Any, _: bool) -> Any:
+    # urllib3 1.26 uses a sentinel object for the default timeout, and has no way to resolve it.
     given = connection.timeout
     is_default = given is Timeout.DEFAULT_TIMEOUT
     if (timeout := shorten(None if is_default else given)) is None:
-        return own()
+        return original()
     connection.timeout = timeout
-    sock = connect(own)
+    sock = connect(original)
     try:
-        sock.settimeout(shorten(timeout))  # for the TLS handshake
+        sock.settimeout(shorten(timeout))  # This limits the TLS handshake.
     except TimeoutError:
         sock.close()
         raise

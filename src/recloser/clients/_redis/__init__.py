@@ -1,1 +1,1 @@
-"""Clients of redis-py, and of valkey-py, which has the same names."""
+"""Guards clients of redis-py, and of valkey-py, which has the same names."""

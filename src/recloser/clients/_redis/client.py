@@ -1,4 +1,4 @@
-"""A client of redis-py or valkey-py, blocking or async."""
+"""Guards a client of redis-py or valkey-py, blocking or async."""
 
 from functools import partial
 from importlib import import_module
@@ -12,10 +12,10 @@ from .._address import Origin, origin_of
 from .._addresses import addresses
 from .._guarded import guard_copies, guarded, hook_client
 from . import derived
-from .operation import Command, Housekeeping, redis_of
-from .pool import RELEASES, check_connections, fit
+from .calls import Command, Housekeeping, redis_of
+from .pool import RELEASES, check_connections, hook_pools
 
-_MODULES = ("json", "ts", "ft")  # each has pipelines of its own
+_MODULES = ("json", "ts", "ft")  # Each of these Redis modules makes its own pipelines.
 
 
 def adapt(client: Any, _breaker: CircuitBreaker, library: Any) -> Any:
@@ -25,7 +25,7 @@ def adapt(client: Any, _breaker: CircuitBreaker, library: Any) -> Any:
     hook_library(redis_of(client))
     if is_pool:
         return client
-    fit(client, _is_blocking(client))
+    hook_pools(client, _is_blocking(client))
     for name, wrapper in _wrappers_for(client):
         hook_client(client, name, wrapper, RELEASES, _breaker_of)
     guard_copies(client.__class__)
@@ -54,7 +54,7 @@ def _wrappers_for(client: object) -> list[tuple[str, Method]]:
 
 
 def _breaker_of(client: Any) -> CircuitBreaker | None:
-    """Its own, or else its pool's, or else its server's. Recloser's own store has none."""
+    """Return the breaker of the client, its pool or its server. Recloser's own store has none."""
     if delegate.get() is not None:  # Only the thread that talks to the store sets this.
         return None
     pool = getattr(client, "connection_pool", None)
@@ -66,7 +66,7 @@ def _breaker_of(client: Any) -> CircuitBreaker | None:
 
 
 def _origin_of(pool: Any) -> Origin | None:
-    """None for a Sentinel's pool, whose server changes, and for a test's stand-in."""
+    """Return the pool's server, or None for a mock or a Sentinel pool, whose server changes."""
     options = getattr(pool, "connection_kwargs", None)
     if not isinstance(options, dict) or hasattr(pool, "sentinel_manager"):
         return None
@@ -78,29 +78,29 @@ def _origin_of(pool: Any) -> Origin | None:
 
 
 def _is_blocking(client: object) -> bool:
-    """A pipeline is a client too."""
+    """Whether a client or a pipeline is blocking, as opposed to async."""
     return not hasattr(client, "__aenter__")
 
 
-def _fit_if_timed(client: Any, breaker: CircuitBreaker) -> bool:
-    """See to a pool that is new to us, if its waits matter. Says whether the client blocks."""
+def _hook_pool_if_timed(client: Any, breaker: CircuitBreaker) -> bool:
+    """Hook the client's pool if the breaker times its calls. Return whether the client blocks."""
     blocking, settings = _is_blocking(client), gate_of(breaker).settings
     if settings.call_timeout or settings.slow_call:
-        fit(client, blocking)
+        hook_pools(client, blocking)
     return blocking
 
 
 def _execute(
     unguarded: Method, client: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
 ) -> Any:
-    blocking = _fit_if_timed(client, breaker)
+    blocking = _hook_pool_if_timed(client, breaker)
     command = Command(client, breaker, partial(unguarded, *args, **options), args)
     return command.call() if blocking else command.call_async()
 
 
 def _single_client(make: Method, client: Any, breaker: CircuitBreaker) -> Any:
-    blocking = _fit_if_timed(client, breaker)
-    # A blocking one connects at once, and an async one with its first command.
+    blocking = _hook_pool_if_timed(client, breaker)
+    # A blocking client connects at once. An async one connects with its first command.
     made = Housekeeping(client, breaker, "client", make).call() if blocking else make()
     guarded[made] = breaker
     return made
@@ -110,7 +110,7 @@ def _pipeline(
     make: Method, _owner: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
     made = make(*args, **kwargs)
-    blocking = _fit_if_timed(made, breaker)
+    blocking = _hook_pool_if_timed(made, breaker)
     wrappers = derived.PIPELINE if blocking else derived.ASYNC_PIPELINE
     return _guard(made, breaker, pipeline=_pipeline, **wrappers)
 
@@ -118,7 +118,7 @@ def _pipeline(
 def _subscription(
     make: Method, client: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
-    blocking = _fit_if_timed(client, breaker)
+    blocking = _hook_pool_if_timed(client, breaker)
     wrappers = derived.SUBSCRIPTION if blocking else derived.ASYNC_SUBSCRIPTION
     return _guard(make(*args, **kwargs), breaker, **wrappers)
 

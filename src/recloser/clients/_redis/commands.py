@@ -1,4 +1,4 @@
-"""What is known of a Redis command from its words."""
+"""Works out from a Redis command's words whether it only reads, and how long it may block."""
 
 import math
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ _READS = """
 """
 READS = frozenset(_READS.split())
 
-# Where a blocking command has its timeout, and the seconds in its unit.
+# These give the index of each blocking command's timeout, and the length of its unit in seconds.
 _TIMEOUTS = {
     **dict.fromkeys(("BLPOP", "BRPOP", "BRPOPLPUSH", "BLMOVE", "BZPOPMIN", "BZPOPMAX"), (-1, 1.0)),
     **dict.fromkeys(("BLMPOP", "BZMPOP"), (1, 1.0)),
     **dict.fromkeys(("WAIT", "WAITAOF"), (-1, 0.001)),
 }
-_OPTIONS_BEGIN = {"XREAD": 1, "XREADGROUP": 4}  # after the group's name and the consumer's
-_FOR_EVER = 2e6  # seconds; a socket cannot take a much longer timeout on every platform
+_OPTIONS_BEGIN = {"XREAD": 1, "XREADGROUP": 4}  # XREADGROUP first names a group and a consumer.
+_LONGEST_TIMEOUT = 2e6  # On some platforms a socket cannot take a timeout of many more seconds.
 
 
 def word(argument: object) -> str:
@@ -30,7 +30,7 @@ def word(argument: object) -> str:
 
 
 def name_of(command: Sequence[object]) -> str:
-    """Its first word alone, since redis-py takes a whole command as one string too."""
+    """Return the command's first word. redis-py also accepts a whole command as one string."""
     words = word(command[0]).split() if command else []
     return words[0] if words else "command"
 
@@ -41,7 +41,7 @@ def is_read(command: Sequence[object]) -> bool:
 
 
 def blocking_time_of(command: Sequence[object]) -> float:
-    """The seconds for which the server may hold this command on purpose."""
+    """Return the seconds for which the server may hold this command on purpose."""
     place, unit = _TIMEOUTS.get(name := word(command[0]), (0, 0.001))
     if name in _OPTIONS_BEGIN:
         for index in range(_OPTIONS_BEGIN[name], len(command)):
@@ -49,7 +49,7 @@ def blocking_time_of(command: Sequence[object]) -> float:
                 place = index + 1 if option == "BLOCK" else 0
                 break
     if place:
-        with suppress(ValueError, IndexError):  # the server will say what is wrong with it
+        with suppress(ValueError, IndexError):  # The server will reject a malformed command.
             if (seconds := float(word(command[place])) * unit) >= 0:
-                return seconds if 0 < seconds < _FOR_EVER else math.inf
+                return seconds if 0 < seconds < _LONGEST_TIMEOUT else math.inf
     return 0.0

@@ -8,8 +8,8 @@ from typing import Any
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.errors import BreakerError, CallTimeoutError
 from ..._runtime.hooks import Method, Table
+from .calls import Batch, Command, Housekeeping, redis_of, releasing
 from .commands import blocking_time_of, is_read, name_of, word
-from .operation import Batch, Command, Housekeeping, redis_of, releasing
 
 # A pipeline may load its scripts before it executes and unwatch afterwards, all in the one call.
 _executing: Table[bool] = Table()
@@ -18,7 +18,7 @@ _listening: Table[bool] = Table()
 
 
 @contextmanager
-def _among(table: Table[bool], owner: object) -> Iterator[None]:
+def _marked_in(table: Table[bool], owner: object) -> Iterator[None]:
     table[owner] = True
     try:
         yield
@@ -26,7 +26,7 @@ def _among(table: Table[bool], owner: object) -> Iterator[None]:
         table.discard(owner)
 
 
-# Pipelines. From `WATCH` on one is a transaction, whose later commands are never refused.
+# Pipelines. After `WATCH` a pipeline is a transaction, so its later commands are never refused.
 
 
 def _command(pipeline: Any, breaker: CircuitBreaker, send: Method, words: Any) -> Command:
@@ -39,7 +39,7 @@ def _batch(pipeline: Any, breaker: CircuitBreaker, send: Method, atomic: bool) -
     batch = Batch(pipeline, breaker, "pipeline", send)
     batch.refusable = not pipeline.watching
     batch.only_reads = all(is_read(words) for words, _options in pipeline.command_stack)
-    if not (atomic or pipeline.explicit_transaction):  # inside MULTI nothing blocks
+    if not (atomic or pipeline.explicit_transaction):  # No command blocks inside MULTI.
         batch.blocks_for = sum(
             blocking_time_of(words) for words, _options in pipeline.command_stack
         )
@@ -47,7 +47,7 @@ def _batch(pipeline: Any, breaker: CircuitBreaker, send: Method, atomic: bool) -
 
 
 def _unwatch(pipeline: Any, breaker: CircuitBreaker, reset: Method) -> Housekeeping | None:
-    """The part of a reset that waits for the server, unless it is inside a call already."""
+    """Return a call for the UNWATCH that a reset sends, or None if it needs no call of its own."""
     if not pipeline.watching or pipeline.connection is None or _executing.get(pipeline):
         return None
     unwatch = Housekeeping(pipeline, breaker, "UNWATCH", reset)
@@ -56,68 +56,68 @@ def _unwatch(pipeline: Any, breaker: CircuitBreaker, reset: Method) -> Housekeep
 
 
 def _execute_now(
-    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
+    original: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
 ) -> Any:
-    command = _command(pipeline, breaker, partial(own, *args, **options), args)
+    command = _command(pipeline, breaker, partial(original, *args, **options), args)
     return command.send() if _executing.get(pipeline) else command.call()
 
 
 def _execute(
-    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+    original: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
-    batch = _batch(pipeline, breaker, partial(own, *args, **kwargs), pipeline.transaction)
+    batch = _batch(pipeline, breaker, partial(original, *args, **kwargs), pipeline.transaction)
     if not (pipeline.command_stack or pipeline.watching):
         return batch.send()
     try:
-        with _among(_executing, pipeline):
+        with _marked_in(_executing, pipeline):
             return batch.call()
     except BreakerError:
-        pipeline.reset()  # as after any error, so that the commands are not sent next time
+        pipeline.reset()  # Drop the queued commands, as redis-py does after any error.
         raise
 
 
-def _reset(own: Method, pipeline: Any, breaker: CircuitBreaker) -> None:
-    unwatch = _unwatch(pipeline, breaker, own)
+def _reset(original: Method, pipeline: Any, breaker: CircuitBreaker) -> None:
+    unwatch = _unwatch(pipeline, breaker, original)
     try:
-        unwatch.call() if unwatch else own()
-    except redis_of(pipeline).TimeoutError:  # the connection is closed, which unwatches too
+        unwatch.call() if unwatch else original()
+    except redis_of(pipeline).TimeoutError:  # The connection was closed, which also unwatches.
         pipeline.watching = False
-        own()
+        original()
 
 
 async def _execute_now_async(
-    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
+    original: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **options: Any
 ) -> Any:
-    command = _command(pipeline, breaker, partial(own, *args, **options), args)
+    command = _command(pipeline, breaker, partial(original, *args, **options), args)
     try:
         return await (command.send() if _executing.get(pipeline) else command.call_async())
     except CallTimeoutError:
-        pipeline.watching = False  # the watch went with the connection, which redis-py misses
+        pipeline.watching = False  # redis-py does not notice that the watch was lost.
         await pipeline.reset()
         raise
 
 
 async def _execute_async(
-    own: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+    original: Method, pipeline: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
-    batch = _batch(pipeline, breaker, partial(own, *args, **kwargs), pipeline.is_transaction)
+    batch = _batch(pipeline, breaker, partial(original, *args, **kwargs), pipeline.is_transaction)
     if not (pipeline.command_stack or pipeline.watching):
         return await batch.send()
     try:
-        with _among(_executing, pipeline):
+        with _marked_in(_executing, pipeline):
             return await batch.call_async()
     except BreakerError:
         await pipeline.reset()
         raise
 
 
-async def _reset_async(own: Method, pipeline: Any, breaker: CircuitBreaker) -> None:
-    unwatch = _unwatch(pipeline, breaker, own)
+async def _reset_async(original: Method, pipeline: Any, breaker: CircuitBreaker) -> None:
+    unwatch = _unwatch(pipeline, breaker, original)
     try:
-        await (unwatch.call_async() if unwatch else own())
+        await (unwatch.call_async() if unwatch else original())
     except redis_of(pipeline).TimeoutError:
         pipeline.watching = False
-        await own()
+        await original()
 
 
 PIPELINE: dict[str, Method] = {
@@ -135,8 +135,10 @@ ASYNC_PIPELINE: dict[str, Method] = {
 # Subscriptions. Subscribing is a call. Waiting for a message is not, but a lost connection counts.
 
 
-def _subscribing(own: Method, pubsub: Any, breaker: CircuitBreaker, words: Any) -> Housekeeping:
-    command = Housekeeping(pubsub, breaker, name_of(words), partial(own, *words))
+def _subscribing(
+    original: Method, pubsub: Any, breaker: CircuitBreaker, words: Any
+) -> Housekeeping:
+    command = Housekeeping(pubsub, breaker, name_of(words), partial(original, *words))
     # Subscribing again after a lost connection must not be left half done.
     command.refusable = not (word(words[0]).endswith("UNSUBSCRIBE") or _listening.get(pubsub))
     return command
@@ -146,36 +148,36 @@ def _subscribing(own: Method, pubsub: Any, breaker: CircuitBreaker, words: Any) 
 def _listen(pubsub: Any, breaker: CircuitBreaker) -> Iterator[None]:
     library = redis_of(pubsub)
     try:
-        with _among(_listening, pubsub):
+        with _marked_in(_listening, pubsub):
             yield
     except (library.ConnectionError, library.TimeoutError) as error:
         if not isinstance(error, BreakerError):
-            Housekeeping(pubsub, breaker, "subscription", tuple).count_apart(error)
+            Housekeeping(pubsub, breaker, "subscription", tuple).count_unadmitted(error)
         raise
 
 
-def _subscribe(own: Method, pubsub: Any, breaker: CircuitBreaker, /, *words: Any) -> Any:
-    return _subscribing(own, pubsub, breaker, words).call()
+def _subscribe(original: Method, pubsub: Any, breaker: CircuitBreaker, /, *words: Any) -> Any:
+    return _subscribing(original, pubsub, breaker, words).call()
 
 
 def _receive(
-    own: Method, pubsub: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+    original: Method, pubsub: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
     with _listen(pubsub, breaker):
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
 
 
 async def _subscribe_async(
-    own: Method, pubsub: Any, breaker: CircuitBreaker, /, *words: Any
+    original: Method, pubsub: Any, breaker: CircuitBreaker, /, *words: Any
 ) -> Any:
-    return await _subscribing(own, pubsub, breaker, words).call_async()
+    return await _subscribing(original, pubsub, breaker, words).call_async()
 
 
 async def _receive_async(
-    own: Method, pubsub: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
+    original: Method, pubsub: Any, breaker: CircuitBreaker, /, *args: Any, **kwargs: Any
 ) -> Any:
     with _listen(pubsub, breaker):
-        return await own(*args, **kwargs)
+        return await original(*args, **kwargs)
 
 
 SUBSCRIPTION: dict[str, Method] = {"execute_command": _subscribe, "parse_response": _receive}
@@ -194,15 +196,15 @@ def _releasing() -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(ValueError):  # its coroutine is being collected, in some other context
+        with suppress(ValueError):  # The coroutine may be collected in another context.
             releasing.reset(token)
 
 
-def release(own: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
+def release(original: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
     with _releasing():
-        own(expected_token)
+        original(expected_token)
 
 
-async def release_async(own: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
+async def release_async(original: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
     with _releasing():
-        await own(expected_token)
+        await original(expected_token)

@@ -5,46 +5,48 @@ from typing import Any
 
 from ..._runtime.hooks import Method, require
 from .._deadline import connect, current, note_queued, shorten, wait_on
-from .._timed import time_part, timed
+from .._parts import hook_part, hooked_parts
 
 RELEASES = "redis-py 4.6 to 8, and valkey-py 6"
 
 
 def check_connections(library: Any) -> None:
-    """A pool's connections are hooked as they are made, so their names are checked beforehand."""
+    """Check the private names of a connection now, since each is hooked only when it is made."""
     require(library.Connection(), "_connect _sock _parser.on_connect retry._backoff", RELEASES)
 
 
-def fit(client: Any, blocking: bool) -> None:
+def hook_pools(client: Any, blocking: bool) -> None:
     pool = client.connection_pool
-    if not timed.get(pool) and hasattr(type(pool), "make_connection"):  # a mock has no sockets
-        _fit_pool(pool, blocking)
+    if not hooked_parts.get(pool) and hasattr(type(pool), "make_connection"):  # A mock has none.
+        _hook_pool(pool, blocking)
     if blocking and client.connection is not None:
-        _adopt_socket(client.connection)
+        _wrap_open_socket(client.connection)
 
 
-def _fit_pool(pool: Any, blocking: bool) -> None:
+def _hook_pool(pool: Any, blocking: bool) -> None:
     has_queue = hasattr(pool, "queue_class")
     lists = "_connections" if has_queue else "_available_connections _in_use_connections"
     require(pool, lists, RELEASES)
     if blocking:
         if has_queue and "timeout" in vars(pool):
             type(pool).timeout = _QUEUE_WAIT
-        time_part(pool, RELEASES, make_connection=_make, get_connection=_check_out)
+        hook_part(pool, RELEASES, make_connection=_make, get_connection=_check_out)
     else:
-        time_part(pool, RELEASES, make_connection=_make_async, get_connection=_check_out_async)
+        hook_part(pool, RELEASES, make_connection=_make_async, get_connection=_check_out_async)
     for name in lists.split():
         for connection in list(getattr(pool, name)):
-            _fit_blocking(connection) if blocking else _fit_async(connection)
+            _hook_blocking_connection(connection) if blocking else _hook_async_connection(
+                connection
+            )
 
 
-def _leave_queue(own: Method, _connection: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """A pool calls `connect` on each connection that it gives out, once it has waited for it."""
+def _leave_queue(original: Method, _connection: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Note that the wait for the pool is over. A pool calls `connect` on what it hands out."""
     note_queued(False)
-    return own(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
-# An async client is cancelled, so all there is to know is when it waits for its pool.
+# An async call is cancelled at its deadline, so these hooks only note its wait for the pool.
 
 
 async def _check_out_async(get: Method, _pool: Any, _: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,15 +57,15 @@ async def _check_out_async(get: Method, _pool: Any, _: bool, /, *args: Any, **kw
 
 
 def _make_async(make: Method, _pool: Any, _: bool) -> Any:
-    return _fit_async(make())
+    return _hook_async_connection(make())
 
 
-def _fit_async(connection: Any) -> Any:
-    time_part(connection, RELEASES, connect=_leave_queue)
+def _hook_async_connection(connection: Any) -> Any:
+    hook_part(connection, RELEASES, connect=_leave_queue)
     return connection
 
 
-# A blocking client
+# Hooks for a blocking client
 
 
 class _QueueWait:
@@ -77,8 +79,8 @@ class _QueueWait:
             return self
         if "timeout" not in vars(pool):
             raise AttributeError("timeout")
-        own = vars(pool)["timeout"]
-        return shorten(own) if timed.get(pool) else own
+        seconds = vars(pool)["timeout"]
+        return shorten(seconds) if hooked_parts.get(pool) else seconds
 
     def __set__(self, pool: Any, seconds: float | None) -> None:
         vars(pool)["timeout"] = seconds
@@ -91,18 +93,18 @@ def _check_out(get: Method, pool: Any, _: bool, /, *args: Any, **kwargs: Any) ->
     note_queued(hasattr(pool, "queue_class"))
     connection = get(*args, **kwargs)
     note_queued(False)
-    _adopt_socket(connection)
+    _wrap_open_socket(connection)
     return connection
 
 
 def _make(make: Method, _pool: Any, _: bool) -> Any:
-    return _fit_blocking(make())
+    return _hook_blocking_connection(make())
 
 
-def _fit_blocking(connection: Any) -> Any:
+def _hook_blocking_connection(connection: Any) -> Any:
     real = _behind_cache(connection)
-    if hasattr(type(real), "_connect"):  # a fake may have no sockets at all
-        time_part(real, RELEASES, connect=_leave_queue, _connect=_open)
+    if hasattr(type(real), "_connect"):  # A fake may have no sockets at all.
+        hook_part(real, RELEASES, connect=_leave_queue, _connect=_open)
         _shorten_backoff(real)
     return connection
 
@@ -113,21 +115,21 @@ def _behind_cache(connection: Any) -> Any:
 
 def _shorten_backoff(connection: Any) -> None:
     """The client's own retries are part of the call, and so are its sleeps between them."""
-    time_part(connection.retry._backoff, RELEASES, compute=_sleep_for)
+    hook_part(connection.retry._backoff, RELEASES, compute=_sleep_for)
 
 
 def _sleep_for(compute: Method, _backoff: Any, _: bool, /, failures: int) -> float | None:
     return shorten(compute(failures))
 
 
-def _open(own: Method, connection: Any, _: bool) -> Any:
-    _shorten_backoff(connection)  # `set_retry` may have replaced it, and each retry connects
-    sock = connect(own)
+def _open(original: Method, connection: Any, _: bool) -> Any:
+    _shorten_backoff(connection)  # `set_retry` may have replaced the backoff since.
+    sock = connect(original)
     return _Socket(sock) if isinstance(sock, socket.socket) else sock
 
 
-def _adopt_socket(connection: Any) -> None:
-    """For an idle connection that was opened before its client was guarded."""
+def _wrap_open_socket(connection: Any) -> None:
+    """Wrap the socket of a connection that was opened before its client was guarded."""
     real = _behind_cache(connection)
     if isinstance(getattr(real, "_sock", None), socket.socket):
         real._sock = _Socket(real._sock)
@@ -135,7 +137,7 @@ def _adopt_socket(connection: Any) -> None:
 
 
 class _Socket:
-    """Its timeouts are raised where redis-py expects them, so that it drops the connection."""
+    """A socket that obeys the deadline. It times out as usual, so redis-py drops the connection."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock

@@ -199,7 +199,7 @@ class ConnectionGuard(TransactionGuard):
         try:
             return self.send_unadmitted(call, raise_timeout=True)
         except self._database.Database.Error as error:
-            call.count_apart(error)
+            call.count_unadmitted(error)
             raise
 
     def commit(self, send: Send) -> Any:

@@ -1,4 +1,4 @@
-"""A Redis or Valkey command, or a pipeline of them."""
+"""The calls that a Redis or Valkey client makes: commands, pipelines and housekeeping."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -13,12 +13,12 @@ from .._errors import Errors
 from .._libraries import library_of
 from .commands import READS, blocking_time_of, is_read, name_of, word
 
-# Set while a lock is being released. If that were refused, the lock might stay for good.
+# This is set while a lock is being released. If that were refused, the lock might be held forever.
 releasing: ContextVar[bool] = ContextVar("recloser_releasing", default=False)
 
 
 def redis_of(thing: object) -> Any:
-    """redis or valkey, whichever this is from."""
+    """Return the module, redis or valkey, that this object or class comes from."""
     return library_of(thing, "redis", "valkey")
 
 
@@ -28,8 +28,8 @@ def _errors(library: Any) -> Errors:
     return Errors(library.ConnectionError, library.TimeoutError, faults=(base,))
 
 
-class RedisOperation(ClientCall):
-    """`owner` is the client, pipeline or subscription that makes it."""
+class RedisCall(ClientCall):
+    """A call to Redis. `owner` is the client, pipeline or subscription that makes it."""
 
     def __init__(
         self, owner: object, breaker: CircuitBreaker, name: str, send: Callable[[], Any]
@@ -38,8 +38,8 @@ class RedisOperation(ClientCall):
         self.errors = _errors(redis_of(owner))
 
 
-class Housekeeping(RedisOperation):
-    """It has no reply for `fail_if` to see."""
+class Housekeeping(RedisCall):
+    """A call, such as SUBSCRIBE, that changes no data and has no reply for `fail_if` to see."""
 
     def is_unsafe_to_repeat(self) -> bool:
         return False
@@ -49,7 +49,7 @@ class Housekeeping(RedisOperation):
         return result
 
 
-class Command(RedisOperation):
+class Command(RedisCall):
     def __init__(
         self,
         owner: object,
@@ -67,14 +67,14 @@ class Command(RedisOperation):
         return not self._only_reads
 
 
-class Batch(RedisOperation):
+class Batch(RedisCall):
     only_reads = False
 
     def is_unsafe_to_repeat(self) -> bool:
         return not self.only_reads
 
     def conclude(self, result: Any) -> Any:
-        for reply in result:  # with `raise_on_error=False`, errors are among the replies
+        for reply in result:  # With `raise_on_error=False`, errors are among the replies.
             if isinstance(reply, self.errors.faults) and self.judge_error(reply) is FAILURE:
                 self.settle(FAILURE, reply)
         return super().conclude(result)
