@@ -56,7 +56,9 @@ def read_address(text: str) -> list[Address]:
     if not separator:
         raise ValueError(f"an address begins with its scheme, {_EXAMPLES}")
     if (scheme := scheme.lower()) == "unix":
-        return [Address(Origin("redis", unquote(urlsplit(f"//{rest}").path), 0))]
+        if (parts := _split(rest)) is None or not parts.path:
+            raise ValueError("a socket's address has its whole path, as in unix:///run/redis.sock")
+        return [Address(Origin("redis", unquote(parts.path), 0))]
     if scheme not in _SCHEMES:
         raise ValueError(
             f"guard takes an address for HTTP, Redis or SMTP, {_EXAMPLES}; "

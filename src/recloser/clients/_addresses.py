@@ -132,7 +132,8 @@ class Addresses:
     def observe(self, unguarded: Unguarded) -> Undo:
         for protocol in _LIBRARIES:
             _hook_libraries(protocol)
-        self._unguarded, self.is_in_use = unguarded, True
+        with self._lock:
+            self._unguarded, self.is_in_use = unguarded, True
 
         def remove() -> None:
             with self._lock:

@@ -209,6 +209,7 @@ class ClientCall:
                 return await repeat_async(self.gate, attempt, self._attempt_async)
             return await self._attempt_async(attempt)
         except BaseException:
+            attempt.settle(IGNORED)
             if self._result is not None:
                 await self.discard_async(self._take_result())
             raise

@@ -115,9 +115,10 @@ def test_a_redis_socket_is_an_address(refuse):
         ("https://user:123/secret@api.example", "percent-encode its password"),
         ("redis://:p@ss/secret@cache", "percent-encode its password"),
         ("https://*.example", "has one host"),
+        ("unix://:secret@", "whole path"),
         ("https://api.example/" + "secret" * 1000, "at most 2000"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_address_is_explained_without_its_password(registry, address, says):
     with pytest.raises(ValueError, match=says) as caught:
