@@ -5,7 +5,7 @@ EXTRAS := starlette,flask,redis,prometheus,otel,cli
 # The tests cannot run on the floors of Django, SQLAlchemy or boto3, so the test group has theirs.
 HELD := starlette flask redis prometheus otel cli aiohttp grpc openai anthropic
 
-.PHONY: demo serve test test-quick test-lowest test-threads test-libraries lint bench scorecard bench-sharing load soak clean
+.PHONY: demo serve test test-quick test-lowest test-threads test-libraries lint docs bench scorecard bench-sharing load soak clean
 
 demo: $(VENV)/demo.stamp  ## An outage with and without a breaker, in under a minute
 	@$(BIN)/python -m examples.demo
@@ -47,6 +47,12 @@ lint: $(VENV)/test.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
+
+# The pages link to files outside docs/, so the site is built from a copy that has those too.
+docs: $(VENV)/docs.stamp  ## The manual as a site with a search, in site/. A broken link fails it
+	rm -rf build/manual && mkdir -p build/manual
+	cp -r README.md CHANGELOG.md docs examples benchmarks build/manual
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/bench.stamp  ## The cost of a call, beside the peers'
 	@$(BIN)/python -m benchmarks.overhead $(ARGS)

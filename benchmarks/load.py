@@ -15,7 +15,7 @@ from harness.signals import exit_on_signal
 from harness.traffic import between, traffic
 
 from .load_plot import plot
-from .load_shop import CONTENDERS, PEER_ON_REDIS, READY
+from .load_shop import CONTENDERS, DEFAULTS, NONE, PEER_ON_REDIS, READY
 from .report import machine
 
 WORKERS = 4
@@ -69,10 +69,10 @@ def report(outages: dict[str, dict[str, Outage]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", choices=SERVERS, help="only this one")
-    parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "load.png")
+    parser.add_argument("--plots", type=Path, default=ROOT / "docs", help="the plots' directory")
     options = parser.parse_args()
-    if not options.plot.parent.is_dir():
-        parser.error(f"there is no directory {options.plot.parent} for the plot")
+    if not options.plots.is_dir():
+        parser.error(f"there is no directory {options.plots} for the plots")
     contenders = list(CONTENDERS)
     if shutil.which("redis-server") is None:
         print(f"redis-server is not installed: leaving out {PEER_ON_REDIS}.", file=sys.stderr)
@@ -83,8 +83,11 @@ def main() -> None:
             print(f"{server}: {contender} ...", file=sys.stderr)
             outages.setdefault(server, {})[contender] = measure(server, contender)
     print(f"\n{machine()}\n\n{report(outages)}\n")
-    plot(outages, options.plot)
-    print(f"The plot is in {options.plot}.")
+    plot(outages, options.plots / "load.png")
+    if runs := outages.get("gunicorn"):
+        hang = {contender: runs[contender] for contender in (NONE, DEFAULTS)}
+        plot({"gunicorn": hang}, options.plots / "hang.png")
+    print(f"The plots are in {options.plots}.")
 
 
 if __name__ == "__main__":
