@@ -45,7 +45,7 @@ def test_status_is_a_table_with_trouble_first(registry, site):
         "trial open 0 2 0 100.0%",
     ]
     assert lines[7].startswith("archive closed 1,200 0 0 0.0%")
-    lines = [re.sub(r"; since \d\d \w+ [\d:]{8}$", "; since then", line) for line in lines]
+    lines = [re.sub(r"; since \d\d \w+ [\d:]{8} \S+$", "; since then", line) for line in lines]
     assert "hooks: 1 key tripped; since then" in lines
     assert (
         "search: 2 failures in a row; last error OSError; next probe in 30 s; since then" in lines

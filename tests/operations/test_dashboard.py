@@ -68,7 +68,9 @@ def test_an_open_breaker_shows_its_whole_story(page, registry, site, clock):
     fail(search, 5)
     visit(page, site)
     expect(page.locator("h1")).to_have_text("search is rejecting calls")
-    expect(page.locator("#coverage")).to_have_text("Covers this process only.")
+    expect(page.locator("#coverage")).to_have_text(
+        re.compile(r"^Covers this process only\. Counting since [\d:]{8} \S+\.$")
+    )
     expect(page.locator(".state")).to_have_text("Open")
     expect(page.locator(".note")).to_have_text(re.compile(r"Next probe in 1 min \d+ s · 2 fail"))
     expect(page.get_by_role("img")).to_have_accessible_name(
@@ -76,7 +78,7 @@ def test_an_open_breaker_shows_its_whole_story(page, registry, site, clock):
     )
     for outcome in ("success", "failure", "rejected"):
         expect(page.locator(f"path.{outcome}")).to_be_visible()
-    expect(page.locator(".rate")).to_have_text("66.7%")
+    expect(page.locator(".rate")).to_have_text("83.3%")
     expect(page.locator(".p99")).to_have_text("297 ms")
     expect(page.locator(".changes dd")).to_have_text(["Open: 2 failures in a row"])
     expect(page.locator(".settings")).to_be_visible()

@@ -130,7 +130,7 @@ def test_an_unknown_name_is_404_and_creates_nothing(site, registry):
         (b"\xff\xfe\xfd", "not JSON"),
         pytest.param(b"[" * 15000, "not JSON", id="deep"),
         (["open"], "JSON object"),
-        ({}, "action takes open, close or reset"),
+        ({}, "action takes open, close, reset or configure"),
         ({"action": "shut"}, "not 'shut'"),
         ({"action": "open", "duraton": 5}, "did you mean 'duration'"),
         ({"action": "open", "duration": -1}, "duration takes"),

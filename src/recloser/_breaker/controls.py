@@ -10,9 +10,11 @@ from .._settings.settings import Options, Settings
 from .events import Kind, Listener, Observable
 from .gate import Gate
 from .reporting.snapshot import Snapshot, read
-from .reporting.status import describe
+from .reporting.status import as_typed, describe
 from .stats import Stats
 from .waits import Wait
+
+_ACTIONS = {State.OPEN: "open", State.CLOSED: "close", None: "reset"}
 
 
 def settings_of(name: str, base: Settings, *layers: Mapping[str, Any]) -> Settings:
@@ -52,15 +54,18 @@ class Controls(Observable):
         self._gate.join()
         return self._gate.update(lambda _now: self._gate.circuits.deciding().shown)
 
-    def status(self) -> dict[str, Any]:
+    def status(self, *, detail: bool = False) -> dict[str, Any]:
         """Its entry in `/_breakers`, with the fields that take the token there.
 
         It waits for one exchange with the store, 0.3 s at most, but never on an event loop.
         A key of a family has its own state and calls in flight, and the family's totals.
+
+        Args:
+            detail: Whether to add what `?detail` does, such as its incidents and operations.
         """
         if self._others and (wait := self._others.sync(self._gate.family or self._gate)):
             wait.block()
-        return describe(self._snapshot(with_keys=True), trusted=True)
+        return describe(self._snapshot(with_keys=True), trusted=True, detail=detail)
 
     def force_open(self, reason: str | None = None, duration: Duration | None = None) -> None:
         """Reject every call, for `duration` seconds or until `reset`."""
@@ -77,11 +82,24 @@ class Controls(Observable):
     def configure(self, **settings: Unpack[Options]) -> None:
         """Change these settings, in this process, and keep the state. None restores a default."""
         gate = self._gate
-        gate.lock.run(lambda: self._use(settings_of(self.name, gate.settings, settings)))
+        configuration = gate.configuration
+        gate.lock.run(lambda: self._use(settings_of(self.name, configuration.own, settings)))
 
     def _force(self, state: State | None, reason: str | None, duration: Duration | None) -> None:
         seconds = None if duration is None else checks.duration("duration", duration)
         self._gate.force(state, checks.reason(reason), seconds)
+        self._note_order(_ACTIONS[state], reason)
+
+    def _order_settings(
+        self, settings: Mapping[str, Any], seconds: float, reason: str | None
+    ) -> None:
+        """Change settings in every worker, or with none lift that. A contradiction raises."""
+        self._gate.update(self._gate.configuration.give, settings, seconds, reason)
+        words = ", ".join(f"{name}={as_typed(value)}" for name, value in settings.items())
+        self._note_order(f"configure {words}" if words else "lift settings", reason)
+
+    def _note_order(self, action: str, reason: str | None) -> None:
+        self._gate.update(self._gate.incidents.note_order, action, reason)
         if self._others:
             self._others.note_order()
 

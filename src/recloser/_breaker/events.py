@@ -136,6 +136,11 @@ class Audience:
             line = partial(log.warning, "Breaker %s limits calls to %s", who, str(limit))
         self._lock.afterwards(line)
 
+    def warn(self, message: str, *arguments: object) -> None:
+        """Log a line whose first blank is the breaker's name."""
+        who = label(self.name, self._key)
+        self._lock.afterwards(partial(log.warning, message, who, *arguments))
+
 
 def publish(event: Event, listeners: Sequence[Listener]) -> None:
     if listeners and (hand_over := delegate.get()) is not None:

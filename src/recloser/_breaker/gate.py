@@ -19,7 +19,10 @@ from .call import OVERRUN, Call, Clock, Standing
 from .circuit.admission import Admission
 from .circuit.circuits import Circuits
 from .circuit.replication import Replication
+from .configuration import Configuration
 from .events import Audience
+from .incidents.log import IncidentLog
+from .incidents.watch import Watch
 from .lateness import Lateness
 from .limits.in_flight import InFlight
 from .limits.limit import Limit
@@ -64,7 +67,7 @@ class Gate:
         key: str | None = None,
         registry: Audience | None = None,
     ) -> None:
-        self.name, self.key, self.settings, self.clock = name, key, settings, clock
+        self.name, self.key, self.clock = name, key, clock
         self.family: Gate | None = family
         self.members: Callable[[], Iterable[Gate]] = tuple
         self.lock: Lock = family.lock if family else Lock()
@@ -74,14 +77,29 @@ class Gate:
         self.audience: Audience = Audience(self.lock, name, key, wider)
 
         now = clock()
+        self.configuration: Configuration = Configuration(
+            settings, family.configuration if family else None
+        )
+        self.settings = settings = self.configuration.resolve(now)
         familys_circuits = family.circuits if family else None
         self.circuits: Circuits = Circuits(now, settings, self.audience, familys_circuits)
         self.operations = Operations(MOST_FOR_A_KEY if family else MOST_OPERATIONS)
         self.in_flight = InFlight()
         self.limit = Limit((name, key), self.operations, self.in_flight)
         self._admission = Admission(self.circuits, self.operations)
+        self.incidents: IncidentLog = (
+            family.incidents if family else IncidentLog(now, self.recorder)
+        )
+        watched = self.recorder, self.circuits, self.operations, self.in_flight, self.limit
+        self.watch = Watch(self.incidents, key, *watched)
         self.tally = Tally(
-            now, self.recorder, self.audience, self.operations, self.circuits, self.limit
+            now,
+            self.recorder,
+            self.audience,
+            self.operations,
+            self.circuits,
+            self.limit,
+            self.watch,
         )
         self._calls_sent = 0
         self._keys_override: Override | None = None  # A family's keys have been told of this one.
@@ -218,6 +236,7 @@ class Gate:
 
     def _count_rejection(self, now: float, call: Call, error: BreakerError) -> BreakerError:
         self.recorder.count(now, "rejected")
+        self.incidents.count_refusal()
         self.audience.tell("reject", error)
         mark_rejection(call.outer)
         return error
@@ -352,6 +371,7 @@ class Gate:
         self._review_at, self._is_calm = -math.inf, False
         circuits, limit = self.circuits, self.limit
         self.tally.count_pending()
+        self._follow_settings(now)
         circuits.begin_review(now)
         for call in self.in_flight.take_late(now, self.settings):
             self.tally.count_late(call)
@@ -364,13 +384,35 @@ class Gate:
             self._keys_override = circuits.own.override
             for member in self.members():
                 member._review_at = -math.inf
+        self.watch.review(now)
 
         until = min(now + REVIEW_EVERY, self.in_flight.next_late, circuits.steady_until(now))
+        until = min(until, self.configuration.steady_until)
         is_closed = circuits.deciding().is_running(CLOSED)
         if is_closed:
             until = min(until, limit.steady_until)
         self._review_at = -math.inf if self._is_retired else until
         self._is_calm = is_closed and now < self._review_at
+
+    def _follow_settings(self, now: float) -> None:
+        """Go by the settings that are in force now, and have a family's keys do so too."""
+        configuration = self.configuration
+        conflict_before = configuration.conflict
+        settings = configuration.resolve(now)
+        if configuration.conflict not in (None, conflict_before) and self.family is None:
+            self.audience.warn(
+                "Breaker %s keeps its own settings in this worker, against an operator's order: %s",
+                configuration.conflict,
+            )
+        if settings is self.settings:
+            return
+        self.settings = self.circuits.settings = settings
+        self._review_at = -math.inf
+        self.in_flight.look_for_late_calls_soon()
+        if settings.max_concurrency is not None:
+            self.limit.forget_trouble()
+        for member in self.members():
+            member._follow_settings(now)
 
     # Orders and settings
 
@@ -404,11 +446,10 @@ class Gate:
             self.lock.afterwards(self.refresh)
 
     def use(self, settings: Settings) -> None:
+        """Take these as its own settings. An operator's order still goes on top of them."""
+
         def step(_now: float) -> None:
-            self.settings = self.circuits.settings = settings
-            self.in_flight.look_for_late_calls_soon()
-            if settings.max_concurrency is not None:
-                self.limit.forget_trouble()
+            self.configuration.own = settings
 
         self.update(step)
 
@@ -431,6 +472,9 @@ class Gate:
         def step(now: float) -> None:
             for part in (self.audience, self.recorder, self.operations, self.limit):
                 part.renew()
+            self.configuration.renew()
+            self.watch.renew()
+            self.incidents.renew(now)
             self.circuits.renew(now)
             self.in_flight.clear()
             self.tally.renew(now)

@@ -17,8 +17,12 @@ OUTCOMES = ("success", "failure", "ignored", "rejected")
 STEP, STEPS = 5, 36  # The timeline covers three minutes.
 PLOTTED = ("success", "failure", "rejected")
 SPAN, SPANS = 30, 3  # "Recent" means the last 60 to 90 seconds.
-# A dependency is failing when at least this share, and this number, of its recent calls fail.
+# The "latest" calls are about this many, and all from within this many seconds.
+LATEST_CALLS, LATEST_WITHIN = 100, 60
+# A dependency is failing when at least this share, and this number, of its latest calls fail.
 FAILING_SHARE, FAILING_CALLS = 0.1, 3
+RECOVERED_AFTER = 50  # It has recovered after this many successes in a row.
+FIRST_SLOW = BOUNDS.index(1.0) + 1  # From this bucket on, one bucket spans seconds.
 
 
 def _add(counts: dict[K, int], more: Mapping[K, int]) -> None:
@@ -34,12 +38,27 @@ def _trim(slots: dict[int, K], kept: int) -> None:
 
 @dataclass(slots=True)
 class Counts:
-    """Calls by outcome, and how many of those that succeeded or failed fell in each bucket."""
+    """Calls by outcome, and how many of those that succeeded or failed fell in each bucket.
+
+    Attributes:
+        slow_ms: For each slow bucket, the sum of its calls' times.
+        successes_before_error: How many of the successes came before the last failure.
+    """
 
     calls: dict[str, int] = field(default_factory=dict)
     latency: dict[int, int] = field(default_factory=dict)
     seconds: float = 0.0
     last_error: tuple[str, str] | None = None  # This holds the error's type and text.
+    slow_ms: dict[int, int] = field(default_factory=dict)
+    successes_before_error: int = 0
+
+    @property
+    def successes_in_a_row(self) -> int:
+        return self.calls.get("success", 0) - self.successes_before_error
+
+    @property
+    def has_recovered(self) -> bool:
+        return self.successes_in_a_row >= RECOVERED_AFTER
 
     def beyond(self, other: Self) -> "Counts":
         """What this has that the other lacks."""
@@ -48,7 +67,10 @@ class Counts:
         return Counts(calls, latency, max(0.0, self.seconds - other.seconds))
 
     def add(self, more: Self) -> None:
+        if more.last_error:
+            self.successes_before_error = self.calls.get("success", 0) + more.successes_before_error
         _add(self.calls, more.calls)
+        _add(self.slow_ms, more.slow_ms)
         _add(self.latency, more.latency)
         self.seconds += more.seconds
         self.last_error = more.last_error or self.last_error
@@ -61,6 +83,8 @@ class Stats:
     total: Counts = field(default_factory=Counts)
     steps: dict[int, list[int]] = field(default_factory=dict)
     spans: dict[int, dict[int, int]] = field(default_factory=dict)
+    slow_ms: dict[int, dict[int, int]] = field(default_factory=dict)  # This goes by span too.
+    since: float | None = None  # The totals in a store began at this time.
 
     def add(self, at: float, counts: Counts) -> None:
         if not counts.calls:
@@ -70,6 +94,9 @@ class Stats:
         for column, outcome in enumerate(PLOTTED):
             step[column] += counts.calls.get(outcome, 0)
         _add(self.spans.setdefault(int(at // SPAN), {}), counts.latency)
+        if counts.slow_ms:
+            _add(self.slow_ms.setdefault(int(at // SPAN), {}), counts.slow_ms)
+            _trim(self.slow_ms, SPANS)
         _trim(self.steps, STEPS)
         _trim(self.spans, SPANS)
 
@@ -87,6 +114,8 @@ class Stats:
         copied = Stats(
             steps={slot: step.copy() for slot, step in self.steps.items()},
             spans={slot: span.copy() for slot, span in self.spans.items()},
+            slow_ms={slot: span.copy() for slot, span in self.slow_ms.items()},
+            since=self.since,
         )
         copied.total.add(self.total)
         return copied
@@ -103,35 +132,63 @@ class Stats:
         calls = failures + sum(step[0] for step in recent)
         return failures / calls if calls else None
 
-    def failing_since(self, now: float, after: float = -math.inf) -> float | None:
-        """When recent calls began to fail, if a good share of those since `after` have failed."""
-        recent = {
-            slot * STEP: step
-            for slot, step in self.steps.items()
-            if slot * STEP > after and _is_recent(slot * STEP, now)
-        }
-        successes, failures = (sum(step[column] for step in recent.values()) for column in (0, 1))
-        if failures < max(FAILING_CALLS, FAILING_SHARE * (successes + failures)):
-            return None
-        return min(at for at, step in recent.items() if step[1])
+    def _latest(self, now: float, after: float) -> tuple[int, int, int]:
+        """The successes, failures and rejections of the last few steps to begin after `after`."""
+        after = max(after, now - LATEST_WITHIN)
+        successes = failures = rejections = 0
+        for slot in sorted(self.steps, reverse=True):
+            if slot * STEP <= after or successes + failures + rejections >= LATEST_CALLS:
+                break
+            step = self.steps[slot]
+            successes += step[0]
+            failures += step[1]
+            rejections += step[2]
+        return successes, failures, rejections
+
+    def is_failing(self, now: float, after: float = -math.inf) -> bool:
+        """Whether a good share of the latest calls have failed, and it has not recovered since."""
+        if self.total.has_recovered:
+            return False
+        successes, failures, _ = self._latest(now, after)
+        return failures >= max(FAILING_CALLS, FAILING_SHARE * (successes + failures))
+
+    def unanswered(self, now: float, after: float = -math.inf) -> float | None:
+        """The share of the latest calls that failed or were refused."""
+        successes, failures, rejections = self._latest(now, after)
+        calls = successes + failures + rejections
+        return (failures + rejections) / calls if calls else None
 
     def has_just_rejected(self, now: float) -> bool:
         return any(step[2] for slot, step in self.steps.items() if now - slot * STEP < SPAN)
 
     def percentile(self, now: float, share: float) -> float | None:
         """The recent latency at this share of calls, interpolated within its bucket."""
-        recent: dict[int, int] = {}
-        for slot, span in self.spans.items():
-            if _is_recent(slot * SPAN, now):
-                _add(recent, span)
+        recent = _recent_sum(self.spans, now)
         rank = share * sum(recent.values())
         for bucket, calls in sorted(recent.items()):
             if rank <= calls:
-                low = BOUNDS[bucket - 1] if bucket else 0.0
-                high = BOUNDS[min(bucket, len(BOUNDS) - 1)]
+                low, high = self._range_of(now, bucket, calls)
                 return low + (high - low) * rank / calls
             rank -= calls
         return None
+
+    def _range_of(self, now: float, bucket: int, calls: int) -> tuple[float, float]:
+        """Where a bucket's calls lie. In a slow one, that is evenly around their mean."""
+        low = BOUNDS[bucket - 1] if bucket else 0.0
+        high = BOUNDS[bucket] if bucket < len(BOUNDS) else low
+        mean = _recent_sum(self.slow_ms, now).get(bucket, 0) / calls / 1000
+        if bucket < FIRST_SLOW or mean < low:  # An older release may have dropped the sums.
+            return low, high
+        reach = max(0.0, min(mean - low, high - mean))
+        return mean - reach, mean + reach
+
+
+def _recent_sum(spans: dict[int, dict[int, int]], now: float) -> dict[int, int]:
+    recent: dict[int, int] = {}
+    for slot, span in spans.items():
+        if _is_recent(slot * SPAN, now):
+            _add(recent, span)
+    return recent
 
 
 def _is_recent(at: float, now: float) -> bool:
@@ -141,7 +198,7 @@ def _is_recent(at: float, now: float) -> bool:
 class Recorder:
     """Gathers a breaker's or a family's counts, and files them once a step. Not thread-safe."""
 
-    __slots__ = ("_at", "_failing", "_fresh", "offset", "stats", "unsent")
+    __slots__ = ("_at", "_fresh", "offset", "stats", "unsent")
 
     def __init__(self) -> None:
         self.renew()
@@ -154,9 +211,6 @@ class Recorder:
         self.offset = 0.0
         self._fresh = Counts()
         self._at = 0.0
-        # This holds when the failures began, which the timeline soon forgets, and when they were
-        # last seen.
-        self._failing: tuple[float, float] | None = None
 
     def count(self, at: float, outcome: str, calls: int = 1) -> None:
         if at // STEP != self._at // STEP:
@@ -175,11 +229,14 @@ class Recorder:
             bucket = bisect_left(BOUNDS, times[counted])
             end = bisect_right(times, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(times)
             latency[bucket] = latency.get(bucket, 0) + end - counted
+            if bucket >= FIRST_SLOW:
+                _add(self._fresh.slow_ms, {bucket: round(sum(times[counted:end]) * 1000)})
             counted = end
 
     def note_error(self, kind: str, text: str) -> None:
         """Say what the failure was that has just been counted."""
         self._fresh.last_error = kind, text
+        self._fresh.successes_before_error = self._fresh.calls.get("success", 0)
 
     def adopt(self, now: float, shared: Stats, offset: float) -> None:
         """Take all the workers' counts from the store, with what it has yet to hear on top."""
@@ -201,13 +258,3 @@ class Recorder:
             fresh, self._fresh = self._fresh, Counts()
             self.stats.add(self._at + self.offset, fresh)
             self.unsent.add(fresh)
-            if self._failing or "failure" in fresh.calls:
-                began = self.failing_since(self.stats, at := self._at + self.offset)
-                self._failing = None if began is None else (began, at)
-
-    def failing_since(self, stats: Stats, now: float, after: float = -math.inf) -> float | None:
-        """As `Stats.failing_since`, but as far back as this worker has seen it go on."""
-        began = stats.failing_since(now, after)
-        if began is not None and self._failing and _is_recent(self._failing[1], now):
-            return min(began, self._failing[0])
-        return began

@@ -9,6 +9,7 @@ from .._rules.operations import CONNECTING, Operation, Operations
 from .call import Call
 from .circuit.circuits import Circuits
 from .events import Audience
+from .incidents.watch import Watch
 from .limits.limit import Limit
 from .stats import Recorder
 
@@ -34,9 +35,10 @@ class Tally:
         operations: Operations,
         circuits: Circuits,
         limit: Limit,
+        watch: Watch,
     ) -> None:
         self._recorder, self._audience, self._operations = recorder, audience, operations
-        self._circuits, self._limit = circuits, limit
+        self._circuits, self._limit, self._watch = circuits, limit, watch
         self.renew(now)
 
     def renew(self, now: float) -> None:
@@ -81,6 +83,7 @@ class Tally:
     ) -> None:
         """Count a call that has ended in any other way."""
         self.count_pending()
+        self._watch.ended(now, call)
         if is_late := call.lateness is not None and call.lateness.at <= now:
             self.count_late(call)
         if call.has_timed_out:
@@ -142,6 +145,7 @@ class Tally:
             call.operation.succeeded(now, 1, is_probe=call.is_probe)
             self._audience.tell("success", None, seconds)
         elif failure:
+            self._watch.failed(now, call, failure.kind)
             # A timeout is raised just past its limit, which would put it in the next bucket up.
             shown = min(seconds, call.settings.call_timeout or seconds)
             self._recorder.count_sent(now, outcome, [shown])

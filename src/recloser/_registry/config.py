@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
+from .._breaker.configuration import NEVER_ORDERED, ORDERABLE
 from .._runtime.log import log
 from .._settings import checks
 from .._settings.checks import Check
@@ -136,6 +137,24 @@ def parse(source: str, setting: str, value: object) -> tuple[str, Any]:
         return name, None if value is None else check(name, value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{source}: {error}") from None
+
+
+def from_order(settings: object) -> dict[str, Any]:
+    """The checked settings of an operator's order. Nothing is imported for it."""
+    if not isinstance(settings, Mapping):
+        example = '{"call_timeout": "2s"}'
+        raise ValueError(f"settings takes an object such as {example}, or {{}} to lift them")
+    for setting, value in settings.items():
+        if (name := spelling(setting)) in (*NEVER_ORDERED, "max_keys"):
+            raise ValueError(f"an order cannot set {name}; set it in the code or the environment")
+        if name not in ORDERABLE:
+            raise ValueError(no_such_setting(name, ORDERABLE))
+        if isinstance(value, str) and not bare(value):
+            raise ValueError(f"{name} has no value; to turn it off or have it tune itself, say off")
+    try:
+        return dict(parse("", setting, value) for setting, value in settings.items())
+    except ValueError as error:
+        raise ValueError(str(error).removeprefix(": ")) from None
 
 
 def _overrides() -> Iterator[tuple[str, str, str]]:

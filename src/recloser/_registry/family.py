@@ -13,6 +13,7 @@ from .._breaker.reporting.snapshot import Snapshot, read, tripped_circuits
 from .._breaker.stats import Stats
 from .._calling.circuit_breaker import CircuitBreaker
 from .._rules.circuit import CLOSED, HALF_OPEN
+from .._rules.incidents import Trouble
 from .._sharing.membership import Membership
 
 LONGEST_KEY = 512
@@ -120,7 +121,7 @@ class Family(Controls):
 
     def _make(self, key: str) -> CircuitBreaker:
         family = self._gate
-        gate = Gate(family.name, family.settings, family.clock, family, key)
+        gate = Gate(family.name, family.configuration.own, family.clock, family, key)
         member = self._alive[key] = _Member._around(gate, self._membership)
         member.retire_on_collection = _RetireOnCollection(gate)
         self._membership.add_member(gate)
@@ -153,18 +154,22 @@ class Family(Controls):
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         gates = self._gate.members()
         for gate in gates:
-            if gate.has_fresh_successes or gate.has_late_call or gate.limit.active:
+            is_busy = gate.has_fresh_successes or gate.has_late_call or gate.in_flight.placed
+            if is_busy or gate.limit.active:
                 gate.refresh()
-        family = read(self._gate, shared)
-        now = self._gate.clock()
         troubled = [gate for gate in gates if not gate.circuits.own.is_running(CLOSED)]
+        if troubled:
+            self._gate.update(self._note_tripped_keys, troubled)
+        family = read(self._gate, shared)
+        members = tuple(read(gate, family.stats) for gate in troubled if with_keys)
+        return replace(family, members=members)
+
+    def _note_tripped_keys(self, now: float, troubled: list[Gate]) -> None:
+        """Keep the incident going for keys that nobody calls, without reviewing each of them."""
         tripped = tripped_circuits(troubled, now)
-        began = [each.since if each.state is CLOSED else each.tripped_at for each in tripped]
-        return replace(
-            family,
-            members=tuple(read(gate, family.stats) for gate in troubled if with_keys),
-            keys_tripped_at=min(began) - now + family.at if began else None,
-        )
+        if began := [each.since if each.override else each.tripped_at for each in tripped]:
+            trouble = Trouble.SHADOW if self._gate.settings.shadow else Trouble.KEYS
+            self._gate.incidents.note(trouble, min(began), now)
 
 
 def _gates_of(alive: "weakref.WeakValueDictionary[str, _Member]") -> list[Gate]:

@@ -263,8 +263,8 @@ class Registry(Observable):
     def _coverage(self) -> Coverage:
         return self._membership.coverage()
 
-    def _is_delivered(self, name: str) -> bool:
-        return self._membership.is_delivered(self._entry(name)._gate)
+    def _is_delivered(self, name: str, *, of_settings: bool) -> bool:
+        return self._membership.is_delivered(self._entry(name)._gate, of_settings=of_settings)
 
     def _snapshot(self) -> RegistrySnapshot:
         """Every breaker, across the workers. It waits briefly for the store, but not on a loop."""

@@ -19,10 +19,11 @@ from .journal import SKEW, Entry, is_routine, replay
 from .keys import Keys
 from .merge import Batch, Merged, Sender, merge_fleet, merge_host
 from .orders import OrderBook, obey
-from .record import FleetRecord, HostRecord, keeps_slot, shifted
+from .record import FleetRecord, HostRecord, Record, keeps_slot, shifted
 from .stores.protocol import Swap
 
-R = TypeVar("R", HostRecord, FleetRecord)
+R = TypeVar("R", bound=Record)
+C = TypeVar("C", HostRecord, FleetRecord)
 Stored = Mapping[str, bytes | None]
 Imported = tuple[HostRecord, FleetRecord] | None
 
@@ -42,22 +43,15 @@ class Channel(ABC, Generic[R]):
 
     Attributes:
         last: The record as the store last had it.
-        journal: The entries that are not in a batch yet.
-        waits: The callers that are waiting for the journal to reach the store.
-        is_urgent: Whether the journal should be sent now, rather than in the next round.
+        waits: The callers that are waiting for the next batch to reach the store.
+        is_urgent: Whether that should be sent now, rather than in the next round.
         is_due: Whether the next batch takes the totals too.
     """
 
-    _decode: Callable[[bytes], R]
-    _merge: Callable[..., Merged]
-
-    def __init__(self, gate: Gate, keys: Keys, key: str, orders: OrderBook) -> None:
+    def __init__(self, gate: Gate, key: str) -> None:
         self._gate = gate
-        self._keys = keys
         self._key = key
-        self._orders = orders
         self.last: R | None = None
-        self.journal: list[Entry] = []
         self.waits: list[Wait] = []
         self.is_urgent = self.is_due = self._was_urgent = False
         self._batch: Batch | None = None  # A batch stays here until the store is known to have it.
@@ -66,13 +60,14 @@ class Channel(ABC, Generic[R]):
         self._logged_problem: str | None = None
 
     @abstractmethod
-    def _has_routine_news(self) -> bool: ...
+    def _has_news(self) -> bool: ...
 
     @abstractmethod
-    def _pack(self, number: int, entries: list[Entry]) -> Batch: ...
+    def _pack(self, number: int) -> Batch: ...
 
     @abstractmethod
-    def _first_record(self, imported: Imported, now: float) -> R: ...
+    def merge(self, stored: Stored, sender: Sender) -> Swap | None:
+        """The write that puts the batch into the record, if one is needed."""
 
     @abstractmethod
     def _adopt(self, now: float, record: R, clock_offset: float) -> None: ...
@@ -80,29 +75,16 @@ class Channel(ABC, Generic[R]):
     def has_news(self) -> bool:
         return self._gate.lock.run(self._has_news)
 
-    def _has_news(self) -> bool:
-        if self.is_urgent or self._batch or not all(map(is_routine, self.journal)):
-            return True
-        # A family's key has no record until it has trouble.
-        return (self._gate.family is None or self.last is not None) and self._has_routine_news()
-
     @property
     def is_awaited(self) -> bool:
         return self.is_urgent or self._was_urgent
-
-    def forget(self) -> None:
-        """Drop the entries from before a reset, packed or not, or they could trip it again."""
-        self.journal = []
-        if self._batch and self._batch.entries:
-            self._batch = replace(self._batch, entries=[])
 
     def pack(self, number: int) -> list[str]:
         """Make a batch, unless one is still on its way. Return the keys to read for `merge`."""
 
         def step() -> None:
-            entries, self.journal = self.journal, []
             self._packed_waits, self.waits = self.waits, []
-            self._batch = self._pack(number, entries)
+            self._batch = self._pack(number)
             self._was_urgent = self.is_urgent
             self.is_urgent = self.is_due = False
 
@@ -110,10 +92,84 @@ class Channel(ABC, Generic[R]):
             if self._gate.has_fresh_successes:
                 self._gate.refresh()
             self._gate.lock.run(step)
-        return [self._key] if self.last else [self._key, self._keys.fleet, self._keys.version_1]
+        return [self._key]
+
+    def arrived(self, clock_offset: float) -> bool:
+        """Adopt the record that the batch went into. Says whether more is waiting to go."""
+
+        def step(now: float) -> None:
+            self._batch = None
+            if (record := self._merged) is not None:
+                self.last = record
+                self._adopt(now, record, clock_offset)
+
+        self._gate.update(step)
+        for wait in self._packed_waits:
+            wait.answer()
+        return self.is_urgent or self.is_due
+
+    def _decoded(self, stored: bytes | None, decode: Callable[[bytes], R]) -> R | None:
+        """Decode the record. If that raises, the problem is logged first, once."""
+        try:
+            record = None if stored is None else decode(stored)
+        except DamagedRecordError as error:
+            self._log_once(f"is damaged ({error}); this worker goes by its own and rewrites it")
+            raise
+        except NewerRecordError as error:
+            self._log_once(f"is from a newer Recloser ({error}); this worker goes by its own")
+            raise
+        self._logged_problem = None
+        return record
+
+    def _log_once(self, problem: str) -> None:
+        if problem != self._logged_problem:
+            self._logged_problem, gate = problem, self._gate
+            log.error("The shared record of breaker %s %s", label(gate.name, gate.key), problem)
+
+
+class CircuitChannel(Channel[C]):
+    """Syncs a record that holds a circuit.
+
+    Attributes:
+        journal: The entries that are not in a batch yet.
+    """
+
+    _decode: Callable[[bytes], C]
+    _merge: Callable[..., Merged]
+
+    def __init__(self, gate: Gate, keys: Keys, key: str, orders: OrderBook) -> None:
+        super().__init__(gate, key)
+        self._keys = keys
+        self._orders = orders
+        self.journal: list[Entry] = []
+
+    @abstractmethod
+    def _has_routine_news(self) -> bool: ...
+
+    @abstractmethod
+    def _first_record(self, imported: Imported, now: float) -> C: ...
+
+    def _has_news(self) -> bool:
+        if self.is_urgent or self._batch or not all(map(is_routine, self.journal)):
+            return True
+        # A family's key has no record until it has trouble.
+        return (self._gate.family is None or self.last is not None) and self._has_routine_news()
+
+    def forget(self) -> None:
+        """Drop the entries from before a reset, packed or not, or they could trip it again."""
+        self.journal = []
+        if self._batch and self._batch.entries:
+            self._batch = replace(self._batch, entries=[])
+
+    def _take_journal(self) -> list[Entry]:
+        entries, self.journal = self.journal, []
+        return entries
+
+    def pack(self, number: int) -> list[str]:
+        keys: list[str] = super().pack(number)
+        return keys if self.last else [*keys, self._keys.fleet, self._keys.version_1]
 
     def merge(self, stored: Stored, sender: Sender) -> Swap | None:
-        """The write that puts the batch into the record, if one is needed."""
         gate = self._gate
         old = stored[self._key]
         self._merged = None
@@ -147,20 +203,6 @@ class Channel(ABC, Generic[R]):
         self._gate.recorder.unsent.add(batch.counts)
         self.last = None
 
-    def arrived(self, clock_offset: float) -> bool:
-        """Adopt the record that the batch went into. Says whether more is waiting to go."""
-
-        def step(now: float) -> None:
-            self._batch = None
-            if (record := self._merged) is not None:
-                self.last = record
-                self._adopt(now, record, clock_offset)
-
-        self._gate.update(step)
-        for wait in self._packed_waits:
-            wait.answer()
-        return self.is_urgent or self.is_due
-
     def _obey(self, circuit: Circuit, obeyed: float, now: float, clock_offset: float) -> None:
         orders, before = self._orders.latest(clock_offset), self._orders.obeyed
         self._orders.obeyed = obey(circuit, obeyed, orders, now, clock_offset)
@@ -175,16 +217,13 @@ class Channel(ABC, Generic[R]):
                     return both
         return None
 
-    def _read(self, stored: bytes | None, now: float, *, is_forcing: bool) -> R | None:
+    def _read(self, stored: bytes | None, now: float, *, is_forcing: bool) -> C | None:
         try:
-            record = None if stored is None else self._decode(stored)
-        except DamagedRecordError as error:
-            self._log_once(f"is damaged ({error}); this worker goes by its own and rewrites it")
+            record = self._decoded(stored, self._decode)
+        except DamagedRecordError:
             return None
-        except NewerRecordError as error:
-            self._log_once(f"is from a newer Recloser ({error}); this worker goes by its own")
+        except NewerRecordError:
             raise NotOursError from None
-        self._logged_problem = None
         if record is None or record.key == self._gate.key:
             return record
         if self._gate.family and keeps_slot(record, now, against_override=is_forcing):
@@ -193,13 +232,8 @@ class Channel(ABC, Generic[R]):
             raise NotOursError
         return None
 
-    def _log_once(self, problem: str) -> None:
-        if problem != self._logged_problem:
-            self._logged_problem, gate = problem, self._gate
-            log.error("The shared record of breaker %s %s", label(gate.name, gate.key), problem)
 
-
-class HostChannel(Channel[HostRecord]):
+class HostChannel(CircuitChannel[HostRecord]):
     _decode, _merge = staticmethod(encoding.decode_host), staticmethod(merge_host)
 
     def __init__(self, gate: Gate, keys: Keys, orders: OrderBook) -> None:
@@ -218,8 +252,8 @@ class HostChannel(Channel[HostRecord]):
         is_old = gate.clock() + gate.recorder.offset > last.written + SUCCESSES_WAIT
         return is_old and bool(self.journal)
 
-    def _pack(self, number: int, entries: list[Entry]) -> Batch:
-        gate = self._gate
+    def _pack(self, number: int) -> Batch:
+        gate, entries = self._gate, self._take_journal()
         if (key := self._keys.host(gate.settings.shadow)) != self._key:
             # Shadow mode was switched, so these entries belong to the other circuit.
             self._key = key
@@ -248,7 +282,7 @@ class HostChannel(Channel[HostRecord]):
         gate.circuits.adopt(shared)
 
 
-class FleetChannel(Channel[FleetRecord]):
+class FleetChannel(CircuitChannel[FleetRecord]):
     _decode, _merge = staticmethod(encoding.decode_fleet), staticmethod(merge_fleet)
 
     def __init__(
@@ -266,7 +300,8 @@ class FleetChannel(Channel[FleetRecord]):
     def _has_routine_news(self) -> bool:
         return bool(self.journal) or (self._gate.family is None and self._gate.recorder.has_unsent)
 
-    def _pack(self, number: int, entries: list[Entry]) -> Batch:
+    def _pack(self, number: int) -> Batch:
+        entries = self._take_journal()
         if self._gate.family or not self.is_due:
             return Batch(number, entries)
         return Batch(number, entries, counts=self._gate.recorder.take_unsent())
@@ -285,6 +320,7 @@ class FleetChannel(Channel[FleetRecord]):
         gate.circuits.follow_fleet(open_circuit)
         if gate.family is None:
             gate.recorder.adopt(now, record.stats, clock_offset)
+            gate.incidents.reach_back((record.watched_since or math.inf) - clock_offset)
 
     def _still_open(self, stored: Fleet, clock_offset: float) -> Circuit | None:
         """The fleet's circuit, unless a success that the store has yet to hear of closes it."""

@@ -8,14 +8,16 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .._breaker.configuration import SettingsOrder
 from .._breaker.stats import BOUNDS, PLOTTED, Counts, Stats
 from .._rules.causes import Cause, Reason
 from .._rules.circuit import Change, Circuit, Override, State
 from .._rules.fleet import Fleet
+from .._rules.incidents import GivenOrder, Incident
 from .._rules.ramp import MOST_RELAPSES, Ramp
 from .._rules.trip import MEMORIES, Evidence
 from .orders import Orders
-from .record import FleetRecord, HostRecord
+from .record import FleetRecord, HostRecord, Logbook
 
 T = TypeVar("T")
 
@@ -41,6 +43,23 @@ def encode(record: HostRecord | FleetRecord) -> bytes:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
 
+def encode_logbook(record: Logbook) -> bytes:
+    """If long reasons make it too large to read, its oldest incidents are dropped from it."""
+    order = record.order and record.order._asdict()
+    if order:
+        settings = order["settings"].items()
+        order["settings"] = {name: "off" if x == math.inf else x for name, x in settings}
+    incidents = [x._asdict() | {"troubles": sorted(x.troubles)} for x in record.incidents]
+    document = {"version": VERSION, "key": None, "written": record.written, "since": record.since}
+    whole = document | {"receipts": record.receipts, "order": order, "incidents": incidents}
+    encoded = json.dumps(whole, separators=(",", ":"), allow_nan=False).encode()
+    if len(encoded) <= LARGEST or len(incidents) < 2:
+        return encoded
+    record.incidents = record.incidents[1:]
+    record.since = record.incidents[0].began
+    return encode_logbook(record)
+
+
 def _of_host(record: HostRecord) -> dict[str, Any]:
     # Nothing reads `usual` and `learning` here, but a record of version 2 is damaged without them.
     unused = {"usual": [{}, {}, {}], "learning": [0, 0]}
@@ -59,6 +78,9 @@ def _of_fleet(record: FleetRecord) -> dict[str, Any]:
         "last_error": stats.total.last_error,
         "steps": stats.steps,
         "spans": stats.spans,
+        "slow_ms": stats.slow_ms,
+        "in_a_row": max(0, stats.total.successes_in_a_row),
+        "watched_since": record.watched_since,
     }
 
 
@@ -108,6 +130,10 @@ def decode_host(stored: bytes) -> HostRecord:
 
 def decode_fleet(stored: bytes) -> FleetRecord:
     return _decode(stored, VERSION, _fleet)
+
+
+def decode_logbook(stored: bytes) -> Logbook:
+    return _decode(stored, VERSION, _logbook)
 
 
 def decode_version_1(stored: bytes) -> tuple[HostRecord, FleetRecord]:
@@ -186,6 +212,11 @@ def _fleet(fields: Any) -> FleetRecord:
     }
     spans = {int(slot): _buckets(span) for slot, span in fields["spans"].items()}
     override = _optional(_override, orders["override"])
+    # A worker of an older release writes the record without these three fields.
+    slow_ms = {int(slot): _buckets(span) for slot, span in fields.get("slow_ms", {}).items()}
+    in_a_row = _count(fields.get("in_a_row", 0))
+    watched_since = _optional(_number, fields.get("watched_since"))
+    total.successes_before_error = total.calls.get("success", 0) - in_a_row
     return FleetRecord(
         **_common(fields),
         born=_number(fields["born"]),
@@ -193,10 +224,53 @@ def _fleet(fields: Any) -> FleetRecord:
             _circuit(fields), {host: _number(at) for host, at in fields["failing"].items()}
         ),
         orders=Orders(_number(orders["number"]), override, _number(orders["reset"])),
-        stats=Stats(total, steps, spans),
+        stats=Stats(total, steps, spans, slow_ms, since=_number(fields["born"])),
         carried=_counts(fields["carried"]),
         permanent=fields["permanent"] is True,
+        watched_since=watched_since,
     )
+
+
+def _logbook(fields: Any) -> Logbook:
+    return Logbook(
+        **_common(fields),
+        since=_number(fields["since"]),
+        incidents=tuple(map(_incident, fields["incidents"])),
+        order=_optional(_settings_order, fields["order"]),
+    )
+
+
+def _incident(fields: Any) -> Incident:
+    return Incident(
+        began=_number(fields["began"]),
+        last_seen=_number(fields["last_seen"]),
+        troubles=frozenset(map(_text, fields["troubles"])),
+        failed=_count(fields["failed"]),
+        refused=_count(fields["refused"]),
+        last_error=_optional(_text, fields["last_error"]),
+        hosts=tuple(map(_text, fields["hosts"])),
+        operations=tuple(map(_text, fields["operations"])),
+        keys=tuple(map(_text, fields["keys"])),
+        orders=tuple(
+            GivenOrder(_number(at), _text(action), _optional(_text, reason))
+            for at, action, reason in fields["orders"]
+        ),
+    )
+
+
+def _settings_order(fields: Any) -> SettingsOrder:
+    """Each worker checks the values against its own settings before it uses them."""
+    settings = {name: _setting(value) for name, value in fields["settings"].items()}
+    reason = _optional(_text, fields["reason"])
+    return SettingsOrder(_number(fields["at"]), _number(fields["until"]), settings, reason)
+
+
+def _setting(value: Any) -> object:
+    if value == "off":
+        return math.inf
+    if value is not None and not 0 <= value < math.inf:
+        raise ValueError(value)
+    return value
 
 
 def _circuit(fields: Any) -> Circuit:

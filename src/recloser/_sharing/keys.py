@@ -7,6 +7,7 @@ from urllib.parse import quote
 from .stores.protocol import OF_HOST
 
 SLOTS_PER_KEY = 4
+LOGBOOK = "logbook:"
 
 
 class Keys(NamedTuple):
@@ -33,6 +34,10 @@ class Keys(NamedTuple):
     @property
     def fleet(self) -> str:
         return f"fleet:{self.tail}"
+
+    @property
+    def logbook(self) -> str:
+        return f"{LOGBOOK}{self.tail}"
 
     def host(self, is_shadow: bool) -> str:
         """The key of a host's record. Workers in shadow mode share a separate circuit."""

@@ -18,13 +18,14 @@ from .._breaker.reporting.snapshot import Snapshot, activity_of
 from .._breaker.reporting.usage import Usage
 from .._breaker.stats import Stats
 from .._rules.circuit import CLOSED
+from .._rules.incidents import Trouble, worst_first
 from .._threads import servers
 from . import encoding
 from .channel import Channel
 from .encoding import DamagedRecordError, NewerRecordError
-from .keys import Keys
+from .keys import LOGBOOK, Keys
 from .orders import Orders
-from .presence import WorkerReport
+from .presence import BreakerReport, WorkerReport
 from .replica import Replica
 from .stores.location import MEMORY, Location
 from .stores.protocol import HEARTBEAT, OF_HOST, Store
@@ -119,6 +120,8 @@ class Membership:
             self._identify(gate)
             if gate.family is None:  # Drop the counts from before a fork or a change of store.
                 gate.recorder.take_unsent()
+                gate.incidents.take_unsent()
+                gate.incidents.name_host(self._host or socket.gethostname())
 
         gate.update(link)
 
@@ -139,8 +142,7 @@ class Membership:
             channel
             for key, gate in gates
             if gate and isinstance(replica := gate.replica, Replica)
-            # Whether it follows the fleet depends on its host's record too.
-            for channel in ([replica.host] if key.startswith(OF_HOST) else replica.channels)
+            for channel in _channels_to_read(replica, key)
         ]
 
     def report_usage(self, usage: Callable[[], dict[str, Usage]]) -> None:
@@ -157,16 +159,9 @@ class Membership:
         for gate in list(self._gates.values()):
             if isinstance(replica := gate.replica, Replica):
                 heard += replica.orders.known.number
-            circuit, in_flight = gate.circuits.own, gate.in_flight
-            is_busy = in_flight.placed or in_flight.abandoned or gate.members is not tuple
-            is_tripped = circuit.state is not CLOSED or circuit.override or gate.circuits.fleet
-            if is_busy or is_tripped or gate.limit.active:
-                state = (
-                    CLOSED
-                    if gate.settings.shadow
-                    else gate.circuits.deciding().shown_at(gate.clock())
-                )
-                report[gate.name] = state, activity_of(gate)
+                heard += order.at if replica.logbook and (order := replica.logbook.order) else 0
+            if breaker_report := _report_on(gate):
+                report[gate.name] = breaker_report
         # Sum the orders here, because a status request cannot afford to visit every gate.
         self._orders_heard = heard
         return report
@@ -279,12 +274,49 @@ class Membership:
             activity = own._replace(
                 in_flight=activity.in_flight, oldest=activity.oldest, keys=activity.keys
             )
-        return replace(snapshot, activity=activity, hosts=hosts)
+        return replace(
+            snapshot,
+            activity=activity,
+            hosts=hosts,
+            elsewhere=others.elsewhere(name),
+            conflicts=(*snapshot.conflicts, *others.conflicts(name)),
+        )
 
-    def is_delivered(self, gate: Gate) -> bool:
-        """Whether the gate's record is in use, and the store has every override given to it."""
-        replica = gate.replica
-        return isinstance(replica, Replica) and self._sync_loop.healthy and replica.is_delivered
+    def is_delivered(self, gate: Gate, *, of_settings: bool) -> bool:
+        """Whether the store has every override given to the gate, or its order of settings."""
+        if not (isinstance(replica := gate.replica, Replica) and self._sync_loop.healthy):
+            return False
+        if of_settings:
+            return replica.logbook is not None and replica.logbook.is_delivered
+        return replica.is_delivered
+
+
+def _channels_to_read(replica: Replica, announced: str) -> Sequence[Channel[Any]]:
+    if announced.startswith(LOGBOOK):
+        return [replica.logbook] if replica.logbook else []
+    # Whether it follows the fleet depends on its host's record too.
+    return [replica.host] if announced.startswith(OF_HOST) else replica.channels
+
+
+def _report_on(gate: Gate) -> BreakerReport | None:
+    """What the other workers are to know of a gate, if anything. It takes no lock."""
+    circuit, in_flight, now = gate.circuits.own, gate.in_flight, gate.clock()
+    is_busy = in_flight.placed or in_flight.abandoned or gate.members is not tuple
+    is_tripped = circuit.state is not CLOSED or circuit.override or gate.circuits.fleet
+    trouble, conflict = gate.watch.worst(now), gate.configuration.conflict
+    if not (is_busy or is_tripped or gate.limit.active or trouble or conflict):
+        return None
+    activity, is_shadow = activity_of(gate), gate.settings.shadow
+    # These three take in a family's keys, as its own watch does not.
+    kinds = [trouble or ""]
+    if activity.hung_for is not None:
+        kinds.append(Trouble.HANGING)
+    if activity.limit is not None:
+        kinds.append(Trouble.SHADOW if is_shadow else Trouble.LIMITING)
+    if activity.tripped:
+        kinds.append(Trouble.SHADOW if is_shadow else Trouble.KEYS)
+    state = CLOSED if is_shadow else gate.circuits.deciding().shown_at(now)
+    return BreakerReport(state, activity, next(iter(worst_first(kinds)), None), conflict)
 
 
 def _replicas_of(gates: list[Gate]) -> list[Replica]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .._breaker.stats import Counts, Stats
 from .._rules import fleet
 from .._rules.circuit import Circuit, Sample
+from .._rules.incidents import Incident
 from .._settings.settings import Settings
 from .journal import Entry, replay
 from .orders import Orders, obey
@@ -31,6 +32,7 @@ class Batch:
     number: int
     entries: list[Entry] = field(default_factory=list)
     counts: Counts = field(default_factory=Counts)
+    incidents: tuple[Incident, ...] = ()
 
 
 class Merged(NamedTuple):
@@ -58,7 +60,7 @@ def merge_host(
     before = _announced_parts(circuit)
     was = replace(circuit.evidence)
     record.obeyed = obey(circuit, record.obeyed, orders, now)
-    if is_new := _is_unseen(record, batch, sender):
+    if is_new := is_unseen(record, batch, sender):
         replay(batch.entries, circuit, settings, sender.clock_offset)
     # Announce the start and end of a run of failures too, unless runs are common just now.
     run_began = circuit.evidence.run > 0 and not was.run and now - was.last_failure > QUIET
@@ -83,12 +85,13 @@ def merge_fleet(
     if record.written > now + STEP_BACK:
         record.fleet = fleet.Fleet(shifted(record.circuit, now - record.written))
         record.stats, was_repaired = Stats(record.stats.total), True
+    record.watched_since = record.watched_since or now
     known, record.orders = record.orders, record.orders.merged(orders)
     if record.orders.reset > known.reset:
         record.fleet = fleet.Fleet(Circuit(since=now))
     circuit, take = record.circuit, partial(record.fleet.take, sender.host)
     before, run = _announced_parts(circuit), circuit.evidence.run
-    if is_new := _is_unseen(record, batch, sender):
+    if is_new := is_unseen(record, batch, sender):
         replay(batch.entries, circuit, fleet.settings_for(settings), sender.clock_offset, take)
         record.stats.add(now, batch.counts)
     is_news = was_repaired or known != record.orders or before != _announced_parts(circuit)
@@ -102,7 +105,7 @@ def _announced_parts(circuit: Circuit) -> object:
     return circuit.changes, circuit.leases.copy()
 
 
-def _is_unseen(record: Record, batch: Batch, sender: Sender) -> bool:
+def is_unseen(record: Record, batch: Batch, sender: Sender) -> bool:
     """Whether the batch is new to the record. Either way, this adds a receipt for it."""
     receipt = record.receipts.pop(sender.worker, None)
     record.receipts = dict(

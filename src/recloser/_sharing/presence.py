@@ -4,11 +4,12 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._breaker.reporting.snapshot import IDLE, Activity
 from .._breaker.reporting.usage import Usage
 from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, State
+from .._rules.incidents import Trouble, worst_first
 from .stores.protocol import HEARTBEAT
 
 MOST_REPORTED = 200
@@ -16,8 +17,23 @@ _WORST_FIRST = (OPEN, HALF_OPEN, CLOSED)
 # No breaker can have this name. It goes last, because an older release stops reading there.
 _USAGE = "*"
 
-# A report leaves out breakers that are closed and idle.
-WorkerReport = dict[str, tuple[State, Activity]]
+
+class BreakerReport(NamedTuple):
+    """One breaker in one worker.
+
+    Attributes:
+        trouble: The worst that it has by itself.
+        conflict: Why it keeps its own settings against an order, if it does.
+    """
+
+    state: State
+    activity: Activity
+    trouble: Trouble | None = None
+    conflict: str | None = None
+
+
+# A report leaves out breakers that are closed, idle and well.
+WorkerReport = dict[str, BreakerReport]
 
 
 def is_news(report: WorkerReport, before: WorkerReport | None, age: float) -> bool:
@@ -27,15 +43,25 @@ def is_news(report: WorkerReport, before: WorkerReport | None, age: float) -> bo
     return report != before and age > HEARTBEAT
 
 
-def _states(report: WorkerReport) -> dict[str, State]:
-    return {name: state for name, (state, _) in report.items() if state is not CLOSED}
+def _states(report: WorkerReport) -> dict[str, object]:
+    return {
+        name: (each.state, each.trouble, each.conflict)
+        for name, each in report.items()
+        if each.state is not CLOSED or each.trouble or each.conflict
+    }
 
 
 def encode(
     worker: str, host: str, report: WorkerReport, usage: dict[str, Usage] | None = None
 ) -> bytes:
-    worst = sorted(report.items(), key=lambda each: _WORST_FIRST.index(each[1][0]))
-    entries: dict[str, object] = dict(worst[:MOST_REPORTED])
+    def rank(name: str) -> tuple[int, bool]:
+        return _WORST_FIRST.index(report[name].state), not report[name].trouble
+
+    entries: dict[str, object] = {}
+    for name in sorted(report, key=rank)[:MOST_REPORTED]:
+        state, activity, trouble, conflict = report[name]
+        # An older release reads a state and a list, and ignores the end of the list.
+        entries[name] = state, [*activity, trouble, conflict] if trouble or conflict else activity
     if usage:
         entries[_USAGE] = usage
     return json.dumps([worker, host, entries]).encode()
@@ -58,6 +84,8 @@ class Presence:
         self._host, self._hosts = host, {host}
         self._states: dict[str, dict[str, State]] = {}
         self._activity: dict[str, Activity] = {}
+        self._troubles: dict[str, dict[str, Trouble]] = {}
+        self._conflicts: dict[str, list[str]] = {}
         self._usage: dict[str, Usage] = {}
         for note in notes:
             with suppress(Exception):  # An unreadable report is left out of the status.
@@ -68,6 +96,7 @@ class Presence:
                 usage = report.pop(_USAGE, {})
                 for name, (state, activity) in report.items():
                     self._add(note_host, name, State(state), _activity(*activity))
+                    self._add_trouble(note_host, name, state, *activity[len(IDLE) :])
                 self._usage = self.usage({name: _usage(*each) for name, each in usage.items()})
 
     def usage(self, more: dict[str, Usage]) -> dict[str, Usage]:
@@ -80,6 +109,24 @@ class Presence:
         states[host] = min(state, states.get(host, CLOSED), key=_WORST_FIRST.index)
         if host == self._host:
             self._activity[name] = self.activity(name, activity)
+
+    def _add_trouble(
+        self, host: str, name: str, state: str, trouble: str = "", conflict: str = "", *_newer: Any
+    ) -> None:
+        if conflict:
+            self._conflicts.setdefault(name, []).append(str(conflict))
+        # A worker of an older release tells only of its state.
+        kind = trouble or (Trouble.REJECTING if state != CLOSED else "")
+        known = self._troubles.setdefault(name, {})
+        if host != self._host and (kinds := worst_first([kind, known.get(host, "")])):
+            known[host] = kinds[0]
+
+    def elsewhere(self, name: str) -> dict[str, Trouble]:
+        """The worst trouble of each other host that has any."""
+        return self._troubles.get(name, {})
+
+    def conflicts(self, name: str) -> list[str]:
+        return self._conflicts.get(name, [])
 
     def activity(self, name: str, own: Activity) -> Activity:
         """The breaker's activity, summed over this host's workers."""

@@ -2,20 +2,23 @@
 
 from dataclasses import dataclass, field, replace
 
+from .._breaker.configuration import SettingsOrder
 from .._breaker.stats import Counts, Stats
 from .._rules.circuit import CLOSED, Circuit
 from .._rules.fleet import Fleet
+from .._rules.incidents import Incident
 from .orders import Orders
 from .stores.protocol import HOST_LIFE, IDLE_LIFE
 
 # A family's keys share a bounded number of slots. A key keeps its slot for this many seconds after
 # its last write.
 KEPT_WHILE_CLOSED, KEPT_WHILE_OPEN = 10.0, 600.0
+LOGBOOK_LIFE = 30 * IDLE_LIFE
 
 
 @dataclass(slots=True, kw_only=True)
 class Record:
-    """The fields that host records and fleet records have in common.
+    """The fields that all records have in common.
 
     Attributes:
         key: The key within a family.
@@ -47,6 +50,7 @@ class FleetRecord(Record):
     Attributes:
         carried: The part of its totals that came from an earlier record, which the store lost.
         permanent: Whether it must never expire, because it hides a version 1 record that does not.
+        watched_since: Only workers that keep a record of incidents have written it since then.
     """
 
     born: float
@@ -55,6 +59,7 @@ class FleetRecord(Record):
     stats: Stats = field(default_factory=Stats)
     carried: Counts = field(default_factory=Counts)
     permanent: bool = False
+    watched_since: float | None = None
 
     @property
     def circuit(self) -> Circuit:
@@ -64,6 +69,19 @@ class FleetRecord(Record):
     def life(self) -> float | None:
         ends = self.orders.override.until if self.orders.override else self.written
         return None if self.permanent or ends is None else IDLE_LIFE + max(0.0, ends - self.written)
+
+
+@dataclass(slots=True, kw_only=True)
+class Logbook(Record):
+    """The incidents from `since` on, and the latest order to change settings."""
+
+    since: float
+    incidents: tuple[Incident, ...] = ()
+    order: SettingsOrder | None = None
+
+    @property
+    def life(self) -> float:
+        return LOGBOOK_LIFE + max(0.0, self.order.until - self.written if self.order else 0.0)
 
 
 def keeps_slot(record: HostRecord | FleetRecord, now: float, *, against_override: bool) -> bool:

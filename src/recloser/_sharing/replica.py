@@ -9,9 +9,10 @@ from .._errors.outcomes import FAILURE, SUCCESS
 from .._rules import fleet
 from .._rules.circuit import CLOSED, Override, Sample
 from . import journal
-from .channel import Channel, FleetChannel, HostChannel
+from .channel import Channel, CircuitChannel, FleetChannel, HostChannel
 from .journal import Claim, Entry, is_routine
 from .keys import Keys
+from .logbook import LogbookChannel
 from .orders import OrderBook, is_reset_by
 
 BURST = 8  # This many results may each be sent at once. Later ones wait for a batch.
@@ -51,14 +52,16 @@ class Replica:
             self.orders.family = family.orders
         self.fleet = FleetChannel(gate, keys, self.orders, partial(_reset_keys, gate))
         self.host = HostChannel(gate, keys, self.orders)
-        self.channels: list[Channel[Any]] = [self.fleet, self.host]
+        self.channels: list[CircuitChannel[Any]] = [self.fleet, self.host]
+        self.logbook = None if gate.family else LogbookChannel(gate, keys)
+        self._all: list[Channel[Any]] = [*self.channels, *filter(None, [self.logbook])]
         self._joining: Wait | None = None
         # For each lease, this holds when it was last renewed and when it ends.
         self._probes: dict[str, tuple[float, float]] = {}
         self._urgent_writes_left = BURST
         # A key with no orders may have no record to read.
         if gate.family is None or self.orders.given or self.orders.obeyed:
-            self._mark_urgent(None, self.channels)
+            self._mark_urgent(None, self._all)
 
     # What the gate says
 
@@ -79,8 +82,8 @@ class Replica:
         if self.gate.replica is not self:  # `_start` noticed a fork, and replaced this replica.
             return self.gate.replica.join() if self.gate.replica else None
         if self._joining is None:
-            self._joining = Wait(self._syncer.wait_timeout(0), len(self.channels))
-            self.gate.lock.run(self._mark_urgent, self._joining, self.channels)
+            self._joining = Wait(self._syncer.wait_timeout(0), len(self._all))
+            self.gate.lock.run(self._mark_urgent, self._joining, self._all)
         return None if self.joined else self._joining
 
     def sampled(self, sample: Sample) -> None:
@@ -139,7 +142,7 @@ class Replica:
         for channel in self.channels:
             channel.forget()
 
-    def _probed_channels(self) -> list[Channel[Any]]:
+    def _probed_channels(self) -> list[CircuitChannel[Any]]:
         probed = self.gate.circuits.half_open()
         return [self.fleet if each is self.gate.circuits.fleet else self.host for each in probed]
 
@@ -157,7 +160,7 @@ class Replica:
         budget_owner._urgent_writes_left -= is_urgent
         return is_urgent
 
-    def _add_entry(self, channel: Channel[Any], entry: Entry, is_urgent: bool) -> None:
+    def _add_entry(self, channel: CircuitChannel[Any], entry: Entry, is_urgent: bool) -> None:
         journal.add(channel.journal, entry, self.gate.settings)
         if is_urgent or len(channel.journal) == journal.LONGEST // 2:
             self._mark_urgent(None, [channel])
@@ -191,7 +194,14 @@ class Replica:
         if self.gate.has_fresh_successes:
             self.gate.refresh()
         is_read = to_read and self.gate.family is None
-        due = [x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()]
+        due: list[Channel[Any]] = [
+            x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()
+        ]
+        if logbook := self.logbook:
+            if is_behind := to_read and not logbook.is_announced_in_full:
+                self.gate.update(self.gate.watch.look)  # This adds the latest refusals.
+            if is_behind or to_restore or logbook.has_news():
+                due.append(logbook)
         for channel in due:
             channel.is_due = True
         return due
@@ -201,9 +211,11 @@ class Replica:
         gate = self.gate
         is_failing = self.host.has_shared_failure_run or gate.circuits.fleet
         is_wanted = gate.has_fresh_successes and is_failing
+        now = gate.clock()
+        has_news = gate.watch.is_due(now) or now >= gate.configuration.steady_until
         if self._probes:
             gate.update(self._renew_leases)
-        elif is_wanted or gate.has_late_call:
+        elif is_wanted or gate.has_late_call or has_news:
             gate.refresh()
 
     def _renew_leases(self, now: float) -> None:
@@ -219,7 +231,7 @@ class Replica:
     def fall_back_to_local(self) -> None:
         """Stop waiting for the store and following the fleet, because the store has failed."""
         if (joining := self._joining) is not None:
-            joining.answer(len(self.channels))
+            joining.answer(len(self._all))
         if self.gate.circuits.fleet is not None:
             self.gate.update(lambda _now: self.gate.circuits.follow_fleet(None))
 

@@ -161,15 +161,17 @@ class StatusRoute:
             return problem(413, f"The body is over {limit} bytes.")
         try:
             order = controls.parse(body)
+            # New settings are added to those in force, which another worker may have just given.
+            if order.settings and (wait := self._registry._sync(name)):
+                yield wait
+            controls.carry_out(order, self._registry[name])
         except ValueError as error:
             return problem(400, str(error))
-        breaker = self._registry[name]
-        controls.carry_out(order, breaker)
         if wait := self._registry._sync(name):
             yield wait
         coverage, [snapshot] = self._registry._last_snapshot(name, with_keys=True)
-        shared = self._registry._is_delivered(name)
-        detail = controls.consequences(snapshot, coverage, is_shared=shared)
+        shared = self._registry._is_delivered(name, of_settings=order.action == "configure")
+        detail = controls.consequences(order, snapshot, coverage, is_shared=shared)
         answer = {"name": name, "action": order.action, "shared": shared, "detail": detail}
         answer |= document.covering(coverage) | describe(snapshot, trusted=True)
         return json_reply(200, answer)

@@ -5,9 +5,11 @@ import sys
 
 import click
 
+from .._breaker.reporting.status import Document
 from .._registry import config
-from ._display import keep_showing, new_console, notes_on, report
+from ._display import keep_showing, new_console, notes_on, notes_on_settings, report
 from ._errors import CommandError, Exit, printable
+from ._incidents import incident_list
 from ._remote import Remote
 
 _EXIT_OF_STATUS = {"ok": Exit.OK, "degraded": Exit.DEGRADED, "down": Exit.DOWN}
@@ -28,6 +30,13 @@ def _with_password(_context: object, _option: object, user: str | None) -> str |
     return f"{user}:{click.prompt('Password', hide_input=True, err=True)}"
 
 
+def _not_empty(_context: object, _argument: object, name: str) -> str:
+    if not name:
+        raise click.BadParameter("it is empty", param_hint="NAME")
+    return name
+
+
+_name = click.argument("name", callback=_not_empty)
 _user = click.option(
     "--user",
     "-u",
@@ -35,6 +44,7 @@ _user = click.option(
     callback=_with_password,
     help="For a proxy that asks for Basic auth.",
 )
+_reason = click.option("--reason", "-r", help="Why, for the log and the other operators.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the server's answer as JSON.")
 
 
@@ -75,7 +85,7 @@ def status(
     user: str | None,
 ) -> None:
     """Show every breaker, trouble first, or the one named."""
-    remote = Remote(url, timeout, user)
+    remote = Remote(url, timeout, user, detail=not as_json)
     name = name or remote.name
     if watch:
         keep_showing(lambda: remote.read(name), interval, as_json=as_json)
@@ -88,25 +98,77 @@ def status(
     sys.exit(_EXIT_OF_STATUS.get(document["status"], Exit.DEGRADED))
 
 
+@main.command()
+@click.argument("url")
+@click.argument("name", required=False)
+@_json
+@_timeout
+@_user
+def incidents(url: str, name: str | None, as_json: bool, timeout: float, user: str | None) -> None:
+    """List the incidents of every breaker, or of the one named, latest first."""
+    remote = Remote(url, timeout, user, detail=True)
+    document = remote.read(name or remote.name)
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        new_console().print(incident_list(document))
+
+
+@main.command()
+@click.argument("url")
+@_name
+@click.argument("settings", nargs=-1, metavar="SETTING=VALUE...")
+@click.option("--lift", is_flag=True, help="Go back to the app's own settings.")
+@click.option("--duration", "--for", "-d", type=duration, help="How long. Left out, an hour.")
+@_reason
+@_json
+@_timeout
+@_user
+def configure(
+    url: str,
+    name: str,
+    settings: tuple[str, ...],
+    lift: bool,
+    as_json: bool,
+    timeout: float,
+    user: str | None,
+    **fields: object,
+) -> None:
+    """Change settings in every worker for a while, as in call_timeout=2s."""
+    if lift == bool(settings):
+        raise click.UsageError("Give either settings, such as call_timeout=2s, or --lift.")
+    for setting in settings:
+        if "=" not in setting:
+            raise click.UsageError(f"Write each setting as in call_timeout=2s, not {setting!r}.")
+    values = dict(setting.split("=", 1) for setting in settings)
+    order = {"action": "configure", "settings": values, **fields}
+    answer = Remote(url, timeout, user).order(name, order)
+    outcome = "; ".join(notes_on_settings(answer)) or "back on its own settings"
+    _tell(answer, f"{name} is {outcome}.", as_json=as_json)
+
+
+def _tell(answer: Document, outcome: str, *, as_json: bool) -> None:
+    """Print what came of an order."""
+    click.echo(json.dumps(answer, indent=2) if as_json else printable(outcome))
+    if not answer["shared"] and answer["store"]["kind"] != "memory":
+        raise CommandError(Exit.NOT_SHARED, answer["detail"])
+    if not as_json:
+        click.echo(printable(answer["detail"]))
+
+
 def _add_order(action: str, summary: str, *, lasts: bool) -> None:
     @click.argument("url")
-    @click.argument("name")
-    @click.option("--reason", "-r", help="Why, for the log and the other operators.")
+    @_name
+    @_reason
     @_json
     @_timeout
     @_user
     def command(
         url: str, name: str, as_json: bool, timeout: float, user: str | None, **fields: object
     ) -> None:
-        if not name:
-            raise click.BadParameter("it is empty", param_hint="NAME")
         answer = Remote(url, timeout, user).order(name, {"action": action, **fields})
         state = notes_on(answer)[0] if answer["override"] else answer["state"]
-        click.echo(json.dumps(answer, indent=2) if as_json else printable(f"{name} is {state}."))
-        if not answer["shared"] and answer["store"]["kind"] != "memory":
-            raise CommandError(Exit.NOT_SHARED, answer["detail"])
-        if not as_json:
-            click.echo(printable(answer["detail"]))
+        _tell(answer, f"{name} is {state}.", as_json=as_json)
 
     if lasts:
         described = "How long, such as 30s or 5m. Left out, until reset."

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from datetime import datetime
 
 import click
 from rich.console import Console, Group, RenderableType
@@ -14,28 +13,27 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from .._breaker.reporting.status import Document
-from .._breaker.reporting.trouble import Trouble
-from ._errors import CommandError, Exit, printable
+from .._breaker.reporting.status import Document, as_typed
+from .._rules.incidents import Trouble
+from ._errors import CommandError, Exit
+from ._incidents import incident_list
+from ._words import breakers_in, moment, named, plain, span
 
 _STYLES = {"closed": "green", "half_open": "yellow", "open": "bold red"}
 _WORST_FIRST = [*Trouble, None]
-
-
-def _text(text: object, style: str = "") -> Text:
-    return Text(printable(text), style)
+INCIDENTS_SHOWN = 5
 
 
 def report(document: Document) -> RenderableType:
     store, workers = document["store"], document["workers"]
-    breakers = document["breakers"] if "breakers" in document else {document["name"]: document}
+    breakers = breakers_in(document)
     troubled = sum(bool(each.get("trouble")) for each in breakers.values())
     status = document["status"]
     count = f", {troubled:,} of {len(breakers):,} in trouble"
     colour = "red" if status != "ok" else "yellow" if troubled else "green"
-    heading = _text(status + count * bool(troubled), f"bold {colour}")
+    heading = plain(status + count * bool(troubled), f"bold {colour}")
     covers = f"scope {document['scope']}, {workers} worker{'s' * (workers != 1)}"
-    lines = [Text.assemble(heading, "  ", _text(f"{covers}, {store['kind']} store", "dim"))]
+    lines = [Text.assemble(heading, "  ", plain(f"{covers}, {store['kind']} store", "dim"))]
     if not store["healthy"]:
         lines.append(Text("The store cannot be used: these figures are one worker's.", "yellow"))
     if not breakers:
@@ -43,24 +41,46 @@ def report(document: Document) -> RenderableType:
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("BREAKER", overflow="fold")
     table.add_column("STATE", no_wrap=True)
-    for column in ("SUCCESS", "FAILURE", "REJECTED", "FAILING", "P99", "RUNNING"):
+    for column in ("SUCCESS", "FAILURE", "REJECTED", "NO ANSWER", "P99", "RUNNING"):
         table.add_column(column, justify="right", no_wrap=True)
     notes = []
     for name, breaker in sorted(breakers.items(), key=lambda pair: (_rank(pair[1]), pair[0])):
         calls = breaker["calls"]
-        rate = breaker["failure_rate"]
+        rate = _unanswered(breaker)
         p99 = breaker["latency"]["p99"]
         table.add_row(
-            _text(name),
+            plain(name),
             _state(breaker),
             *(f"{calls[outcome]:,}" for outcome in ("success", "failure", "rejected")),
             "-" if rate is None else f"{rate:.1%}",
-            "-" if p99 is None else _span(p99),
+            "-" if p99 is None else span(p99),
             f"{breaker.get('in_flight', 0):,}",
         )
         if note := "; ".join(notes_on(breaker)):
-            notes.append(Text.assemble(_text(name, "bold"), ": ", _text(note)))
-    return Group(*lines, "", table, *([""] if notes else []), *notes, *_unguarded(document))
+            notes.append(Text.assemble(plain(name, "bold"), ": ", plain(note)))
+    more = [*_operations(document), "", incident_list(document, INCIDENTS_SHOWN)]
+    return Group(*lines, "", table, *([""] if notes else []), *notes, *more, *_unguarded(document))
+
+
+def _unanswered(breaker: Document) -> float | None:
+    """An older server tells only of failures."""
+    share: float | None = breaker.get("unanswered", breaker["failure_rate"])
+    return share
+
+
+def _operations(document: Document) -> list[RenderableType]:
+    """The operations of the one breaker that was asked for, slowest first."""
+    if not (operations := document.get("operations")):
+        return []
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("OPERATION (IN ONE WORKER)", overflow="fold")
+    for column in ("SUCCESS", "FAILURE", "USUAL", "LONGEST"):
+        table.add_column(column, justify="right", no_wrap=True)
+    for each in sorted(operations, key=lambda each: -(each["longest"] or 0)):
+        name = plain(each["name"] + " (failing)" * each["failing"])
+        times = ("-" if each[x] is None else span(each[x]) for x in ("usual", "longest"))
+        table.add_row(name, f"{each['success']:,}", f"{each['failure']:,}", *times)
+    return ["", table]
 
 
 def _unguarded(document: Document) -> list[RenderableType]:
@@ -78,18 +98,20 @@ def _unguarded(document: Document) -> list[RenderableType]:
         table.add_column(column, justify="right", no_wrap=True)
     for each in unguarded["addresses"]:
         figures = f"{each['calls']:,}", f"{each['failed']:,}"
-        table.add_row(_text(each["address"]), *figures, _span(each["mean"]), _span(each["longest"]))
-    lines = [_text(each["guard"]) for each in unguarded["addresses"]]
+        table.add_row(plain(each["address"]), *figures, span(each["mean"]), span(each["longest"]))
+    lines = [plain(each["guard"]) for each in unguarded["addresses"]]
     return ["", table, "", Text("To guard them:", "dim"), *lines]
 
 
 def _state(breaker: Document) -> Text:
     state, trouble = breaker["state"], breaker.get("trouble")
+    if state != "closed" and breaker.get("shadow"):  # It refuses nobody, so it is not red.
+        return plain(state.replace("_", "-"), "yellow")
     if state != "closed" or trouble is None:
-        return _text(state.replace("_", "-"), _STYLES.get(state, ""))
+        return plain(state.replace("_", "-"), _STYLES.get(state, ""))
     if trouble == Trouble.KEYS:
-        return _text(f"{breaker['family']['tripped']:,} tripped", "yellow")
-    return _text("closed here" if trouble == Trouble.OTHER_HOSTS else trouble, "yellow")
+        return plain(f"{breaker['family']['tripped']:,} tripped", "yellow")
+    return plain("closed here" if trouble == Trouble.OTHER_HOSTS else trouble, "yellow")
 
 
 def _rank(breaker: Document) -> tuple[int, bool]:
@@ -101,23 +123,34 @@ def notes_on(breaker: Document) -> list[str]:
     notes = []
     if breaker["override"]:
         left = breaker.get("override_ends_in")
-        how_long = "until reset" if left is None else f"for another {_span(math.ceil(left))}"
+        how_long = "until reset" if left is None else f"for another {span(math.ceil(left))}"
         reason = f" ({breaker['reason']})" if breaker.get("reason") else ""
         notes.append(f"forced {breaker['override']} {how_long}{reason}")
     elif breaker["state"] != "closed":
         wait, error = breaker["retry_after"], breaker["last_error"]
         notes.append(breaker["cause"])
         notes.append(error and f"last error {error}")
-        due = "probing" if breaker.get("in_flight") else "the next call is a probe"
-        notes.append(due if wait is None else f"next probe in {_span(math.ceil(wait))}")
-    notes += _held_back(breaker)
+        due = "a probe is running" if breaker.get("probing") else "the next call is a probe"
+        notes.append(due if wait is None else f"next probe in {span(math.ceil(wait))}")
+    notes += _held_back(breaker) + notes_on_settings(breaker)
     if breaker.get("shadow"):
         notes.append(f"shadow mode, would have rejected {breaker['would_reject']:,}")
     if family := breaker.get("family"):
         notes.append(f"{family['tripped']:,} key{'s' * (family['tripped'] != 1)} tripped")
     if began := breaker.get("trouble_since"):
-        notes.append(f"since {datetime.fromisoformat(began).astimezone():%d %b %H:%M:%S}")
+        notes.append(f"since {moment(began)}")
     return [note for note in notes if note]
+
+
+def notes_on_settings(breaker: Document) -> list[str]:
+    if not (order := breaker.get("configured")):
+        return []
+    values = ", ".join(f"{name}={as_typed(value)}" for name, value in order["settings"].items())
+    reason = f" ({order['reason']})" if order.get("reason") else ""
+    notes = [f"configured with {values} for another {span(math.ceil(order['ends_in']))}{reason}"]
+    if workers := order["workers_in_conflict"]:
+        notes.append(f"not obeyed by {workers:,} worker{'s' * (workers != 1)}: {order['conflict']}")
+    return notes
 
 
 def _held_back(breaker: Document) -> list[str]:
@@ -129,26 +162,21 @@ def _held_back(breaker: Document) -> list[str]:
         calls = f"{would}limited to {limit:,} at a time" if limit else trials
         notes.append(f"{calls}: {breaker['limit_cause']}")
     if ramp := breaker.get("ramp"):
-        left = _span(math.ceil(ramp["ends_in"]))
+        left = span(math.ceil(ramp["ends_in"]))
         notes.append(f"{would}letting {ramp['share']:.0%} of calls through, and all in {left}")
     if trouble and (oldest := breaker["oldest_call"] or 0) >= 1:
-        notes.append(f"{breaker['in_flight']:,} in flight, the oldest for {_span(oldest)}")
+        notes.append(f"{breaker['in_flight']:,} in flight, the oldest for {span(oldest)}")
     if trouble == Trouble.FAILING:
-        notes.append(f"{breaker['failure_rate']:.0%} of recent calls failed")
+        notes.append(f"{_unanswered(breaker) or 0:.0%} of recent calls failed")
         notes.append(f"last error {breaker['last_error']}")
     hosts = breaker.get("hosts", {})
     if (everywhere := sum(hosts.values())) > 1 and (tripped := everywhere - hosts["closed"]):
         notes.append(f"open on {tripped:,} of {everywhere:,} hosts")
+    for each in breaker.get("elsewhere", ()):
+        where = ", ".join(each.get("names", ()))
+        count = f"{each['hosts']:,} other host{'s' * (each['hosts'] != 1)}"
+        notes.append(f"{named(each['trouble'])} on {count}" + (f" ({where})" if where else ""))
     return notes
-
-
-def _span(seconds: float) -> str:
-    if 0 < seconds < 0.9995:
-        return f"{seconds * 1000:.3g} ms"
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.3g} s"
 
 
 def keep_showing(read: Callable[[], Document], interval: float, *, as_json: bool) -> None:

@@ -43,9 +43,11 @@ class Remote:
         name: The breaker that the URL names, if it names one.
     """
 
-    def __init__(self, url: str, timeout: float, login: str | None = None) -> None:
+    def __init__(
+        self, url: str, timeout: float, login: str | None = None, *, detail: bool = False
+    ) -> None:
         """`login` is the `user:password` of a proxy that asks for Basic auth."""
-        self._login = login
+        self._login, self._query = login, "format=json&detail" if detail else "format=json"
         origin, path = _split(url)
         prefix, found, rest = f"{path}/".partition(f"{STATUS_PATH}/")
         self.name = unquote(rest.removesuffix("/"))
@@ -60,7 +62,7 @@ class Remote:
         """The status of every breaker, or of the one named."""
         # Ask for the one breaker first, which saves the app from reading the others.
         for route in self._routes if name else ():
-            document = self._ask(f"{route}/{quote(name, safe='')}?format=json").document
+            document = self._ask(f"{route}/{quote(name, safe='')}?{self._query}").document
             if document.get("name") == name and "store" in document:
                 self._routes = [route]
                 return document
@@ -70,7 +72,7 @@ class Remote:
         if name not in document["breakers"]:
             hint = checks.nearest(name, document["breakers"])
             raise CommandError(Exit.UNKNOWN_BREAKER, f"There is no breaker {name!r}; {hint}")
-        return self._expect("state", f"{self._routes[0]}/{quote(name, safe='')}?format=json")
+        return self._expect("state", f"{self._routes[0]}/{quote(name, safe='')}?{self._query}")
 
     def order(self, name: str, order: Document) -> Document:
         if not self._token:
@@ -83,7 +85,7 @@ class Remote:
     def _find(self) -> Document:
         answers = {}
         for route in self._routes:
-            answer = answers[route] = self._ask(f"{route}?format=json")
+            answer = answers[route] = self._ask(f"{route}?{self._query}")
             if isinstance(answer.document.get("breakers"), dict) and "store" in answer.document:
                 self._routes = [route]
                 return answer.document

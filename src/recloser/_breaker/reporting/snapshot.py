@@ -3,27 +3,17 @@
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from ..._rules.causes import Cause
 from ..._rules.circuit import Change, Circuit, Override, State
-from ..._rules.operations import SLOWER, Operation
+from ..._rules.incidents import INCIDENTS_KEPT, Incident, Trouble
+from ..._rules.operations import Operation
 from ..._settings.settings import Settings
-from ..call import Call
+from ..configuration import SettingsOrder
 from ..gate import Gate
 from ..stats import Stats
-
-# A call is hung after this many seconds, unless it is known or allowed to take longer.
-HUNG_AFTER = 5.0
-# Hold-ups seen within this many seconds count as one. A dashboard in a background tab polls every
-# 10.
-SAME_HOLD_UP_WITHIN = 15.0
-
-# For each gate that had a limit or a hang when last read, this holds when that began and when it
-# was read.
-_hold_ups: WeakKeyDictionary[Gate, tuple[float, float]] = WeakKeyDictionary()
 
 
 class Activity(NamedTuple):
@@ -32,7 +22,7 @@ class Activity(NamedTuple):
     Attributes:
         oldest: The age, in milliseconds, of the call that has waited longest for an answer.
         limit: The number of calls at a time that the breaker is holding them to.
-        held_up_for: For how many milliseconds there has been a limit or a hang, if there is one.
+        hung_for: The age, in milliseconds, of the oldest call that is hung.
         why: What makes the limit bind.
         keys: For a family, how many keys it holds.
         tripped: How many of those are open or half-open.
@@ -41,7 +31,7 @@ class Activity(NamedTuple):
     in_flight: int = 0
     oldest: int | None = None
     limit: int | None = None
-    held_up_for: int | None = None
+    hung_for: int | None = None
     why: str | None = None
     keys: int | None = None
     tripped: int | None = None
@@ -73,48 +63,22 @@ def tripped_circuits(members: Iterable[Gate], now: float) -> list[Circuit]:
 def activity_of(gate: Gate) -> Activity:
     """A gate's activity, including that of its keys if it is a family. It needs no lock."""
     members, now = list(gate.members()), gate.clock()
-    activity, began = IDLE, math.inf
+    activity = IDLE
     if gate.members is not tuple:
         activity = Activity(keys=len(members), tripped=len(tripped_circuits(members, now)))
     for each in (gate, *members):
         if (limit := each.limit.active) and not limit.has_ended(now):
             activity = activity.plus(Activity(limit=limit.calls, why=limit.why))
-            began = min(began, limit.since)
         if each.in_flight.placed:
             calls = each.in_flight.placed.copy()
-            waiting = [call for call in calls if call.is_waiting]
-            oldest = max((round((now - call.started) * 1000) for call in waiting), default=None)
-            activity = activity.plus(Activity(sum(not call.done for call in calls), oldest))
-            began = min([began, *(call.started for call in waiting if _is_hung(each, call, now))])
-    abandoned = len(gate.in_flight.abandoned)
-    lasted = _hold_up_length(gate, began, now)
-    if abandoned or lasted is not None:
-        activity = activity.plus(Activity(abandoned, held_up_for=lasted))
+            ages = {call: round((now - call.started) * 1000) for call in calls if call.is_waiting}
+            hung = (age for call, age in ages.items() if each.watch.is_hung(call, now))
+            running = sum(not call.done for call in calls)
+            oldest, hung_for = max(ages.values(), default=None), max(hung, default=None)
+            activity = activity.plus(Activity(running, oldest, hung_for=hung_for))
+    if abandoned := len(gate.in_flight.abandoned):
+        activity = activity.plus(Activity(abandoned))
     return activity
-
-
-def _is_hung(gate: Gate, call: Call, now: float) -> bool:
-    """Compare with the usual time. Using the longest would let one slow answer excuse the rest."""
-    age = now - call.started
-    if age < max(HUNG_AFTER, gate.settings.slow_call or gate.settings.call_timeout or 0):
-        return False
-    usual = gate.operations.usual_or_quickest(call.operation)
-    if gate.family:  # A key may have had few answers, so use the family's mean too.
-        total = gate.recorder.stats.total
-        usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))
-    return age >= SLOWER * usual
-
-
-def _hold_up_length(gate: Gate, began: float, now: float) -> int | None:
-    """The milliseconds since a hold-up began, counting the hangs and limits that led into it."""
-    if began == math.inf:
-        _hold_ups.pop(gate, None)
-        return None
-    earlier, seen_at = _hold_ups.get(gate, (began, now))
-    if now - seen_at < SAME_HOLD_UP_WITHIN:
-        began = min(began, earlier)
-    _hold_ups[gate] = began, now
-    return round((now - began) * 1000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,13 +93,20 @@ class Snapshot:
         stats: Its own counts, or its family's.
         now: The time to give to the methods of `stats`.
         at: When it was taken.
-        tripped_at: When the current outage began, or the one that it is recovering from.
+        tripped_at: For a key that is not closed, when it tripped or was forced.
         share: The share of calls that its ramp lets through.
-        failing_since: When a good share of its calls began to fail, if they still do.
+        is_failing: Whether a good share of its latest calls have failed.
+        is_probing: Whether a probe is running.
+        incidents: Its own or its family's, oldest first. Their times are on the gate's clock.
+        to_unix: What to add to such a time.
+        counting_since: When the totals began.
+        incidents_since: No incident is missing from this time on.
+        order: The order to change settings that is in force, with `until` as seconds from now.
+        conflicts: For each worker that keeps its own settings against that order, why.
         members: For a family, and if asked for, the snapshots of its keys that are not closed.
-        keys_tripped_at: For a family, when the first of its tripped keys tripped.
         operations: Copies of this worker's busiest, slowest and failing ones.
         hosts: With a fleet, how many hosts are in each state.
+        elsewhere: The worst trouble of each other host that has any.
     """
 
     name: str
@@ -151,15 +122,22 @@ class Snapshot:
     stats: Stats
     now: float
     at: float
-    tripped_at: float | None
+    tripped_at: float
     share: float
     ramp_ends_in: float
-    failing_since: float | None
+    is_failing: bool
+    is_probing: bool
+    incidents: tuple[Incident, ...]
+    to_unix: float
+    counting_since: float
+    incidents_since: float
+    order: SettingsOrder | None
+    conflicts: tuple[str, ...]
     members: tuple["Snapshot", ...] = ()
-    keys_tripped_at: float | None = None
     activity: Activity = IDLE
     operations: tuple[Operation, ...] = ()
     hosts: dict[State, int] | None = None
+    elsewhere: dict[str, Trouble] = field(default_factory=dict)
 
     def calls(self, outcome: str) -> int:
         return self.stats.total.calls.get(outcome, 0)
@@ -195,6 +173,7 @@ def read(gate: Gate, stats: Stats | None = None) -> Snapshot:
 def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
     circuit, settings = gate.circuits.deciding(), gate.settings
     gate.recorder.file()
+    gate.watch.look(now)
     to_unix = time.time() - now
     due, override = circuit.next_change, circuit.override
     left = None if due is None else due - now
@@ -202,12 +181,14 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
     share = circuit.share(now)
     stats = stats or gate.recorder.stats.copy()
     offset = gate.recorder.offset
-    failing = (
-        None
-        if gate.family
-        else gate.recorder.failing_since(stats, now + offset, _recovered_at(circuit) + offset)
+    log, order = gate.incidents, gate.configuration.in_force
+    is_failing = gate.family is None and (
+        stats.is_failing(now + offset, _recovered_at(circuit) + offset)
+        or gate.watch.is_host_failing(now)
     )
-    is_tripped = circuit.state is not State.CLOSED or share < 1
+    born = math.inf if stats.since is None else stats.since - offset
+    is_full = len(log.incidents) == INCIDENTS_KEPT
+    kept_since = log.incidents[0].began if is_full else log.kept_since
     return Snapshot(
         name=gate.name,
         key=gate.key,
@@ -222,24 +203,28 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
         stats=stats,
         now=now + offset,
         at=now + to_unix,
-        tripped_at=_first_trip(circuit) + to_unix if is_tripped else None,
+        tripped_at=(circuit.since if override else circuit.tripped_at) + to_unix,
         share=share,
         ramp_ends_in=circuit.ramp.ends - now,
-        # The true value is a whole second, and error in the offsets could put it just below.
-        failing_since=None if failing is None else round(failing - offset + to_unix),
+        is_failing=is_failing,
+        is_probing=_is_probing(gate, circuit, now),
+        incidents=log.incidents,
+        to_unix=to_unix,
+        counting_since=min(log.started, born) + to_unix,
+        incidents_since=kept_since + to_unix,
+        order=order and order._replace(until=order.until - now),
+        conflicts=(conflict,) if (conflict := gate.configuration.conflict) else (),
         activity=activity_of(gate),
         operations=gate.operations.most_notable(),
     )
 
 
-def _first_trip(circuit: Circuit) -> float:
-    """A relapse during a ramp is the same trouble, as far back as the history goes."""
-    ramp = circuit.ramp
-    if not ramp.relapses or circuit.tripped_at >= ramp.ends:
-        return circuit.tripped_at
-    opened = (each for each in circuit.changes if each.state is State.OPEN and each.at < ramp.began)
-    trips = [each.at for each in opened if not each.probes]
-    return min([circuit.tripped_at, *trips[-ramp.relapses :]])
+def _is_probing(gate: Gate, circuit: Circuit, now: float) -> bool:
+    """Another worker's probe is known by its slot, and one of ours may have outlived that."""
+    if circuit.shown is not State.HALF_OPEN:
+        return False
+    has_own_probe = any(call.is_probe and not call.done for call in gate.in_flight.placed.copy())
+    return has_own_probe or any(ends > now for ends in circuit.leases.values())
 
 
 def _recovered_at(circuit: Circuit) -> float:

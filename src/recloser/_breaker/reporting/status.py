@@ -4,11 +4,13 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
+from ..._rules.circuit import HALF_OPEN
+from ..._rules.incidents import MOST_LISTED, Incident, worst_first
 from ..._rules.operations import Operation
 from ..._settings.settings import CHECKS, Retry
 from ..stats import OUTCOMES, STEP
 from .snapshot import Snapshot
-from .trouble import worst
+from .trouble import began, unanswered, worst
 
 Document = dict[str, Any]
 
@@ -35,6 +37,15 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
         }
     if snapshot.hosts is not None:
         document["hosts"] = {state.value: hosts for state, hosts in snapshot.hosts.items()}
+    if snapshot.elsewhere:
+        document["elsewhere"] = _elsewhere(snapshot, trusted=trusted)
+    if order := snapshot.order:
+        document["configured"] = {
+            "settings": {name: _shown(value) for name, value in order.settings.items()},
+            "ends_in": round(order.until, 3),
+            "workers_in_conflict": len(snapshot.conflicts),
+            "conflict": min(snapshot.conflicts, default=None),
+        } | ({"reason": order.reason} if trusted else {})
     if trusted:
         document["last_error_text"] = error and error[1]
     if snapshot.settings.shadow:
@@ -45,7 +56,12 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
             members = {each.key: _state(each, trusted=True) for each in snapshot.members}
             document["family"]["members"] = members
     if detail:
+        share = unanswered(snapshot, has_trouble=document["trouble"] is not None)
         document |= {
+            "unanswered": _rounded(share, 4),
+            "counting_since": _moment(snapshot.counting_since),
+            "incidents_since": _moment(snapshot.incidents_since),
+            "incidents": [_incident(x, snapshot, trusted=trusted) for x in snapshot.incidents],
             "threshold": snapshot.threshold,
             "settings": {name: _shown(getattr(snapshot.settings, name)) for name in CHECKS},
             "changes": [
@@ -60,7 +76,8 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
 
 
 def _state(snapshot: Snapshot, *, trusted: bool) -> Document:
-    override, (trouble, began) = snapshot.override, worst(snapshot)
+    override, trouble = snapshot.override, worst(snapshot)
+    since = began(snapshot) if trouble else None
     document: Document = {
         "state": snapshot.state.value,
         "override": override and override.state.value,
@@ -68,12 +85,46 @@ def _state(snapshot: Snapshot, *, trusted: bool) -> Document:
         "since": _moment(snapshot.since),
         "cause": snapshot.cause,
         "trouble": trouble and trouble.value,
-        "trouble_since": None if began is None else _moment(began),
+        "trouble_since": None if since is None else _moment(since),
     }
+    if snapshot.state is HALF_OPEN:
+        document["probing"] = snapshot.is_probing
     if override:
         document["override_ends_in"] = _rounded(override.until, 3)
         if trusted:
             document["reason"] = override.reason
+    return document
+
+
+def _elsewhere(snapshot: Snapshot, *, trusted: bool) -> list[Document]:
+    """The other hosts that are in trouble, by its kind."""
+    kinds = []
+    for kind in worst_first(snapshot.elsewhere.values()):
+        hosts = sorted(host for host, trouble in snapshot.elsewhere.items() if trouble is kind)
+        names = {"names": hosts[:MOST_LISTED]} if trusted else {}
+        kinds.append({"trouble": kind.value, "hosts": len(hosts), **names})
+    return kinds
+
+
+def _incident(incident: Incident, snapshot: Snapshot, *, trusted: bool) -> Document:
+    incident = incident.shifted(snapshot.to_unix)
+    troubles = [kind.value for kind in worst_first(incident.troubles)]
+    document: Document = {
+        "began": _moment(incident.began),
+        "ended": _moment(incident.last_seen) if incident.is_over(snapshot.at) else None,
+        "trouble": troubles[0] if troubles else None,
+        "troubles": troubles,
+        "failed": incident.failed,
+        "refused": incident.refused,
+        "last_error": incident.last_error,
+    }
+    if trusted:
+        document |= {
+            "hosts": list(incident.hosts),
+            "operations": list(incident.operations),
+            "keys": list(incident.keys),
+            "orders": [order._asdict() | {"at": _moment(order.at)} for order in incident.orders],
+        }
     return document
 
 
@@ -97,6 +148,15 @@ def _shown(setting: object) -> object:
     if setting == math.inf:
         return "off"
     return "custom" if callable(setting) else setting
+
+
+def as_typed(setting: object) -> str:
+    """The value of a setting that can be ordered, as the environment would spell it."""
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
+    if isinstance(shown := _shown(setting), float):
+        return f"{shown:g}"
+    return "default" if shown is None else str(shown)
 
 
 def _moment(unix: float) -> str:

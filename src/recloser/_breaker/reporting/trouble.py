@@ -1,54 +1,59 @@
 """What is wrong with a breaker, and since when. Every view of the status takes it from here."""
 
-from enum import StrEnum
-
 from ..._rules.circuit import CLOSED, OPEN
-from .snapshot import HUNG_AFTER, Snapshot
+from ..._rules.incidents import Trouble, worst_first
+from ..incidents.watch import HUNG_AFTER
+from ..stats import STEP
+from .snapshot import Snapshot
 
 
-class Trouble(StrEnum):
-    """Kinds of trouble, worst first. A forced state ranks below a trip, since it is no surprise."""
-
-    REJECTING = "rejecting"
-    LIMITING = "limiting"
-    FORCED_OPEN = "forced_open"
-    RAMPING = "ramping"
-    KEYS = "keys"
-    HANGING = "hanging"
-    OTHER_HOSTS = "other_hosts"
-    FAILING = "failing"
-    UNTRIED = "untried"
-    SHADOW = "shadow"
-
-
-def troubles(snapshot: Snapshot) -> dict[Trouble, float | None]:
-    """The breaker's troubles, worst first, each with the Unix time that it began, if known."""
-    activity, found = snapshot.activity, dict[Trouble, float | None]()
-    held_up_at = None if activity.held_up_for is None else snapshot.at - activity.held_up_for / 1000
+def worst(snapshot: Snapshot) -> Trouble | None:
+    activity, found = snapshot.activity, []
     if snapshot.state is not CLOSED:
-        found[_of_circuit(snapshot)] = snapshot.tripped_at or snapshot.since
+        found.append(_of_circuit(snapshot))
     if activity.limit is not None:
-        found[Trouble.LIMITING] = held_up_at
+        found.append(Trouble.LIMITING)
     if snapshot.share < 1:
-        found[Trouble.RAMPING] = snapshot.tripped_at
+        found.append(Trouble.RAMPING)
     if snapshot.tripped:
-        found[Trouble.KEYS] = snapshot.keys_tripped_at
+        found.append(Trouble.KEYS)
     if snapshot.settings.shadow and found:  # In shadow mode, none of these holds any call back.
-        found = {Trouble.SHADOW: _earliest(found)}
-    if held_up_at is not None and (activity.oldest or 0) / 1000 >= HUNG_AFTER:
-        found[Trouble.HANGING] = held_up_at
+        found = [Trouble.SHADOW]
+    # A worker of an older release gives `hung_for` for a limit too.
+    if activity.hung_for is not None and (activity.oldest or 0) / 1000 >= HUNG_AFTER:
+        found.append(Trouble.HANGING)
     if snapshot.state is CLOSED:
-        if snapshot.hosts and snapshot.hosts[CLOSED] < sum(snapshot.hosts.values()):
-            found[Trouble.OTHER_HOSTS] = None
-        if snapshot.failing_since is not None:
-            found[Trouble.FAILING] = snapshot.failing_since
-    return {each: found[each] for each in Trouble if each in found} if found else found
+        if snapshot.is_failing:
+            found.append(Trouble.FAILING)
+        if not set(snapshot.elsewhere.values()) <= set(found):
+            found.append(Trouble.OTHER_HOSTS)
+    return worst_first(found)[0] if found else None
 
 
-def worst(snapshot: Snapshot) -> tuple[Trouble | None, float | None]:
-    """The worst trouble, and when the first of them began."""
-    found = troubles(snapshot)
-    return next(iter(found), None), _earliest(found)
+def began(snapshot: Snapshot) -> float | None:
+    """When the incident that is going on began. A key goes by its own trip, not its family's."""
+    if snapshot.key is not None and snapshot.state is not CLOSED:
+        return snapshot.tripped_at
+    latest = snapshot.incidents[-1:]
+    if not latest or latest[0].is_over(snapshot.at - snapshot.to_unix):
+        return None
+    return latest[0].began + snapshot.to_unix
+
+
+def unanswered(snapshot: Snapshot, *, has_trouble: bool) -> float | None:
+    """The share of callers who get no answer, leaving out those from before things changed."""
+    stats, now = snapshot.stats, snapshot.now
+    if not snapshot.incidents:
+        return stats.unanswered(now)
+    latest, to_stats = snapshot.incidents[-1], now - snapshot.at + snapshot.to_unix
+    changed_at = (latest.began if has_trouble else latest.last_seen) + to_stats
+    if (share := stats.unanswered(now, changed_at)) is not None:
+        return share
+    # The only calls are in the step of the change itself.
+    share = stats.unanswered(now, changed_at - STEP)
+    if has_trouble or share is None:
+        return share
+    return 0.0 if stats.total.successes_in_a_row else None
 
 
 def _of_circuit(snapshot: Snapshot) -> Trouble:
@@ -57,7 +62,3 @@ def _of_circuit(snapshot: Snapshot) -> Trouble:
     # A busy breaker is half-open at every probe, and that is no change in its trouble.
     is_rejecting = snapshot.state is OPEN or snapshot.stats.has_just_rejected(snapshot.now)
     return Trouble.REJECTING if is_rejecting else Trouble.UNTRIED
-
-
-def _earliest(found: dict[Trouble, float | None]) -> float | None:
-    return min((at for at in found.values() if at is not None), default=None)

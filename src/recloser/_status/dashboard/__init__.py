@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from ..._http.replies import Reply, reply
 
-_SCRIPTS = ("words.js", "row.js", "page.js")
+_SCRIPTS = ("words.js", "row.js", "incidents.js", "page.js")
 _POLICY = (
     "default-src 'none'; style-src {style}; script-src {script}; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

@@ -44,6 +44,7 @@ async function poll() {
   nextPoll = setTimeout(poll, document.hidden ? 10 * POLL : rest);
   if (answer.store && "authorized" in answer) show(answer, age); // a critical breaker's 503 has it too
   else if (isRefused) showLocked();
+  else if (status === 404 && answer.detail) showUnknown(String(answer.detail));
   else showLost(status ? `The server answered ${status}` : "The server does not answer");
 }
 
@@ -62,10 +63,11 @@ function show(status, age) {
   const summary = headline([...breakers]);
   showContact("live", age > 1 ? `${countdown(age)} old` : "Live", summary);
   setText($("headline"), summary);
-  setText($("coverage"), coverage(status));
+  setText($("coverage"), coverage(status, [...breakers.values()]));
   $("unshared").hidden = status.store.healthy;
   setText($("unshared"), `The ${status.store.kind} store cannot be used. Each worker decides alone, these figures are from whichever one answered, and an order reaches only one.`);
-  if (announced && breakers.get(announced.name)?.override !== announced.override) $("result").hidden = true;
+  // While the store is down, another worker's answer says nothing of whether an order still holds.
+  if (announced && status.store.healthy && inForce(breakers.get(announced.name), announced.action) !== announced.inForce) $("result").hidden = true;
   showAccess(status);
   showRows(breakers, status.authorized);
   showUnguarded(status.unguarded, status.controls);
@@ -83,7 +85,7 @@ function forget(why) {
   showUnguarded(undefined, false);
   $("order").close();
   $("order").firstElementChild.reset();
-  for (const id of ["order-title", "order-error"]) setText($(id), "");
+  for (const id of ["order-title", "order-error", "timeout-hint"]) setText($(id), "");
   document.querySelector("main").hidden = $("lock").hidden = $("unshared").hidden = $("result").hidden = true;
 }
 
@@ -92,6 +94,12 @@ function showLocked() {
   setText($("why-token"), "Enter the app’s token to see its breakers.");
   if ($("unlock").hidden) askForToken();
   if (token) refuseToken();
+}
+
+function showUnknown(why) {
+  forget(why);
+  showContact("locked", "Not found", why);
+  $("unlock").hidden = true;
 }
 
 function showLost(why) {
@@ -136,10 +144,11 @@ function applyFilter(typing) {
     if (row.filter(wanted) && typing) row.element.open = true;
   }
   const isEmpty = [...rows.values()].every((row) => row.element.hidden);
+  showIncidents([...rows.values()].filter((row) => !row.element.hidden));
   $("tools").hidden = rows.size === 0;
   $("breakers").hidden = isEmpty;
   $("nothing").hidden = !isEmpty;
-  setText($("nothing"), rows.size ? "No breaker’s name has that in it, nor any tripped key that you can see." : "A breaker shows here as soon as the app registers it.");
+  setText($("nothing"), rows.size ? "No breaker has that name, state or tag, and no tripped key that you can see has that name." : "A breaker shows here as soon as the app registers it.");
 }
 
 // An address keeps its element and its place, so that its line can be selected and copied.
@@ -167,7 +176,7 @@ function showUnguarded(unguarded, hasToken) {
 function tick() {
   if (document.body.dataset.contact !== "live") return;
   for (const row of rows.values()) {
-    if (row.breaker.trouble || row.breaker.override) row.tick((performance.now() - heard.at) / 1000);
+    if (row.breaker.trouble || row.breaker.override || row.breaker.configured) row.tick((performance.now() - heard.at) / 1000);
   }
 }
 
@@ -176,7 +185,7 @@ function tick() {
 function showAccess({ controls, authorized }) {
   $("lock").hidden = !controls;
   setText($("lock"), authorized ? "Lock" : "Unlock controls");
-  setText($("why-token"), "The app’s token turns on the controls, and shows errors’ text and families’ keys.");
+  setText($("why-token"), "The app’s token turns on the controls, and shows operations, hosts, errors’ text and families’ keys.");
   if (authorized || !controls) {
     $("unlock").hidden = true;
     $("token").value = "";
@@ -227,12 +236,40 @@ function askForOrder(name, action) {
   setText($("order-error"), "");
   setText($("confirm"), label);
   $("confirm").disabled = false;
-  $("term").hidden = action === "reset";
+  $("term").hidden = ["reset", "lift"].includes(action);
+  setText($("term-hint"), `Such as 90s or 5m. Left empty, it holds ${action === "configure" ? "for an hour" : "until reset"}.`);
+  $("new-settings").hidden = action !== "configure";
+  setText($("timeout-hint"), timeoutHint(breaker));
+  $("thread-warning").hidden = true;
+  $("new-settings").oninput = () => {
+    const isTimed = /\d/.test(typedSettings().call_timeout ?? "");
+    $("thread-warning").hidden = !isTimed || Boolean(breaker.settings.call_timeout);
+  };
   $("order").onsubmit = (event) => {
     event.preventDefault();
-    sendOrder(name, { action, reason: $("reason").value, duration: $("duration").value });
+    const order = { action, reason: $("reason").value, duration: $("duration").value };
+    if (action === "lift") Object.assign(order, { action: "configure", settings: {} });
+    if (action === "configure") order.settings = typedSettings();
+    if (action === "configure" && Object.keys(order.settings).length === 0) setText($("order-error"), "Give at least one setting.");
+    else sendOrder(name, order);
   };
   $("order").showModal();
+}
+
+// The server checks names and values. A value may have a space in it, as in "2 s".
+function typedSettings() {
+  const pairs = $("others").value.replace(/\s*[=:]\s*/g, "=").split(/[,;]|\s+(?=[\w-]+=)/).filter((pair) => pair.trim());
+  const settings = pairs.map((pair) => pair.match(/^([^=]*)=?(.*)$/).slice(1).map((part) => part.trim()));
+  if ($("timeout").value.trim()) settings.push(["call_timeout", $("timeout").value]);
+  return Object.fromEntries(settings);
+}
+
+// What an order of this kind has put in force, in a form that can be compared.
+const inForce = (breaker, action) => (action === "configure" ? JSON.stringify(breaker?.configured?.settings) : breaker?.override);
+
+function whatWasDone({ action, configured, override }) {
+  if (action === "configure") return configured ? "was given new settings" : "went back to its own settings";
+  return override ? `was forced ${override}` : "was reset";
 }
 
 async function sendOrder(name, order) {
@@ -245,15 +282,13 @@ async function sendOrder(name, order) {
   if (isItsDialog) $("confirm").disabled = false;
   if ("shared" in answer) {
     if (isItsDialog) $("order").close();
-    const done = answer.override ? `was forced ${answer.override}` : "was reset";
     const isIdle = answer.shadow && answer.override === "open";
     const isEverywhere = answer.shared || answer.store.kind === "memory";
-    showResult(`${name} ${done} at ${moment(Date.now())}. ${answer.detail}`, !isIdle && isEverywhere);
-    // If it reached only one worker, the others' answers say nothing of whether it still holds.
-    if (isEverywhere) announced = { name, override: answer.override };
+    showResult(`${name} ${whatWasDone(answer)} at ${moment(Date.now())}. ${answer.detail}`, !isIdle && isEverywhere);
+    announced = { name, action: order.action, inForce: inForce(answer, order.action) };
   } else {
     const doubt = `${status ? `The server answered ${status}` : "No answer"}. The order may have been carried out: check the breaker.`;
-    const problem = isRefused ? "The server refused the token." : capital(String(answer.detail ?? doubt));
+    const problem = isRefused ? "The server refused the token." : sentence(String(answer.detail ?? doubt));
     if (isItsDialog) setText($("order-error"), problem);
     else showResult(`${name}: ${problem}`, false);
   }
@@ -269,6 +304,10 @@ function showResult(text, isGood) {
 
 setText($("place"), location.host);
 $("filter").addEventListener("input", applyFilter);
+$("older").addEventListener("click", () => {
+  incidentsShown += MORE_INCIDENTS;
+  applyFilter();
+});
 $("lock").addEventListener("click", toggleLock);
 $("cancel").addEventListener("click", () => $("order").close());
 $("result").lastChild.addEventListener("click", () => ($("result").hidden = true));

@@ -7,6 +7,8 @@ const ORDERS = {
   open: ["Force open", "Every call is rejected, and the fallbacks answer."],
   close: ["Force closed", "Every call goes through, however many of them fail."],
   reset: ["Reset", "Lifts any override, closes the breaker and forgets its past failures."],
+  configure: ["Change settings", "Every worker uses these in place of the app’s own. Calls that are already waiting are not cut short."],
+  lift: ["Lift settings", "Every worker goes back to the app’s own settings."],
 };
 
 function setText(element, text) {
@@ -25,6 +27,12 @@ function setChildren(element, tagNames, texts) {
     const child = children[index] ?? element.appendChild(document.createElement(tagNames[index % tagNames.length]));
     setText(child, text);
   });
+}
+
+// Gives a list one child for each item, and lets `fill` bring each up to date.
+function setItems(list, items, make, fill) {
+  while (list.children.length > items.length) list.lastElementChild.remove();
+  items.forEach((item, index) => fill(list.children[index] ?? list.appendChild(make()), item));
 }
 
 class Row {
@@ -52,7 +60,7 @@ class Row {
     setText(this.part("state"), label);
     setText(this.part("story"), story(breaker));
     setText(this.part("running"), whole(breaker.in_flight));
-    setText(this.part("rate"), percent(breaker.failure_rate));
+    setText(this.part("rate"), percent(breaker.unanswered ?? null));
     setText(this.part("p50"), span(breaker.latency.p50));
     setText(this.part("p99"), span(breaker.latency.p99));
     setText(this.part("last-error"), [breaker.last_error, breaker.last_error_text].filter(Boolean).join(": "));
@@ -62,13 +70,26 @@ class Row {
     }
     this.part("last-error").parentNode.hidden = !this.part("last-error").textContent;
     this.part("controls").hidden = !authorized;
+    this.part("controls [value=lift]").hidden = !breaker.configured;
+    this.showOperations(operations(breaker));
     this.plot(breaker.timeline);
     this.tick(0);
   }
 
+  showOperations(listed) {
+    this.part("operations").parentNode.hidden = listed.length === 0;
+    setItems(this.part("operations tbody"), listed, () => document.createElement("tr"), (line, each) => {
+      setAttribute(line, "data-failing", each.failing);
+      const name = each.failing ? `${each.name} (failing)` : each.name;
+      setChildren(line, ["td"], [name, whole(each.success), whole(each.failure), span(each.usual), span(each.longest)]);
+    });
+  }
+
   // A family that is found by a key shows only the keys that match. Says whether it was found so.
   filter(wanted) {
-    const isNamed = this.name.toLowerCase().includes(wanted);
+    const { state, trouble } = this.breaker;
+    const labels = [STATES[state], badge(this.breaker)[1], trouble ?? "", ...tags(this.breaker)];
+    const isNamed = this.name.toLowerCase().includes(wanted) || labels.some((label) => label.toLowerCase().startsWith(wanted));
     const keys = isNamed || this.breaker.family?.members ? members(this.breaker, isNamed ? "" : wanted) : [];
     setChildren(this.part("members"), ["dt", "dd"], keys.flat());
     this.part("members").parentNode.hidden = keys.length === 0;
@@ -78,6 +99,7 @@ class Row {
 
   tick(elapsed) {
     setText(this.part("note"), note(this.breaker, elapsed));
+    setText(this.part("configured"), configured(this.breaker, elapsed));
   }
 
   // Stacked bars. One failure among thousands of successes still gets a mark that can be seen.

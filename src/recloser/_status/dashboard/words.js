@@ -2,7 +2,7 @@
 "use strict";
 
 const STATES = { closed: "Closed", open: "Open", half_open: "Half-open" };
-const FAILING = 0.05; // the share of recent calls from which a closed breaker deserves a look
+const FAILING = 0.05; // the share of callers with no answer from which a closed breaker deserves a look
 // The server's kinds of trouble, worst first: the badge if the circuit is closed, and the headline.
 const TROUBLES = {
   rejecting: [null, "is rejecting calls"],
@@ -11,21 +11,33 @@ const TROUBLES = {
   ramping: ["Ramping", "is coming back gradually"],
   keys: [null, "has tripped keys"],
   hanging: ["Hanging", "has calls that hang"],
-  other_hosts: ["Closed here", "is open on other hosts"],
+  other_hosts: ["Closed here", "is in trouble on other hosts"],
   failing: ["Failing", "is failing"],
   untried: [null, "is waiting for a call to probe with"],
   shadow: ["Shadow", "would be rejecting calls"],
+};
+// The same kinds, as what went wrong in an incident or on another host.
+const KINDS = {
+  rejecting: "circuit open",
+  limiting: "calls limited",
+  forced_open: "forced open",
+  ramping: "gradual return",
+  keys: "keys tripped",
+  hanging: "calls hanging",
+  failing: "calls failing",
+  shadow: "tripped in shadow",
 };
 const DURATIONS = ["window", "open_timeout", "call_timeout", "slow_call"];
 
 const whole = new Intl.NumberFormat("en").format;
 const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 }).format;
-const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
+const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "long" }).format;
 const dayOfYear = new Intl.DateTimeFormat("en-GB", { day: "numeric", month: "short" }).format;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+const sentence = (text) => (/^[a-z]+_/.test(text) ? text : capital(text)); // a setting keeps its spelling
 const percent = (share) => (share === null ? "–" : `${short(Math.round(share * 1000) / 10)}%`);
 
 function span(seconds) {
@@ -47,10 +59,12 @@ function moment(when) {
   return isToday ? timeOfDay(date) : `${dayOfYear(date)} ${timeOfDay(date)}`;
 }
 
-const isFailing = (breaker) => breaker.failure_rate >= FAILING;
+const isFailing = (breaker) => breaker.unanswered >= FAILING;
 
 // A circuit can be closed and in trouble, and then the badge names the trouble.
-function badge({ state, trouble, family }) {
+// One in shadow mode refuses nobody, so it never has the colour of an outage.
+function badge({ state, trouble, family, shadow }) {
+  if (shadow && state !== "closed") return ["troubled", `${STATES[state]} in shadow`];
   if (state !== "closed" || !trouble) return [state, STATES[state]];
   return ["troubled", trouble === "keys" ? `${whole(family.tripped)} tripped` : TROUBLES[trouble][0]];
 }
@@ -69,10 +83,20 @@ function spread({ hosts }) {
   return all > 1 && hosts.closed < all ? `open on ${whole(all - hosts.closed)} of ${whole(all)} hosts` : "";
 }
 
+// With the token, the hosts have names.
+function elsewhere({ elsewhere: kinds = [] }) {
+  return kinds.map(({ trouble, hosts, names }) => {
+    const which = names ? ` (${names.join(", ")}${hosts > names.length ? ", …" : ""})` : "";
+    return `${capital(KINDS[trouble] ?? trouble)} on ${counted(hosts, "other host")}${which}`;
+  });
+}
+
 function wrong(breaker) {
-  const { trouble, override, failure_rate } = breaker;
+  const { trouble, override, unanswered } = breaker;
   if (spread(breaker) && ["rejecting", "other_hosts"].includes(trouble)) return `is ${spread(breaker)}`;
-  const share = trouble === "failing" ? ` ${percent(failure_rate)} of calls` : "";
+  const [worst] = breaker.elsewhere ?? [];
+  if (trouble === "other_hosts" && TROUBLES[worst?.trouble]) return `${TROUBLES[worst.trouble][1]} on ${counted(worst.hosts, "other host")}`;
+  const share = trouble === "failing" && unanswered ? ` ${percent(unanswered)} of calls` : "";
   return `${TROUBLES[trouble][1]}${share}${override === "closed" ? " while forced closed" : ""}`;
 }
 
@@ -88,7 +112,7 @@ function headline(named) {
   return forced ? `${closed}, ${whole(forced)} by force` : closed;
 }
 
-function coverage({ status, scope, workers, store }) {
+function coverage({ status, scope, workers, store }, breakers) {
   const some = counted(workers, "worker");
   const covered = {
     process: "this process only",
@@ -96,7 +120,9 @@ function coverage({ status, scope, workers, store }) {
     fleet: `${some} across hosts, shared through Redis`,
   }[scope];
   const down = status === "down" ? "A critical breaker is open, so the status route answers 503. " : "";
-  return `${down}Covers ${covered ?? `${some}, shared through ${store.kind}`}.`;
+  const began = breakers.map((breaker) => breaker.counting_since).sort()[0];
+  const counting = began ? ` Counting since ${moment(began)}.` : "";
+  return `${down}Covers ${covered ?? `${some}, shared through ${store.kind}`}.${counting}`;
 }
 
 // What a breaker, or a key of a family, is doing, `elapsed` seconds after the server said so.
@@ -109,7 +135,8 @@ function doing(breaker, elapsed) {
   if (breaker.ramp) return [`${percent(breaker.ramp.share)} of calls ${breaker.shadow ? "would go" : "go"} through, and all in ${countdown(breaker.ramp.ends_in - elapsed)}`];
   if (breaker.state === "closed") return [];
   const left = (breaker.retry_after ?? 0) - elapsed;
-  return [left > 0 ? `Next probe in ${countdown(left)}` : "The next call is a probe", breaker.cause];
+  const probe = breaker.probing ? "A probe is running" : "The next call is a probe";
+  return [left > 0 ? `Next probe in ${countdown(left)}` : probe, breaker.cause];
 }
 
 function limited({ limit, limit_cause, shadow }) {
@@ -126,9 +153,27 @@ function note(breaker, elapsed) {
     ...limited(breaker),
     oldest_call >= 1 && `${counted(in_flight, "call")} in flight, the oldest for ${countdown(oldest_call + elapsed)}`,
     capital(spread(breaker)),
+    ...elsewhere(breaker),
     family && `${counted(family.tripped, "key")} tripped`,
     shadow && `Would have rejected ${counted(breaker.would_reject, "call")}`,
     trouble === "failing" && !breaker.override && "Not enough to open it",
+  ].filter(Boolean).join(" · ");
+}
+
+function typed(name, value) {
+  if (value === null) return "default";
+  if (typeof value === "boolean") return value ? "on" : "off";
+  return DURATIONS.includes(name) ? span(value) : value;
+}
+
+// The settings that an operator has ordered.
+function configured({ configured: order }, elapsed) {
+  if (!order) return "";
+  const values = Object.entries(order.settings).map(([name, value]) => `${name} ${typed(name, value)}`);
+  return [
+    `Set for another ${countdown(order.ends_in - elapsed)}: ${values.join(", ")}`,
+    order.reason,
+    order.conflict && `Not obeyed by ${counted(order.workers_in_conflict, "worker")}: ${order.conflict}`,
   ].filter(Boolean).join(" · ");
 }
 
@@ -141,7 +186,7 @@ function visitorsGet(breaker) {
     ramping: `The other callers ${refused}`,
     keys: `Callers with those keys ${refused}`,
     hanging: breaker.settings.call_timeout ? "Callers wait" : "Callers wait, with no call_timeout",
-    other_hosts: `Callers on those hosts ${refused}`,
+    other_hosts: spread(breaker) ? `Callers on those hosts ${refused}` : "This host’s calls go through",
     failing: "Callers get the errors, or a fallback",
     untried: "No caller has been refused lately",
     shadow: "No caller is refused",
@@ -150,10 +195,10 @@ function visitorsGet(breaker) {
 
 // Since when, with which error, and what that means for callers.
 function story(breaker) {
-  const { trouble, trouble_since, last_error, failure_rate, state } = breaker;
+  const { trouble, trouble_since, incidents } = breaker;
   if (!trouble) return "";
-  const isCurrent = failure_rate > 0 || (state !== "closed" && trouble !== "forced_open") || trouble === "keys";
-  return [trouble_since && `Since ${moment(trouble_since)}`, isCurrent && last_error, visitorsGet(breaker)].filter(Boolean).join(" · ");
+  const error = trouble_since && trouble !== "forced_open" && incidents?.at(-1)?.last_error;
+  return [trouble_since && `Since ${moment(trouble_since)}`, error, visitorsGet(breaker)].filter(Boolean).join(" · ");
 }
 
 // What an operator should know before giving an order.
@@ -161,18 +206,18 @@ function warnings({ shadow, family, settings }, action, { orders_outlive_restart
   return [
     family && "It holds for every key.",
     action === "open" && settings.critical && !shadow && "It is critical: the status route will answer 503, and a health check on it will fail.",
-    action !== "reset" && !orders_outlive_restart && "A restart of the server ends it.",
+    !["reset", "lift"].includes(action) && !orders_outlive_restart && "A restart of the server ends it.",
   ].filter(Boolean);
 }
 
-function tags({ override, family, shadow, settings }) {
-  const marks = { forced: override, critical: settings.critical, family, shadow };
+function tags({ override, configured, family, shadow, settings }) {
+  const marks = { forced: override, configured, critical: settings.critical, family, shadow };
   return Object.keys(marks).filter((tag) => marks[tag]);
 }
 
 function changes(breaker) {
   const rows = breaker.changes.map(({ at, state, cause, probes }) => [moment(at), `${STATES[state]}: ${probes > 1 ? `${whole(probes)} probes failed` : cause}`]);
-  return rows.length ? rows.reverse() : [[moment(breaker.since), "Closed from the start"]];
+  return rows.length ? rows.reverse() : [[`Since ${moment(breaker.counting_since ?? breaker.since)}`, "The circuit has not changed state"]];
 }
 
 const calls = (breaker) => Object.entries(breaker.calls).map(([outcome, count]) => [capital(outcome), whole(count)]);
@@ -193,6 +238,16 @@ function settings({ settings: given, threshold }) {
       if (DURATIONS.includes(name) && typeof value === "number") return [name, span(value)];
       return [name, value === true ? "on" : [value].flat().join(", ")];
     });
+}
+
+// Those that are failing come first, and then the slowest.
+function operations({ operations: listed = [] }) {
+  return [...listed].sort((a, b) => b.failing - a.failing || b.longest - a.longest);
+}
+
+function timeoutHint({ operations: listed = [] }) {
+  const longest = Math.max(0, ...listed.map((operation) => operation.longest));
+  return `Such as 2s or 500ms.${longest ? ` The longest recent answer in one worker took ${span(longest)}.` : ""}`;
 }
 
 // The keys in trouble that have this text in them.

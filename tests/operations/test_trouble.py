@@ -126,6 +126,10 @@ def test_slow_answers_neither_hide_a_hang_nor_move_its_start(registry, clock):
     assert (search.status()["trouble"], age(search.status())) == ("hanging", 60)
     older.close()
     assert search.status()["trouble"] is None
+    with hang(search):  # a relapse
+        clock.advance(6)
+        assert age(search.status()) == 66
+    clock.advance(60)
     with hang(search):
         clock.advance(6)
         assert age(search.status()) == 6

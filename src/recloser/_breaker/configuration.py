@@ -1,0 +1,87 @@
+"""A breaker's own settings, with an operator's order on top of them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._settings.settings import CHECKS, Settings
+
+# No order sets these. A retry may repeat a payment, `critical` can fail a health check, and the
+# rest name code to import.
+NEVER_ORDERED = ("retry", "critical", "fail_on", "ignore", "fail_if")
+ORDERABLE = tuple(setting for setting in CHECKS if setting not in NEVER_ORDERED)
+
+
+class SettingsOrder(NamedTuple):
+    """Settings that an operator gave at a time. An order with none lifts the one before it."""
+
+    at: float
+    until: float
+    settings: Mapping[str, Any]
+    reason: str | None = None
+
+    def shifted(self, by: float) -> "SettingsOrder":
+        return self._replace(at=self.at + by, until=self.until + by)
+
+
+class Configuration:
+    """The gate's lock guards it. A key has settings of its own, and obeys its family's order.
+
+    Attributes:
+        own: What the code, the app's configuration and the environment say.
+        in_force: The order that was in force when `resolve` last ran.
+        conflict: Why that order is not obeyed here, if it is not.
+        unsent: An order that was given in this worker, until sharing takes it.
+    """
+
+    def __init__(self, own: Settings, family: "Configuration | None") -> None:
+        self.own, self._head = own, family or self
+        self._based_on = self._resolved = own
+        self.in_force: SettingsOrder | None = None
+        self.conflict: str | None = None
+        self.renew()
+
+    def renew(self) -> None:
+        self._order: SettingsOrder | None = None
+        self.unsent: SettingsOrder | None = None
+
+    @property
+    def steady_until(self) -> float:
+        return self.in_force.until if self.in_force else math.inf
+
+    def resolve(self, now: float) -> Settings:
+        """The settings to go by. They are the same object for as long as nothing changes."""
+        order = self._head._order
+        if order and not (order.settings and now < order.until):
+            order = None
+        if order is not self.in_force or self.own is not self._based_on:
+            self.in_force, self._based_on = order, self.own
+            try:
+                self._resolved, self.conflict = self._with(order.settings if order else {}), None
+            except (TypeError, ValueError) as error:
+                self._resolved, self.conflict = self.own, str(error)
+        return self._resolved
+
+    def _with(self, settings: Mapping[str, Any]) -> Settings:
+        for setting in settings:
+            if setting not in ORDERABLE:
+                raise ValueError(f"this worker takes no order to set {setting!r}")
+        return self.own.changed(settings) if settings else self.own
+
+    def give(
+        self, now: float, settings: Mapping[str, Any], seconds: float, reason: str | None
+    ) -> None:
+        """Add to the order in force, or with no settings lift it. A contradiction raises."""
+        if settings and self.in_force:
+            settings = {**self.in_force.settings, **settings}
+        self._with(settings)
+        self._order = self.unsent = SettingsOrder(now, now + seconds, settings, reason)
+
+    def take_unsent(self) -> SettingsOrder | None:
+        unsent, self.unsent = self.unsent, None
+        return unsent
+
+    def adopt(self, shared: SettingsOrder) -> None:
+        """Take the store's order, unless one has been given here since."""
+        if self.unsent is None:
+            self._order = shared

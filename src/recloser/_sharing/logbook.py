@@ -1,0 +1,116 @@
+"""Syncing a breaker's logbook: its incidents, and the order that changes its settings.
+
+It is a record of its own, so that workers of an older release never read or rewrite it.
+"""
+
+import math
+
+from .._breaker import Gate
+from .._breaker.configuration import SettingsOrder
+from .._rules.incidents import merged
+from . import encoding
+from .channel import Channel, Stored
+from .encoding import DamagedRecordError, NewerRecordError
+from .keys import Keys
+from .merge import Batch, Sender, is_unseen
+from .orders import TICK
+from .record import Logbook
+from .stores.protocol import Swap
+
+# While an incident goes on, a worker with no calls to report exchanges this often, in seconds.
+KEEP_UP_EVERY = 10.0
+
+
+class LogbookChannel(Channel[Logbook]):
+    """A breaker that has had no incident or order has no logbook, and reads it only as it joins.
+
+    Attributes:
+        order: The latest order to change settings that this worker knows, on the store's clock.
+    """
+
+    def __init__(self, gate: Gate, keys: Keys) -> None:
+        super().__init__(gate, keys.logbook)
+        self.order: SettingsOrder | None = None
+        self._exchanged_at = -math.inf
+
+    @property
+    def is_delivered(self) -> bool:
+        last = self.last
+        return last is not None and last.order == self.order and not self._gate.configuration.unsent
+
+    @property
+    def is_announced_in_full(self) -> bool:
+        """Whether every change is announced, as it is unless an incident is going on."""
+        log = self._gate.incidents
+        return not (log.unsent or log.current(self._gate.clock()))
+
+    def _has_news(self) -> bool:
+        gate = self._gate
+        if self.is_urgent or self._batch or gate.configuration.unsent:
+            return True
+        if self.is_announced_in_full:
+            return False
+        known = self.last.incidents[-1:] if self.last else ()
+        for part in gate.incidents.unsent:
+            is_more_of_the_same = known and part.troubles <= known[0].troubles
+            if part.failed or part.refused or part.orders or not is_more_of_the_same:
+                return True
+        return gate.clock() >= self._exchanged_at + KEEP_UP_EVERY
+
+    def _pack(self, number: int) -> Batch:
+        self._exchanged_at = self._gate.clock()
+        return Batch(number, incidents=self._gate.incidents.take_unsent())
+
+    def merge(self, stored: Stored, sender: Sender) -> Swap | None:
+        gate, batch, offset = self._gate, self._batch, sender.clock_offset
+        assert batch is not None
+        gate.lock.run(self._number_new_order, offset)
+        now, old = gate.clock() + offset, stored[self._key]
+        self._merged = None
+        try:
+            found = self._decoded(old, encoding.decode_logbook)
+        except DamagedRecordError:
+            found = None
+        except NewerRecordError:
+            self.last = None
+            return None
+        if not (old or batch.incidents or self.order or self.last):
+            return None
+        record = found or Logbook(key=None, written=now, since=gate.incidents.kept_since + offset)
+        before, headline = (record.incidents, record.order), _headline(record, now)
+        if self.last:
+            # Put back what the store may have lost. Each worker does, so counts must not add up.
+            record.incidents = merged(self.last.incidents, record.incidents, max)
+        if batch.incidents and is_unseen(record, batch, sender):
+            parts = [part.shifted(offset) for part in batch.incidents]
+            record.incidents = merged(record.incidents, parts)
+        orders = [order for order in (record.order, self.order) if order]
+        record.order = max(orders, key=lambda order: order.at, default=None)
+        self._merged = record
+        if found and before == (record.incidents, record.order):
+            return None
+        record.written = now
+        # While an incident goes on, the others read its counts when they need them.
+        is_news = headline is None or headline != _headline(record, now)
+        return Swap(self._key, old, encoding.encode_logbook(record), record.life, is_news)
+
+    def _number_new_order(self, clock_offset: float) -> None:
+        if given := self._gate.configuration.take_unsent():
+            given = given.shifted(clock_offset)
+            after = self.order.at + TICK if self.order else 0.0
+            self.order = given._replace(at=max(given.at, after))
+
+    def _adopt(self, now: float, record: Logbook, clock_offset: float) -> None:
+        gate = self._gate
+        gate.incidents.adopt([each.shifted(-clock_offset) for each in record.incidents])
+        gate.incidents.reach_back(record.since - clock_offset)
+        if record.order and record.order != self.order:
+            gate.configuration.adopt(record.order.shifted(-clock_offset))
+        self.order = record.order
+
+
+def _headline(record: Logbook, now: float) -> object:
+    """What every worker must hear of at once, or None if no incident is going on."""
+    if not record.incidents or record.incidents[-1].is_over(now):
+        return None
+    return record.order, len(record.incidents), record.incidents[-1].troubles

@@ -1,0 +1,56 @@
+"""Showing incidents in a terminal."""
+
+from datetime import datetime
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from .._breaker.reporting.status import Document
+from ._words import breakers_in, moment, named, plain, span
+
+
+def incident_list(document: Document, most: int | None = None) -> RenderableType:
+    """The incidents of all the breakers, latest first. With `most`, a line each for that many."""
+    breakers = breakers_in(document)
+    if not breakers:
+        return Text("No breaker is registered.")
+    if not all("incidents" in breaker for breaker in breakers.values()):
+        return Text("This server's Recloser keeps no record of incidents.", "dim")
+    found = [(name, each) for name, breaker in breakers.items() for each in breaker["incidents"]]
+    found.sort(key=lambda pair: pair[1]["began"], reverse=True)
+    since = moment(max(breaker["incidents_since"] for breaker in breakers.values()))
+    if not found:
+        return Text(f"No incidents since {since}, which is as far back as the record goes.", "dim")
+    lines = [Text(f"Incidents. The record is complete since {since}.", "dim")]
+    for name, incident in found[:most]:
+        began = moment(incident["began"])
+        lines.append(Text.assemble(began, "  ", plain(name, "bold"), "  ", plain(_story(incident))))
+        if most is None:
+            lines += [plain(f"    {detail}", "dim") for detail in _details(incident)]
+    if most is not None and len(found) > most:
+        lines.append(Text(f"And {len(found) - most:,} more: see `recloser incidents`.", "dim"))
+    return Group(*lines)
+
+
+def _story(incident: Document) -> str:
+    length = "not over yet"
+    if incident["ended"]:
+        began, ended = (datetime.fromisoformat(incident[end]) for end in ("began", "ended"))
+        length = f"lasted {span((ended - began).total_seconds())}"
+    parts = [
+        ", ".join(map(named, incident["troubles"])),
+        length,
+        f"{incident['failed']:,} failed, {incident['refused']:,} refused",
+        incident["last_error"] and f"last error {incident['last_error']}",
+    ]
+    return "; ".join(filter(None, parts))
+
+
+def _details(incident: Document) -> list[str]:
+    """What the token shows."""
+    lists = [part for part in ("hosts", "operations", "keys") if incident.get(part)]
+    details = [f"{part}: {', '.join(incident[part])}" for part in lists]
+    for order in incident.get("orders", ()):
+        reason = f" ({order['reason']})" if order["reason"] else ""
+        details.append(f"{moment(order['at'])}: {order['action']}{reason}")
+    return details
