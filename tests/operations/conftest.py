@@ -94,6 +94,14 @@ def storeless():
     registry.close()
 
 
+@pytest.fixture
+def workers():
+    made = []
+    yield lambda store, **options: made.append(Registry(store, **options)) or made[-1]
+    for registry in made:
+        registry.close()
+
+
 # Not for the session: while Playwright runs, so does an event loop on the tests' thread.
 @pytest.fixture(scope="module")
 def browser(program):

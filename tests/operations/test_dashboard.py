@@ -1,4 +1,6 @@
 import re
+import signal
+import time
 
 import httpx
 import pytest
@@ -6,9 +8,10 @@ from playwright.sync_api import expect
 from werkzeug.exceptions import BadGateway, NotFound
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
+from harness.servers import wait_for
 from recloser import Retry
 from recloser.clients import observe
-from recloser.testing import renew
+from recloser.testing import ManualClock, renew
 from tests.operations.scenes import TOKEN, brown_out, call_unguarded, fail, hang, relapse, succeed
 
 pytestmark = pytest.mark.slow
@@ -472,3 +475,134 @@ def test_unguarded_addresses_show_only_while_it_is_unlocked(page, registry, site
     expect(page.locator("#addresses .usage")).to_contain_text("2 calls, 1 failed")
     page.get_by_role("button", name="Lock").click()
     assert "stripe.com" not in page.content()
+
+
+def test_two_hangs_are_two_incidents_the_morning_after(page, registry, site, clock):
+    search = registry.register("search")
+    for seconds in (70, 130):
+        with hang(search, 3):
+            clock.advance(seconds)
+        clock.advance(3600)
+    fail(registry.family("hooks", failure_threshold=1)[MARKUP], 3)
+    visit(page, site)
+    expect(page.locator("#incident-list .length")).to_have_text(
+        ["Still going on", re.compile("Lasted 2 min 10 s"), re.compile("Lasted 1 min 10 s")]
+    )
+    expect(page.locator(".toll").first).to_have_text("1 call failed, 2 refused · OSError")
+    expect(page.locator("#reach")).to_contain_text("The record is complete since")
+    assert "Closed from the start" not in page.locator("main").text_content()
+    expect(page.locator(".particulars dd")).to_have_count(0)
+    unlock(page)
+    expect(page.locator(".particulars").first).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0
+    page.get_by_role("button", name="Lock", exact=True).click()
+    expect(page.locator(".particulars dd")).to_have_count(0)
+
+
+def test_with_the_token_a_row_shows_its_operations(page, registry, site, clock):
+    search = registry.register("search")
+    search.call(clock.advance, 2)
+    fail(search)
+    visit(page, site)
+    expect(page.locator(".operations")).to_be_hidden()
+    unlock(page)
+    expect(page.locator(".operations tbody tr")).to_have_text(
+        [re.compile(r"scenes.fail \(failing\)01"), re.compile("ManualClock.advance102 s2 s")]
+    )
+
+
+def test_settings_are_changed_and_lifted_from_the_page(page, registry, site):
+    search = registry.register("search", slow_call=1)
+    visit(page, site)
+    unlock(page)
+    page.get_by_role("button", name="Change settings").click()
+    expect(warning := page.get_by_text("will run on another thread")).to_be_hidden()
+    page.get_by_label("call_timeout").fill("500 ms")
+    expect(warning).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(page.locator("#order-error")).to_contain_text("slow_call (1 s) must be shorter")
+    page.get_by_label("Other settings").fill("slow_call = off max_concurrency: 10,")
+    page.keyboard.press("Enter")
+    expect(page.locator(".configured")).to_contain_text("max_concurrency 10, call_timeout 500 ms")
+    assert search.status(detail=True)["settings"]["slow_call"] is None
+    give_order(page, "Lift settings")
+    expect(page.locator(".configured")).to_be_empty()
+    assert search.status(detail=True)["settings"]["slow_call"] == 1
+
+
+def test_the_banner_of_an_order_that_redis_missed_goes_at_a_reset_elsewhere(
+    page, workers, redis_server, publish
+):
+    here, there = (workers(redis_server.url, host=name) for name in ("here", "there"))
+    here.register("search").status()
+    search = there.register("search")
+    visit(page, publish(here))
+    unlock(page)
+    redis_server.process.send_signal(signal.SIGSTOP)
+    give_order(page, "Force open")
+    expect(page.locator("#result")).to_contain_text("It did not reach the other workers")
+    expect(page.locator(".state")).to_have_text("Open")
+    expect(page.locator("#result")).to_be_visible()
+    redis_server.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: search.state == "open")
+    search.reset()
+    expect(page.locator("#result")).to_be_hidden()
+
+
+def test_a_recovered_breaker_has_no_red_figure(page, registry, site):
+    brown_out(search := registry.register("search", failure_threshold=5))
+    visit(page, site)
+    expect(page.locator(".breaker")).to_have_attribute("data-failing", "true")
+    search.reset()
+    refresh(page)
+    expect(page.locator(".breaker")).to_have_attribute("data-failing", "false")
+    expect(page.locator(".length")).to_have_text("Recovering")
+
+
+def test_the_small_words_are_true(page, registry, site, clock):
+    fail(mail := registry.register("mail", critical=True))
+    mail.force_open()
+    fail(registry.register("trial", failure_threshold=1, shadow=True))
+    fail(search := registry.register("search", failure_threshold=1, open_timeout=1))
+    registry.register("well")
+    clock.advance(1)
+    with hang(search):
+        visit(page, site)
+        expect(row(page, "search").locator(".note")).to_contain_text("A probe is running")
+    expect(row(page, "mail").locator(".story")).to_have_text(
+        re.compile(r"^Since [\d:]{8} [A-Z]\S+ · Callers get")  # a zone, and no old error
+    )
+    expect(row(page, "trial")).to_have_attribute("data-state", "troubled")
+    for wanted, names in {"Critical": ["mail"], "closed": ["well"]}.items():
+        page.get_by_label("Filter by name").fill(wanted)
+        expect(page.locator(".name:visible")).to_have_text(names)
+    page.get_by_label("Filter by name").fill("open")
+    expect(row(page, "mail")).to_be_visible()
+    expect(row(page, "well")).to_be_hidden()
+
+
+def test_a_wrong_name_is_not_lost_contact(page, registry, publish):
+    registry.register("search")
+    visit(page, publish(registry, private=True), "/_breakers/serch")
+    enter_token(page)
+    expect(page.locator("h1")).to_have_text("No breaker is registered as 'serch'.")
+    expect(page.locator("#lost")).to_be_hidden()
+
+
+@pytest.mark.parametrize("trouble", ["hanging", "keys"])
+def test_every_hosts_page_tells_of_one_hosts_trouble(page, workers, redis_server, publish, trouble):
+    ahead = ManualClock()
+    sick = workers(redis_server.url, host="web-0", clock=lambda: time.monotonic() + ahead())
+    others = [workers(redis_server.url, host=f"web-{number}") for number in (1, 2)]
+    hooks, *_ = (each.family("hooks", failure_threshold=1) for each in (sick, *others))
+    with hang(hooks["slow"], 1 if trouble == "hanging" else 0):
+        ahead.advance(6)
+        fail(hooks["broken"], 1 if trouble == "keys" else 0)
+        words = "has calls that hang" if trouble == "hanging" else "has tripped keys"
+        for registry in others:
+            wait_for(lambda: registry["hooks"].status()["trouble_since"])  # noqa: B023
+            visit(page, publish(registry))
+            expect(page.locator("h1")).to_have_text(f"hooks {words} on 1 other host")
+            assert "web-0" not in page.content()
+        unlock(page)
+        expect(page.locator(".note")).to_contain_text("on 1 other host (web-0)")

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from examples.serve import news
 from examples.stage import Stage
 from harness.servers import wait_for
-from recloser import CircuitBreaker, Registry, cli
+from recloser import CircuitBreaker, cli
 from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, samples, succeed
 
 
@@ -219,14 +219,6 @@ def test_a_brownout_that_trips_now_and_then_is_trouble_in_between(registry, cloc
     assert search.status()["trouble"] is None
     fail(search)
     assert (search.state, search.status()["trouble"]) == ("closed", "failing")
-
-
-@pytest.fixture
-def workers():
-    made = []
-    yield lambda store, **options: made.append(Registry(store, **options)) or made[-1]
-    for registry in made:
-        registry.close()
 
 
 @pytest.mark.slow

@@ -68,6 +68,11 @@ def _of_host(record: HostRecord) -> dict[str, Any]:
 
 def _of_fleet(record: FleetRecord) -> dict[str, Any]:
     orders, stats = record.orders, record.stats
+    optional = {
+        "slow_ms": stats.slow_ms,
+        "in_a_row": max(0, stats.total.successes_in_a_row),
+        "watched_since": record.watched_since,
+    }
     return _of_circuit(record.fleet.circuit) | {
         "failing": record.fleet.failing,
         "orders": orders._asdict() | {"override": orders.override and orders.override._asdict()},
@@ -78,9 +83,7 @@ def _of_fleet(record: FleetRecord) -> dict[str, Any]:
         "last_error": stats.total.last_error,
         "steps": stats.steps,
         "spans": stats.spans,
-        "slow_ms": stats.slow_ms,
-        "in_a_row": max(0, stats.total.successes_in_a_row),
-        "watched_since": record.watched_since,
+        **{name: value for name, value in optional.items() if value},
     }
 
 
