@@ -167,6 +167,31 @@ def test_after_a_restart_it_says_since_when_it_has_been_counting(registry, clock
     assert round(seconds(before, status["counting_since"]).expected, -2) == 500
 
 
+def test_the_list_reaches_back_until_some_breaker_has_dropped_one(registry, site, clock):
+    def reach():
+        status = httpx.get(f"{site.url}/_breakers?detail").json()
+        return seconds(status["breakers"]["search"]["counting_since"], status["incidents_since"])
+
+    search = registry.register("search")
+    clock.advance(1000)
+    registry.register("new")
+    assert reach() == 0
+    for _ in range(21):
+        search.force_open(duration=1)
+        clock.advance(100)
+    assert reach() == 1100
+
+
+def test_a_family_shows_its_keys_operations_together(registry, clock):
+    hooks = registry.family("hooks")
+    for key, takes in {"a": 1, "b": 3}.items():
+        hooks[key].call(clock.advance, takes)
+    fail(hooks["a"])
+    figures = ("success", "failing", "usual", "longest")
+    shown = [tuple(map(each.get, figures)) for each in hooks.status(detail=True)["operations"]]
+    assert shown == [(2, False, 2, 3), (0, True, None, None)]
+
+
 def test_hosts_operations_keys_and_orders_take_the_token(registry, site):
     fail((hooks := registry.family("hooks", failure_threshold=1))["secret-key"])
     hooks.force_open("secret-reason")

@@ -1,5 +1,7 @@
 """Sharing's pure functions, with no store, thread or clock."""
 
+import json
+
 import pytest
 
 from recloser._breaker.reporting.snapshot import Activity
@@ -12,6 +14,7 @@ from recloser._sharing import journal, presence
 from recloser._sharing.journal import Claim
 from recloser._sharing.merge import Batch, Sender, merge_fleet, merge_host
 from recloser._sharing.orders import OrderBook, Orders, obey
+from recloser._sharing.presence import BreakerReport
 from recloser._sharing.record import FleetRecord, HostRecord, keeps_slot
 
 SETTINGS = Settings(open_timeout=10.0)
@@ -146,12 +149,24 @@ def test_a_key_keeps_its_slot_briefly_or_for_its_override(override, now, against
 
 
 def test_a_note_goes_at_once_for_a_state_and_later_for_calls_in_flight():
-    busy, tripped = {"a": (CLOSED, Activity(3))}, {"a": (OPEN, Activity())}
+    busy, tripped = (
+        {"a": BreakerReport(CLOSED, Activity(3))},
+        {"a": BreakerReport(OPEN, Activity())},
+    )
     cases = [({}, None, 0), (tripped, {}, 0), (busy, {}, 0), (busy, {}, 2), (busy, busy, 2)]
     assert [presence.is_news(*case) for case in cases] == [True, True, False, True, False]
 
 
 def test_a_note_that_cannot_be_read_is_left_out():
-    notes = [b"\xff", b"[]", presence.encode("b", "there", {"a": (OPEN, Activity())})]
+    notes = [b"\xff", b"[]", presence.encode("b", "there", {"a": BreakerReport(OPEN, Activity())})]
     hosts = presence.Presence(notes, "a", "here").hosts("a", CLOSED)
     assert hosts == {"closed": 1, "open": 1, "half_open": 0}
+
+
+def test_notes_pass_both_ways_between_this_release_and_the_last():
+    report = {"a": BreakerReport(CLOSED, Activity(3, 6000), "hanging", "a conflict")}
+    _worker, _host, entries = json.loads(presence.encode("new", "here", report))
+    state, figures = entries["a"]  # The last release takes a pair, and reads seven figures.
+    assert (state, figures[:7]) == ("closed", [3, 6000, None, None, None, None, None])
+    old = b'["old", "there", {"a": ["open", [0, null, null, null, null, null, null]]}]'
+    assert presence.Presence([old], "new", "here").elsewhere("a") == {"there": "rejecting"}

@@ -128,6 +128,18 @@ def test_the_workers_put_back_a_lost_logbook_and_count_nothing_twice(workers, st
     assert counts(new) == [(1, 0)]
 
 
+def test_a_worker_does_not_rewrite_what_another_has_added(workers, store):
+    workers(1, name="another")  # which makes SQLite's tables
+    store.put(KEY, SAMPLE)
+    [a] = workers(1)
+    later = json.loads(SAMPLE)
+    later["incidents"][0] |= {"hosts": ["web-0", "web-1"], "last_error": "OSError", "failed": 13}
+    store.put(KEY, stored := json.dumps(later).encode())
+    a.order("open")
+    wait_for(lambda: store.records()[KEY] != stored)
+    assert json.loads(store.records()[KEY])["incidents"][0] == later["incidents"][0]
+
+
 def test_a_newer_logbook_is_left_alone_and_a_damaged_one_is_replaced(workers, store):
     [a] = workers(1)
     store.put(KEY, newer := b'{"version": 3}')

@@ -14,9 +14,11 @@ from .._breaker.stats import Stats
 from .._calling.circuit_breaker import CircuitBreaker
 from .._rules.circuit import CLOSED, HALF_OPEN
 from .._rules.incidents import Trouble
+from .._rules.operations import MOST_OPERATIONS, Operations
 from .._sharing.membership import Membership
 
 LONGEST_KEY = 512
+KEYS_SAMPLED = 50  # A family shows the operations of this many keys: the troubled, then the newest.
 FORGOTTEN_AFTER = 600.0  # A troubled key counts as idle after this many seconds without a call.
 
 Key = str | int | UUID
@@ -152,7 +154,7 @@ class Family(Controls):
         raise LookupError("a full family has no key")
 
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
-        gates = self._gate.members()
+        gates = list(self._gate.members())
         for gate in gates:
             is_busy = gate.has_fresh_successes or gate.has_late_call or gate.in_flight.placed
             if is_busy or gate.limit.active:
@@ -161,8 +163,13 @@ class Family(Controls):
         if troubled:
             self._gate.update(self._note_tripped_keys, troubled)
         family = read(self._gate, shared)
-        members = tuple(read(gate, family.stats) for gate in troubled if with_keys)
-        return replace(family, members=members)
+        if not with_keys:
+            return family
+        members = tuple(read(gate, family.stats) for gate in troubled)
+        operations = Operations(MOST_OPERATIONS)
+        for gate in list(dict.fromkeys([*troubled, *reversed(gates)]))[:KEYS_SAMPLED]:
+            operations.take_in(gate.operations, self._gate.clock())
+        return replace(family, members=members, operations=operations.most_notable())
 
     def _note_tripped_keys(self, now: float, troubled: list[Gate]) -> None:
         """Keep the incident going for keys that nobody calls, without reviewing each of them."""

@@ -60,6 +60,11 @@ class Incident(NamedTuple):
     def is_over(self, now: float) -> bool:
         return now - self.last_seen >= LASTING_RECOVERY
 
+    def covers(self, other: "Incident") -> bool:
+        """Whether this could be the same incident, as it was then or later."""
+        is_as_long = self.began <= other.began and self.last_seen >= other.last_seen
+        return is_as_long and self.failed >= other.failed and self.refused >= other.refused
+
     def plus(self, other: "Incident", count: Callable[[int, int], int]) -> "Incident":
         """Both as one incident. `count` combines their numbers of calls."""
         return Incident(

@@ -148,6 +148,20 @@ class Operations:
         notable = {*busiest[:NOTABLE], *slowest[:NOTABLE], *failing[:NOTABLE]}
         return tuple(replace(x, timing=replace(x.timing)) for x in busiest if x in notable)
 
+    def take_in(self, other: "Operations", now: float) -> None:
+        """Add another's figures to these, so that a family's keys can be shown together."""
+        for theirs in other.all():
+            ours = self.named(theirs.name, now)
+            ours.successes += theirs.successes
+            ours.failures += theirs.failures
+            if theirs.failed_at >= ours.failed_at:
+                ours.failed_at, ours.streak = theirs.failed_at, theirs.streak
+            timing, more = ours.timing, theirs.timing
+            if more.answers:
+                timing.answers += more.answers
+                timing.usual += (more.usual - timing.usual) * more.answers / timing.answers
+                timing.longest = max(timing.longest, more.longest)
+
     def timing_of(self, operation: Operation) -> Timing:
         return operation.timing if operation.timing.answers else self.unrecorded
 

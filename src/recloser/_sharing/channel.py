@@ -19,7 +19,7 @@ from .journal import SKEW, Entry, is_routine, replay
 from .keys import Keys
 from .merge import Batch, Merged, Sender, merge_fleet, merge_host
 from .orders import OrderBook, obey
-from .record import FleetRecord, HostRecord, Record, keeps_slot, shifted
+from .record import LOGBOOK_LIFE, FleetRecord, HostRecord, Record, keeps_slot, shifted
 from .stores.protocol import Swap
 
 R = TypeVar("R", bound=Record)
@@ -320,7 +320,8 @@ class FleetChannel(CircuitChannel[FleetRecord]):
         gate.circuits.follow_fleet(open_circuit)
         if gate.family is None:
             gate.recorder.adopt(now, record.stats, clock_offset)
-            gate.incidents.reach_back((record.watched_since or math.inf) - clock_offset)
+            watched_since = (record.watched_since or math.inf) - clock_offset
+            gate.incidents.reach_back(max(watched_since, now - LOGBOOK_LIFE))
 
     def _still_open(self, stored: Fleet, clock_offset: float) -> Circuit | None:
         """The fleet's circuit, unless a success that the store has yet to hear of closes it."""

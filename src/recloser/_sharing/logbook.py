@@ -78,9 +78,7 @@ class LogbookChannel(Channel[Logbook]):
             return None
         record = found or Logbook(key=None, written=now, since=gate.incidents.kept_since + offset)
         before, headline = (record.incidents, record.order), _headline(record, now)
-        if self.last:
-            # Put back what the store may have lost. Each worker does, so counts must not add up.
-            record.incidents = merged(self.last.incidents, record.incidents, max)
+        self._restore(record)
         if batch.incidents and is_unseen(record, batch, sender):
             parts = [part.shifted(offset) for part in batch.incidents]
             record.incidents = merged(record.incidents, parts)
@@ -93,6 +91,12 @@ class LogbookChannel(Channel[Logbook]):
         # While an incident goes on, the others read its counts when they need them.
         is_news = headline is None or headline != _headline(record, now)
         return Swap(self._key, old, encoding.encode_logbook(record), record.life, is_news)
+
+    def _restore(self, record: Logbook) -> None:
+        """Put back what the store has lost. Each worker does, so the counts must not add up."""
+        seen = self.last.incidents if self.last else ()
+        lost = [each for each in seen if not any(kept.covers(each) for kept in record.incidents)]
+        record.incidents = merged(record.incidents, lost, max)
 
     def _number_new_order(self, clock_offset: float) -> None:
         if given := self._gate.configuration.take_unsent():

@@ -1,9 +1,10 @@
 """What the status route says."""
 
 from .._breaker.reporting.snapshot import Snapshot
-from .._breaker.reporting.status import Document, describe
+from .._breaker.reporting.status import Document, describe, moment
 from .._registry.registry import RegistrySnapshot
 from .._rules.circuit import CLOSED, OPEN
+from .._rules.incidents import INCIDENTS_KEPT
 from .._sharing.membership import Coverage
 
 
@@ -28,6 +29,18 @@ def covering(coverage: Coverage) -> Document:
     return {"scope": coverage.scope, "workers": coverage.workers, "store": store}
 
 
+def _incidents_since(snapshots: list[Snapshot]) -> str | None:
+    """How far back the whole list goes.
+
+    A breaker that nobody calls has no record, and knows only when this worker started. So only one
+    that has had to drop incidents shortens the list's reach.
+    """
+    if not snapshots:
+        return None
+    full = [each.incidents_since for each in snapshots if len(each.incidents) == INCIDENTS_KEPT]
+    return moment(max([min(each.incidents_since for each in snapshots), *full]))
+
+
 def whole(registry: RegistrySnapshot, name: str, *, trusted: bool, detail: bool) -> Document:
     """The status of every breaker, or of the named one."""
     coverage, snapshots = registry
@@ -35,4 +48,5 @@ def whole(registry: RegistrySnapshot, name: str, *, trusted: bool, detail: bool)
     document = {"status": overall(snapshots), **covering(coverage)}
     if detail:
         document["orders_outlive_restart"] = coverage.outlives_restart
+        document["incidents_since"] = _incidents_since(snapshots)
     return document | ({"name": name, **breakers[name]} if name else {"breakers": breakers})

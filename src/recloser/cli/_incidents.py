@@ -14,11 +14,11 @@ def incident_list(document: Document, most: int | None = None) -> RenderableType
     breakers = breakers_in(document)
     if not breakers:
         return Text("No breaker is registered.")
-    if not all("incidents" in breaker for breaker in breakers.values()):
+    if "incidents_since" not in document:
         return Text("This server's Recloser keeps no record of incidents.", "dim")
     found = [(name, each) for name, breaker in breakers.items() for each in breaker["incidents"]]
     found.sort(key=lambda pair: pair[1]["began"], reverse=True)
-    since = moment(max(breaker["incidents_since"] for breaker in breakers.values()))
+    since = moment(document["incidents_since"])
     if not found:
         return Text(f"No incidents since {since}, which is as far back as the record goes.", "dim")
     lines = [Text(f"Incidents. The record is complete since {since}.", "dim")]

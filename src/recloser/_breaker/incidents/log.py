@@ -1,6 +1,7 @@
 """The incidents of one breaker or family, as this worker knows them."""
 
 import operator
+from typing import Any
 
 from ..._rules.incidents import GivenOrder, Incident, Trouble, merged
 from ..._rules.operations import LONGEST_NAME
@@ -50,8 +51,8 @@ class IncidentLog:
         key: str | None = None,
     ) -> None:
         """There was trouble between these times. The calls refused lately are put down to it."""
-        part = self._part(began, last_seen, operation, key)
-        self._add(part._replace(troubles=frozenset([trouble]), refused=self._refused))
+        kinds, refused = frozenset([trouble]), self._refused
+        self._add(self._part(began, last_seen, operation, key, troubles=kinds, refused=refused))
         self._refused = 0
         self._claim_lead_up()
 
@@ -60,8 +61,7 @@ class IncidentLog:
 
     def count_failure(self, now: float, error: str, operation: str, key: str | None) -> None:
         """Take a failure, before the recorder does. By itself it is no incident."""
-        failure = self._part(now, now, operation, key)
-        failure = failure._replace(failed=1, last_error=error[:LONGEST_NAME])
+        failure = self._part(now, now, operation, key, failed=1, last_error=error[:LONGEST_NAME])
         earlier = self._lead_up
         if earlier is None or self._has_blown_over(earlier, now):
             self._lead_up = failure
@@ -78,7 +78,8 @@ class IncidentLog:
         recorder = self._recorder
         recorder.file()
         if is_host_failing or recorder.stats.is_failing(now + recorder.offset):
-            self.note(Trouble.FAILING, failures.began, failures.last_seen)
+            self._lead_up = None
+            self._add(failures._replace(troubles=frozenset([Trouble.FAILING])))
 
     def note_order(self, now: float, action: str, reason: str | None) -> None:
         """Add an order to the incident that is going on. It does not make that last longer."""
@@ -87,11 +88,13 @@ class IncidentLog:
             self._add(Incident(incident.last_seen, incident.last_seen, orders=(order,)))
 
     def _part(
-        self, began: float, last_seen: float, operation: str | None, key: str | None
+        self, began: float, last_seen: float, operation: str | None, key: str | None, **fields: Any
     ) -> Incident:
         operations = () if operation is None else (operation,)
         keys = () if key is None else (key[:LONGEST_NAME],)
-        return Incident(began, last_seen, hosts=self._hosts, operations=operations, keys=keys)
+        return Incident(
+            began, last_seen, hosts=self._hosts, operations=operations, keys=keys, **fields
+        )
 
     def _has_blown_over(self, failures: Incident, now: float) -> bool:
         if failures.is_over(now):

@@ -135,8 +135,9 @@ class Watch:
     def _holding_back(self, now: float) -> Iterator[Sign]:
         """What refuses calls, or would if the breaker were not in shadow mode."""
         circuits, signs = self._circuits, []
-        # A family's override is no trouble of each key's own.
-        circuit = circuits.own if self._key is not None else circuits.deciding()
+        circuit = circuits.deciding()
+        if self._key is not None and circuit.override:  # If it is the family's, so is the trouble.
+            circuit = circuits.own
         if circuit.shown is not CLOSED:
             kind, began, until = Trouble.REJECTING, circuit.tripped_at, math.inf
             if override := circuit.override:

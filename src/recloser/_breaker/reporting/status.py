@@ -59,13 +59,13 @@ def describe(snapshot: Snapshot, *, trusted: bool, detail: bool = False) -> Docu
         share = unanswered(snapshot, has_trouble=document["trouble"] is not None)
         document |= {
             "unanswered": _rounded(share, 4),
-            "counting_since": _moment(snapshot.counting_since),
-            "incidents_since": _moment(snapshot.incidents_since),
+            "counting_since": moment(snapshot.counting_since),
+            "incidents_since": moment(snapshot.incidents_since),
             "incidents": [_incident(x, snapshot, trusted=trusted) for x in snapshot.incidents],
             "threshold": snapshot.threshold,
             "settings": {name: _shown(getattr(snapshot.settings, name)) for name in CHECKS},
             "changes": [
-                {"at": _moment(at), "state": state, "cause": str(cause), "probes": probes}
+                {"at": moment(at), "state": state, "cause": str(cause), "probes": probes}
                 for at, state, cause, probes in snapshot.changes
             ],
             "timeline": {"step": STEP, **stats.timeline(now)},
@@ -82,10 +82,10 @@ def _state(snapshot: Snapshot, *, trusted: bool) -> Document:
         "state": snapshot.state.value,
         "override": override and override.state.value,
         "retry_after": _rounded(snapshot.retry_after, 3),
-        "since": _moment(snapshot.since),
+        "since": moment(snapshot.since),
         "cause": snapshot.cause,
         "trouble": trouble and trouble.value,
-        "trouble_since": None if since is None else _moment(since),
+        "trouble_since": None if since is None else moment(since),
     }
     if snapshot.state is HALF_OPEN:
         document["probing"] = snapshot.is_probing
@@ -110,8 +110,8 @@ def _incident(incident: Incident, snapshot: Snapshot, *, trusted: bool) -> Docum
     incident = incident.shifted(snapshot.to_unix)
     troubles = [kind.value for kind in worst_first(incident.troubles)]
     document: Document = {
-        "began": _moment(incident.began),
-        "ended": _moment(incident.last_seen) if incident.is_over(snapshot.at) else None,
+        "began": moment(incident.began),
+        "ended": moment(incident.last_seen) if incident.is_over(snapshot.at) else None,
         "trouble": troubles[0] if troubles else None,
         "troubles": troubles,
         "failed": incident.failed,
@@ -123,7 +123,7 @@ def _incident(incident: Incident, snapshot: Snapshot, *, trusted: bool) -> Docum
             "hosts": list(incident.hosts),
             "operations": list(incident.operations),
             "keys": list(incident.keys),
-            "orders": [order._asdict() | {"at": _moment(order.at)} for order in incident.orders],
+            "orders": [order._asdict() | {"at": moment(order.at)} for order in incident.orders],
         }
     return document
 
@@ -159,7 +159,7 @@ def as_typed(setting: object) -> str:
     return "default" if shown is None else str(shown)
 
 
-def _moment(unix: float) -> str:
+def moment(unix: float) -> str:
     return datetime.fromtimestamp(unix, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 

@@ -7,7 +7,7 @@ function showIncidents(shownRows) {
   const known = shownRows.filter((row) => row.breaker.incidents); // an older worker may have answered
   const all = known.flatMap((row) => row.breaker.incidents.map((incident) => ({ ...incident, row })));
   all.sort((a, b) => Boolean(a.ended) - Boolean(b.ended) || b.began.localeCompare(a.began));
-  const since = known.map((row) => row.breaker.incidents_since).sort().at(-1);
+  const since = heard?.status.incidents_since;
   $("incidents").hidden = !since;
   setText($("reach"), since ? reach(all.length, moment(since)) : "");
   const make = () => $("incident").content.firstElementChild.cloneNode(true);
