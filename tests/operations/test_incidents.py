@@ -147,6 +147,14 @@ def test_thirty_seconds_into_an_outage_nobody_gets_an_answer(registry, clock, ra
     assert search.status(detail=True)["unanswered"] == 1
 
 
+def test_answers_from_before_a_hang_say_nothing_of_its_callers(registry, clock):
+    succeed(search := registry.register("search"), 10)
+    clock.advance(1)
+    with hang(search):
+        clock.advance(30)
+        assert search.status(detail=True)["unanswered"] is None
+
+
 @pytest.mark.parametrize("takes", [20, 20.004, 22, 100])
 def test_the_median_of_slow_calls_is_their_time(registry, clock, takes):
     with hang(search := registry.register("search")):

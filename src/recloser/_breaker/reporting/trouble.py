@@ -51,9 +51,9 @@ def unanswered(snapshot: Snapshot, *, has_trouble: bool) -> float | None:
         return share
     # The only calls are in the step of the change itself.
     share = stats.unanswered(now, changed_at - STEP)
-    if has_trouble or share is None:
-        return share
-    return 0.0 if stats.total.successes_in_a_row else None
+    if has_trouble:
+        return share or None  # Its successes may all be from before a hang.
+    return 0.0 if share is not None and stats.total.successes_in_a_row else None
 
 
 def _of_circuit(snapshot: Snapshot) -> Trouble:
