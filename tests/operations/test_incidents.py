@@ -1,280 +1,227 @@
-"""What the status says in each kind of trouble: in code, as JSON, in the command and as metrics."""
+"""The record of incidents, in one process with no store and with nobody watching."""
 
-import json
-import time
 from datetime import datetime
 
 import httpx
 import pytest
 from click.testing import CliRunner
 
-from examples.serve import news
-from examples.stage import Stage
-from harness.servers import wait_for
-from recloser import CircuitBreaker, Registry, cli
-from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, samples, succeed
+from recloser import cli
+from recloser.testing import renew
+from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, succeed
 
 
-def age(status):
-    """Of its trouble. A moment is given to the second."""
-    return pytest.approx(
-        time.time() - datetime.fromisoformat(status["trouble_since"]).timestamp(), abs=2
-    )
+def incidents(breaker):
+    return breaker.status(detail=True)["incidents"]
 
 
-def read(site, **headers):
-    return httpx.get(f"{site.url}/_breakers", headers=headers).json()
+def seconds(began, ended):
+    """Moments are given to the second."""
+    length = datetime.fromisoformat(ended) - datetime.fromisoformat(began)
+    return pytest.approx(length.total_seconds(), abs=1)
 
 
-def printed(site):
-    return " ".join(CliRunner().invoke(cli.main, ["status", site.url]).output.split())
+def length(incident):
+    return seconds(incident["began"], incident["ended"])
 
 
-def scrape(site):
-    return samples(httpx.get(f"{site.url}/_breakers?format=prometheus").text)
-
-
-def test_status_in_code_is_the_routes_entry_with_the_tokens_fields(registry, site):
-    fail(search := registry.register("search", failure_threshold=1), text="for the operator")
-    fail((hooks := registry.family("hooks", failure_threshold=1))["customer"])
-    served = read(site, Authorization=f"Bearer {TOKEN}")["breakers"]
-
-    def timeless(status):
-        text = json.dumps(status)
-        return json.loads(text, object_hook=lambda it: it | {"since": 0, "trouble_since": 0})
-
-    assert timeless(search.status()) == timeless(served["search"])
-    assert timeless(hooks.status()) == timeless(served["hooks"])
-    assert "for the operator" in search.status()["last_error_text"]
-    assert list(hooks.status()["family"]["members"]) == ["customer"]
-    assert [hooks[key].status()["state"] for key in ("customer", "other")] == ["open", "closed"]
-
-
-def test_a_breaker_with_no_registry_has_a_status():
-    succeed(breaker := CircuitBreaker("alone"), 2)
-    status = breaker.status()
-    assert (status["calls"]["success"], status["trouble"], status["trouble_since"]) == (
-        2,
-        None,
-        None,
-    )
-
-
-def test_an_outage_keeps_its_start_through_all_its_probes(registry, site, clock):
-    search = registry.register("search", failure_threshold=1, open_timeout=10, success_threshold=1)
-    fail(search)
-    for _ in range(50):
-        clock.advance(10)
-        fail(search)
-    assert (search.status()["trouble"], age(search.status())) == ("rejecting", 500)
-    changes = httpx.get(f"{site.url}/_breakers/search?detail").json()["changes"]
-    assert [change["probes"] for change in changes] == [0, 50]
-    clock.advance(10)
-    succeed(search)
-    status = search.status()  # its recent calls are nearly all failures, but those are over
-    assert (status["trouble"], status["trouble_since"]) == (None, None)
-
-
-def test_half_open_is_rejecting_only_while_callers_are_refused(registry, clock):
-    fail(search := registry.register("search", failure_threshold=1, open_timeout=5), 2)
-    clock.advance(5)
-    assert search.status()["trouble"] == "rejecting"
-    clock.advance(60)
-    assert (search.status()["trouble"], age(search.status())) == ("untried", 65)
-
-
-def test_a_hang_shows_its_calls_and_their_age(registry, site, clock):
-    with hang(search := registry.register("search"), 3):
-        clock.advance(1)
-        assert search.status()["trouble"] is None
-        clock.advance(41)
-        status = read(site)["breakers"]["search"]
-        assert (status["in_flight"], status["oldest_call"]) == (3, 42)
-        assert (status["trouble"], age(status)) == ("hanging", 42)
-        assert "1 of 1 in trouble" in (text := printed(site))
-        assert "3 in flight, the oldest for 42 s" in text
-        found = scrape(site)
-        assert found["recloser_in_flight", "search"] == 3
-        assert found["recloser_oldest_call_seconds", "search"] == 42
-    assert (search.status()["in_flight"], search.status()["oldest_call"]) == (0, None)
-
-
-def test_a_call_within_its_timeout_is_no_hang(registry, clock):
-    with hang(report := registry.register("report", slow_call=60)):
-        clock.advance(42)
-        assert report.status()["trouble"] is None
-
-
-def test_slow_answers_neither_hide_a_hang_nor_move_its_start(registry, clock):
+def test_a_healthy_breaker_with_stray_failures_has_none(registry, clock):
     search = registry.register("search")
-    for _ in range(200):
-        search.call(clock.advance, 0.02)
-    clock.advance(3600)
-    succeed(search)
-    older = hang(search)
-    clock.advance(10)
-    for _ in range(3):  # each call takes 20 s
-        newer = hang(search)
-        clock.advance(10)
-        assert search.status()["trouble"] == "hanging"
-        older.close()
-        older = newer
-    with search:  # and this one is answered
-        for _ in range(2):
-            clock.advance(10)
-            search.status()
-    assert (search.status()["trouble"], age(search.status())) == ("hanging", 60)
-    older.close()
-    assert search.status()["trouble"] is None
-    with hang(search):
-        clock.advance(6)
-        assert age(search.status()) == 6
+    for _ in range(100):
+        succeed(search, 60)
+        fail(search)
+        clock.advance(3)
+    assert incidents(search) == []
 
 
-def test_a_call_as_slow_as_usual_is_no_hang_in_a_family(registry, clock):
-    models = registry.family("models")
-    for _ in range(10):
-        models["known"].call(clock.advance, 7)
-    with hang(models["known"]), hang(models["new"]):
-        clock.advance(8)
-        assert models.status()["trouble"] is None
+def test_two_hangs_are_two_incidents(registry, clock):
+    succeed(search := registry.register("search"), 10)
+    for lasts in (70, 200):
+        with hang(search, 3):
+            clock.advance(lasts)
+        succeed(search)
+        clock.advance(300)
+    found = [(each["trouble"], length(each)) for each in incidents(search)]
+    assert found == [("hanging", 70), ("hanging", 200)]
+
+
+def test_a_hang_in_which_no_call_ends_is_one_from_its_first_call(registry, clock):
+    with hang(search := registry.register("search")):
+        clock.advance(900)
+        status = search.status(detail=True)
+    [incident] = status["incidents"]
+    assert (incident["began"], incident["ended"]) == (status["trouble_since"], None)
+    assert seconds(status["counting_since"], incident["began"]) == 0
+    assert incident["operations"] == ["tests.operations.scenes._running"]
+
+
+def test_the_start_stays_when_the_first_calls_of_a_hang_return(registry, clock):
+    def age():
+        status = search.status(detail=True)
+        return seconds(status["counting_since"], status["trouble_since"])
+
+    search = registry.register("search", max_concurrency=2)
+    with hang(search, 2):
         clock.advance(30)
-        assert (models.status()["trouble"], age(models.status())) == ("hanging", 38)
-
-
-def test_a_limit_that_binds_is_degraded_until_it_ends(registry, site, clock):
-    with hang(search := registry.register("search", max_concurrency=2), 2):
-        assert (read(site)["status"], search.status()["limit"]) == ("ok", None)
         fail(search)
-        clock.advance(4)
-        assert (read(site)["status"], search.status()["limit"]) == ("degraded", 2)
-        assert (search.status()["trouble"], age(search.status())) == ("limiting", 4)
-        assert "limited to 2 at a time: that is its max_concurrency" in printed(site)
-        assert scrape(site)["recloser_limit", "search"] == 2
-    clock.advance(60)
-    assert read(site)["status"] == "ok"
-    assert ("recloser_limit", "search") not in scrape(site)
-
-
-def test_a_ramp_is_degraded_until_it_ends(registry, site, clock):
-    relapse(search := registry.register("search"), clock)
-    assert (read(site)["status"], search.status()["trouble"]) == ("degraded", "ramping")
-    assert "letting 10% of calls through, and all in 8 s" in printed(site)
-    clock.advance(8)
-    assert (read(site)["status"], search.status()["trouble"]) == ("ok", None)
-
-
-def test_relapses_during_a_ramp_keep_the_troubles_start(registry, clock):
-    began = clock()
-    relapse(search := registry.register("search"), clock)
-    for _ in range(3):
+        assert age() == 0
+    clock.advance(20)
+    with hang(search, 2):
         clock.advance(6)
-        while search.state == "closed":
-            fail(search)
-        assert (search.status()["trouble"], age(search.status())) == ("rejecting", clock() - began)
-        clock.advance(60)
-        while search.state != "closed":
-            succeed(search)
-        assert (search.status()["trouble"], age(search.status())) == ("ramping", clock() - began)
+        assert age() == 0
+
+
+def test_a_brownout_is_one_incident_of_its_whole_length(registry, clock):
+    succeed(search := registry.register("search"), 500)
+    for _ in range(84):
+        succeed(search, 7)
+        fail(search, 1)
+        succeed(search, 3)
+        fail(search, 2)
+        clock.advance(1)
+    for _ in range(100):
+        succeed(search, 10)
+        clock.advance(1)
+    [incident] = incidents(search)
+    assert (incident["trouble"], length(incident)) == ("failing", 83)
+    assert (incident["failed"], incident["refused"], incident["last_error"]) == (252, 0, "OSError")
+
+
+def test_a_key_that_is_open_for_three_minutes_is_one_incident(registry, clock):
+    hooks = registry.family("hooks", failure_threshold=1, open_timeout=180)
+    fail(hooks["acme"], 5)
+    clock.advance(180)
+    succeed(hooks["acme"], 2)
     clock.advance(600)
-    while search.state == "closed":
-        fail(search)
-    assert age(search.status()) == 0
+    [incident] = incidents(hooks)
+    assert (incident["trouble"], length(incident), incident["keys"]) == ("keys", 180, ["acme"])
+    assert (incident["failed"], incident["refused"]) == (1, 4)
 
 
-def test_the_command_claims_no_limit_ramp_or_probe_that_is_not_there(registry, site, clock):
-    fail(registry.register("idle", failure_threshold=1, open_timeout=1))
-    clock.advance(1)
-    relapse(registry.register("stock", shadow=True), clock)
-    with hang(registry.register("search", shadow=True, max_concurrency=1), 2):
-        text = printed(site)
-    assert "idle: 1 failure; last error OSError; the next call is a probe" in text
-    assert "stock: would be letting 10% of calls through" in text
-    assert "search: would be limited to 1 at a time" in text
+def test_an_outage_with_six_relapses_is_one_and_pushes_none_out(registry, clock):
+    fail(search := registry.register("search"), 5)
+    search.reset()
+    clock.advance(600)
+    for _ in range(4):
+        relapse(search, clock)
+    clock.advance(600)
+    _, outage = incidents(search)
+    assert outage["troubles"][:2] == ["rejecting", "ramping"]
+    calls = search.status()["calls"]
+    for ours, total in (("failed", "failure"), ("refused", "rejected")):
+        assert sum(each[ours] for each in incidents(search)) == calls[total]
 
 
-def test_a_brownout_keeps_its_start_for_longer_than_the_timeline(registry, site, clock):
+def test_it_keeps_twenty_and_says_how_far_back_that_is(registry, clock):
+    search = registry.register("search")
+    for number in range(25):
+        search.force_open(f"drill {number}", 10)
+        clock.advance(100)
+    status = search.status(detail=True)
+    reasons = [each["orders"][0]["reason"] for each in status["incidents"]]
+    assert reasons == [f"drill {number}" for number in range(5, 25)]
+    assert status["incidents_since"] == status["incidents"][0]["began"]
+    assert length(status["incidents"][0]) == 10
+
+
+@pytest.mark.parametrize("recover", [lambda it: succeed(it, 400), lambda it: it.reset()])
+def test_successes_in_a_row_or_a_reset_are_a_recovery(registry, clock, recover):
     search = registry.register("search", failure_threshold=5)
-    for _ in range(60):
-        brown_out(search, 1)
-        clock.advance(10)
-    assert (search.status()["trouble"], age(search.status())) == ("failing", 600)
-    assert "search: 67% of recent calls failed; last error OSError; since" in printed(site)
-    clock.advance(100)
-    assert search.status()["trouble"] is None
-    brown_out(search)
-    assert age(search.status()) == 0
+    for _ in range(30):
+        brown_out(search)
+        clock.advance(1)
+    assert search.status()["trouble"] == "failing"
+    recover(search)
+    status = search.status(detail=True)
+    assert (status["trouble"], status["trouble_since"]) == (None, None)
+    assert not status["unanswered"]
 
 
-def test_a_brownout_that_trips_now_and_then_is_trouble_in_between(registry, clock):
-    search = registry.register("search", failure_threshold=5, open_timeout=1, success_threshold=1)
-    fail(search, 5)
+@pytest.mark.parametrize("rate", [1, 50])
+def test_thirty_seconds_into_an_outage_nobody_gets_an_answer(registry, clock, rate):
+    search = registry.register("search")
+    for act, lasts in ((succeed, 62), (fail, 30)):
+        for _ in range(lasts):
+            act(search, rate)
+            clock.advance(1)
+    assert search.status(detail=True)["unanswered"] == 1
+
+
+def test_answers_from_before_a_hang_say_nothing_of_its_callers(registry, clock):
+    succeed(search := registry.register("search"), 10)
     clock.advance(1)
-    succeed(search)
-    clock.advance(0.1)
-    assert search.status()["trouble"] is None
-    fail(search)
-    assert (search.state, search.status()["trouble"]) == ("closed", "failing")
+    with hang(search):
+        clock.advance(30)
+        assert search.status(detail=True)["unanswered"] is None
 
 
-@pytest.fixture
-def workers():
-    made = []
-    yield lambda store, **options: made.append(Registry(store, **options)) or made[-1]
-    for registry in made:
-        registry.close()
+@pytest.mark.parametrize("takes", [20, 20.004, 22, 100])
+def test_the_median_of_slow_calls_is_their_time(registry, clock, takes):
+    with hang(search := registry.register("search")):
+        pass
+    clock.advance(100)
+    for _ in range(3):
+        search.call(clock.advance, takes)
+    assert search.status()["latency"]["p50"] == pytest.approx(takes, abs=0.01)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("tripped", "keys"), [(25, 79), (90, 100)], ids=["few", "sharing slots"])
-def test_a_family_has_one_figure_whichever_worker_answers(workers, tmp_path, tripped, keys):
-    store = f"sqlite:///{tmp_path}/store.db"
-    busy, quiet = (
-        workers(store).family("hooks", max_keys=100, failure_threshold=1) for _ in range(2)
-    )
-    quiet.status()
-    for number in range(keys):
-        (fail if number < tripped else succeed)(busy[f"{number * 7919}.example"])
-
-    def figures(family):
-        return tuple(map(family.status()["family"].get, ("tripped", "keys")))
-
-    wait_for(lambda: figures(busy) == figures(quiet) == (tripped, keys))
-    assert len(quiet) <= tripped
-    quiet.reset()
-    assert figures(quiet) == (0, keys)
+def test_after_a_restart_it_says_since_when_it_has_been_counting(registry, clock):
+    (search := registry.register("search")).force_open()
+    clock.advance(500)
+    before = search.status(detail=True)["counting_since"]
+    renew(registry)
+    status = search.status(detail=True)
+    assert (status["override"], status["incidents"]) == (None, [])
+    assert round(seconds(before, status["counting_since"]).expected, -2) == 500
 
 
-@pytest.mark.parametrize("name", ["..", ".", "a/../b", "../admin"])
-def test_a_name_whose_url_would_lead_elsewhere_is_refused(registry, name):
-    for make in (registry.register, registry.family):
-        with pytest.raises(ValueError, match="part of a URL's path"):
-            make(name)
-    assert registry.register(name.replace(".", "x.")).name in registry
+def test_the_list_reaches_back_until_some_breaker_has_dropped_one(registry, site, clock):
+    def reach():
+        status = httpx.get(f"{site.url}/_breakers?detail").json()
+        return seconds(status["breakers"]["search"]["counting_since"], status["incidents_since"])
+
+    search = registry.register("search")
+    clock.advance(1000)
+    registry.register("new")
+    assert reach() == 0
+    for _ in range(21):
+        search.force_open(duration=1)
+        clock.advance(100)
+    assert reach() == 1100
 
 
-def test_serve_carries_on_after_a_failed_poll(site, registry):
-    with httpx.Client() as client:
-        running = Stage(site, site, client)
-        assert news(running) == []  # a 404
-        registry.register("recommendations").force_open()
-        assert news(running) == ["The breaker is OPEN: forced open"]
+def test_a_family_shows_its_keys_operations_together(registry, clock):
+    hooks = registry.family("hooks")
+    for key, takes in {"a": 1, "b": 3}.items():
+        hooks[key].call(clock.advance, takes)
+    fail(hooks["a"])
+    figures = ("success", "failing", "usual", "longest")
+    shown = [tuple(map(each.get, figures)) for each in hooks.status(detail=True)["operations"]]
+    assert shown == [(2, False, 2, 3), (0, True, None, None)]
 
 
-# Last, since a page brings an event loop to the tests' thread for the rest of the module.
-@pytest.mark.slow
-def test_one_sick_host_is_told_of_by_the_others(workers, redis_server, publish, page):
-    hosts = [workers(redis_server.url, host=f"web-{number}") for number in range(12)]
-    breakers = [host.register("search", failure_threshold=1, open_timeout=600) for host in hosts]
-    for breaker in breakers:
-        succeed(breaker)
-    fail(breakers[0])
-    for host in hosts[:2]:
-        site = publish(host)
-        wait_for(lambda site=site: "open on 1 of 12 hosts" in printed(site))
-        page.goto(f"{site.url}/_breakers")
-        wait_for(lambda: page.title() == "search is open on 1 of 12 hosts · Recloser")
-    assert read(site)["status"] == "ok"
-    found = wait_for(lambda: ("recloser_hosts", "search", "open") in (it := scrape(site)) and it)
-    assert found["recloser_state", "search", "closed"] == 1
-    assert [found["recloser_hosts", "search", state] for state in ("open", "closed")] == [1, 11]
+def test_hosts_operations_keys_and_orders_take_the_token(registry, site):
+    fail((hooks := registry.family("hooks", failure_threshold=1))["secret-key"])
+    hooks.force_open("secret-reason")
+    answer = httpx.get(f"{site.url}/_breakers/hooks?detail")
+    public = {"began", "ended", "trouble", "troubles", "failed", "refused", "last_error"}
+    assert set(answer.json()["incidents"][0]) == public
+    assert "secret" not in answer.text
+
+
+def test_the_command_lists_them_and_keeps_users_text_as_text(registry, site, clock):
+    def run(*words):
+        return CliRunner(env={"RECLOSER_TOKEN": TOKEN}).invoke(cli.main, words).output
+
+    search = registry.register("search", failure_threshold=1)
+    assert "No incidents since" in run("status", site.url)
+    fail(search, 4)
+    clock.advance(90)
+    run("reset", site.url, "search", "--reason", "[bold]fixed\x1b[2J")
+    clock.advance(600)
+    line = "search  rejecting; lasted 90 s; 1 failed, 3 refused; last error OSError"
+    assert line in run("status", site.url)
+    assert "scenes.fail (failing)" in run("status", site.url, "search")
+    listed = run("incidents", site.url)
+    assert line in listed
+    assert r": reset ([bold]fixed\x1b[2J)" in listed
