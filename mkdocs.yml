@@ -40,6 +40,7 @@ nav:
       - docs/deployment.md
       - docs/jobs.md
       - docs/operations.md
+      - docs/incidents.md
       - docs/configuration.md
   - Measurements:
       - docs/performance.md
