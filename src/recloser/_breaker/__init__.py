@@ -17,7 +17,7 @@ from .controls import Controls, gate_of
 from .gate import Gate
 from .nesting import innermost, open_scopes
 from .request import Request, serving_request
-from .waits import Wait
+from .waits import StoreWait
 
 __all__ = [
     "Call",
@@ -25,7 +25,7 @@ __all__ = [
     "Controls",
     "Gate",
     "Request",
-    "Wait",
+    "StoreWait",
     "gate_of",
     "innermost",
     "open_scopes",

@@ -74,7 +74,7 @@ class Call(Scope):
         connected_in: For a database call, the seconds that it took to get its connection.
         answered_at: When a stream had its first answer. The rest goes at its reader's pace.
         is_long_poll: Whether it is meant to block, so that its wait is no sign of trouble.
-        holder: A weak reference to what it is tied to.
+        tied_to: A weak reference to the stream whose collection ends it. See `tie_to`.
         outcome: What the gate has counted it as. A late call has one before it is done.
         failure: What its holder said went wrong, whatever the gate counted it as.
         has_timed_out: Whether it ran out of `call_timeout`.
@@ -89,7 +89,7 @@ class Call(Scope):
     answered_at: float | None = None
     failure: Failure | None = None
     is_paced = is_long_poll = has_timed_out = False
-    holder: object = None
+    tied_to: object = None
 
     def __init__(self, gate: CallsGate, interruptible: bool, blocks: bool) -> None:
         self.gate = gate
@@ -199,7 +199,7 @@ class Call(Scope):
 
     def tie_to(self, holder: object) -> None:
         """Settle it as ignored if `holder` is collected first."""
-        self.holder = weakref.ref(holder, self._dropped)
+        self.tied_to = weakref.ref(holder, self._dropped)
 
     def _dropped(self, _holder: object) -> None:
         self.settle(IGNORED)
@@ -232,8 +232,8 @@ class Call(Scope):
         if self.lateness is not None and self.answered_at is None:
             self.lateness.wait_from(self.started + seconds)
 
-    def restart(self, now: float) -> None:
-        """It is being sent after a wait, which is no part of its time."""
+    def start_clock_at(self, now: float) -> None:
+        """Say that it is being sent only now. What it has waited is no part of its time."""
         started = now - self.connected_in
         self._delayed_by += started - self.started
         self.prompt_until += started - self.started
@@ -247,7 +247,10 @@ class Call(Scope):
             self.thread.release(self)
 
     def tell_request(self, outcome: Outcome) -> None:
-        """An answer commits the breaker to the rest of the request, and a failure releases it."""
+        """Note in the request whether this breaker now has to let the rest of its calls go.
+
+        It has to after an answer, if the request changes things, and no longer after a failure.
+        """
         if (request := self.request) is None:
             return
         if outcome is SUCCESS:

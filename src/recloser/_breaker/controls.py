@@ -12,7 +12,7 @@ from .gate import Gate
 from .reporting.snapshot import Snapshot, read
 from .reporting.status import as_typed, describe
 from .stats import Stats
-from .waits import Wait
+from .waits import StoreWait
 
 _ACTIONS = {State.OPEN: "open", State.CLOSED: "close", None: "reset"}
 
@@ -27,7 +27,7 @@ def settings_of(name: str, base: Settings, *layers: Mapping[str, Any]) -> Settin
 class Others(Protocol):
     """The other workers, as a breaker in a registry knows them."""
 
-    def sync(self, only: Gate | None = None) -> Wait | None: ...
+    def sync(self, only: Gate | None = None) -> StoreWait | None: ...
 
     def shared_stats(self, gate: Gate) -> Stats | None: ...
 

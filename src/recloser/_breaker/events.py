@@ -118,7 +118,7 @@ class Audience:
             cause += f", because {circuit.override.reason!r}"
         kind, level, verb = _CHANGES[state]
         why = with_error(cause, circuit.why[1]) if state is OPEN else cause
-        if circuit.is_running(OPEN) and circuit.operation:
+        if circuit.is_unforced(OPEN) and circuit.operation:
             # Only the log names it, since errors and events may be shown to anyone.
             why += f"; operation {circuit.operation!r}"
         who, event = label(self.name, self._key), Event(kind, self.name, self._key, cause)

@@ -29,11 +29,11 @@ from .limits.limit import Limit
 from .nesting import mark_rejection
 from .stats import Recorder
 from .tally import Tally
-from .waits import Pause, Wait
+from .waits import Pause, StoreWait
 
 T = TypeVar("T")
 # What keeps a call from going now: its refusal, or something to wait for before it asks again.
-Obstacle = BreakerError | Pause | Wait | None
+Obstacle = BreakerError | Pause | StoreWait | None
 
 REVIEW_EVERY = 1.0  # There is a review this often, in seconds, while calls are being made.
 
@@ -102,7 +102,7 @@ class Gate:
             self.watch,
         )
         self._calls_sent = 0
-        self._keys_override: Override | None = None  # A family's keys have been told of this one.
+        self._override_that_keys_know: Override | None = None
         self._review_at = -math.inf
         self._is_calm = False  # Until the next review, only a full pool or bulkhead stops a call.
         _gates.add(self)
@@ -134,7 +134,7 @@ class Gate:
         try:
             if call.started >= self._review_at and (joining := self._joining(call)):
                 joining.block()
-                call.restart(self.clock())
+                call.start_clock_at(self.clock())
             decide = self._decide if connected is None else self._decide_statement
             obstacle = self.lock.run(decide, call.started, call, operation)
             while obstacle is not None and not isinstance(obstacle, BreakerError):
@@ -169,7 +169,7 @@ class Gate:
         try:
             if call.started >= self._review_at and (joining := self._joining(call)):
                 await joining.sleep()
-                call.restart(self.clock())
+                call.start_clock_at(self.clock())
             decide = self._decide if connected is None else self._decide_statement
             obstacle = self.lock.run(decide, call.started, call, operation)
             while obstacle is not None and not isinstance(obstacle, BreakerError):
@@ -187,7 +187,7 @@ class Gate:
         finally:
             del obstacle  # Its traceback holds this frame, which would make a cycle.
 
-    def _joining(self, call: Call) -> Wait | None:
+    def _joining(self, call: Call) -> StoreWait | None:
         """The wait for the store's first answer, if that has yet to come."""
         return self.replica.join() if self.replica and call.refusable else None
 
@@ -197,40 +197,40 @@ class Gate:
             self._review(now := self.clock())
         call.operation = self.operations.named(operation, now)
         call.standing = self.circuits.usual_standing
-        if call.parent is not None and self._admission.takes_into_parent(call, call.parent):
+        if call.parent is not None and self._admission.try_as_part_of_parent(call, call.parent):
             self.in_flight.unplaced.add(call)
             return None
         if not self._is_calm and (obstacle := self._admission.ask(now, call, may_probe)):
-            return self._hold_back(now, call, obstacle)
+            return self._delay_or_refuse(now, call, obstacle)
         if call.parent is not None or not call.refusable:
-            return self._send_without_place(now, call)
-        is_routine = self._is_calm or self.circuits.deciding().is_running(CLOSED)
-        if (limit := self.limit.ask(now, call, is_routine)) is not None:
-            return self._hold_back(now, call, limit)
+            return self._let_go_without_place(now, call)
+        is_plainly_closed = self._is_calm or self.circuits.deciding().is_unforced(CLOSED)
+        if (limit := self.limit.ask(now, call, is_plainly_closed)) is not None:
+            return self._delay_or_refuse(now, call, limit)
         self.in_flight.placed.add(call)
-        return self._send(now, call)
+        return self._let_go(now, call)
 
-    def _send_without_place(self, now: float, call: Call) -> Wait | None:
+    def _let_go_without_place(self, now: float, call: Call) -> StoreWait | None:
         self.in_flight.unplaced.add(call)
-        self.limit.take_thread(call)
-        return self._send(now, call)
+        self.limit.hold_thread(call)
+        return self._let_go(now, call)
 
-    def _send(self, now: float, call: Call) -> Wait | None:
+    def _let_go(self, now: float, call: Call) -> StoreWait | None:
         self._calls_sent = call.number = self._calls_sent + 1
         if self._is_calm:
             within = call.operation.prompt_within
             if call.parent is None and (call.lateness is None or within < call.lateness.allowed):
                 call.prompt_until = call.started + within
             return None
-        call.restart(now)  # Otherwise the review below could find it late for having waited.
-        wait = self._admission.send(now, call)
+        call.start_clock_at(now)  # Otherwise the review below could find it late for having waited.
+        wait = self._admission.begin_probe_or_trial(now, call)
         if call.is_probe:
             self.in_flight.look_for_late_calls_soon()
         if now >= self._review_at:  # Its admission may have changed the state.
             self._review(now)
         return wait
 
-    def _hold_back(self, now: float, call: Call, obstacle: BreakerError | Pause) -> Obstacle:
+    def _delay_or_refuse(self, now: float, call: Call, obstacle: BreakerError | Pause) -> Obstacle:
         if isinstance(obstacle, Pause):
             return obstacle
         if self.limit.has_news:
@@ -239,7 +239,7 @@ class Gate:
             return self._count_rejection(now, call, obstacle)
         self.recorder.count(now, "would_reject")
         call.standing = Standing(call.standing.generation, affects_state=False)
-        return self._send_without_place(now, call)
+        return self._let_go_without_place(now, call)
 
     def _count_rejection(self, now: float, call: Call, error: BreakerError) -> BreakerError:
         call.done = True
@@ -249,7 +249,7 @@ class Gate:
         mark_rejection(call.outer)
         return error
 
-    def _decide_again(self, call: Call, waited_for: Pause | Wait) -> Obstacle:
+    def _decide_again(self, call: Call, waited_for: Pause | StoreWait) -> Obstacle:
         now, obstacle = self.clock(), None
         if isinstance(waited_for, Pause):
             obstacle = self._decide(now, call, call.operation.name)
@@ -257,7 +257,7 @@ class Gate:
             self._withdraw(now, call)
             obstacle = self._decide(now, call, call.operation.name, may_probe=False)
         if obstacle is None:
-            call.restart(now)
+            call.start_clock_at(now)
         return obstacle
 
     def _decide_statement(self, _started: float, call: Call, operation: str) -> Obstacle:
@@ -265,11 +265,11 @@ class Gate:
         now = self.clock()
         if call in self.in_flight.placed and not call.is_probe and call.outcome is None:
             self._withdraw(now, call)
-            call.restart(now)
+            call.start_clock_at(now)
             return self._decide(now, call, operation)
         call.operation, call.prompt_until = self.operations.named(operation, now), -math.inf
         call.free_thread()
-        self.limit.take_thread(call)
+        self.limit.hold_thread(call)
         return None
 
     def _withdraw(self, now: float, call: Call) -> None:
@@ -299,7 +299,7 @@ class Gate:
     def settle(self, call: Call, outcome: Outcome, error: BaseException | None) -> None:
         if call.done:
             return
-        call.done, call.holder = True, None
+        call.done, call.tied_to = True, None
         if self.lock.is_held():  # The garbage collector has ended it, in the middle of other work.
             self.lock.afterwards(partial(self.lock.run, self._end, call, outcome, error))
         else:
@@ -387,22 +387,22 @@ class Gate:
         self.tally.count_pending()
         self._follow_settings(now)
         circuits.begin_review(now)
-        for call in self.in_flight.take_late(now, self.settings):
+        for call in self.in_flight.find_late(now, self.settings):
             self.tally.count_late(call)
         self._admission.pass_streaming_probes(now)
         circuits.follow_time(now)
-        is_in_charge = self.settings.max_concurrency is None and circuits.own.state is CLOSED
-        limit.follow_time(now, is_in_charge=is_in_charge)
+        may_limit = self.settings.max_concurrency is None and circuits.own.state is CLOSED
+        limit.follow_time(now, may_limit=may_limit)
         self.audience.announce_limit(None if self.settings.places else limit.active)
-        if circuits.own.override != self._keys_override:
-            self._keys_override = circuits.own.override
+        if circuits.own.override != self._override_that_keys_know:
+            self._override_that_keys_know = circuits.own.override
             for member in self.members():
                 member._review_at = -math.inf
         self.watch.review(now)
 
         until = min(now + REVIEW_EVERY, self.in_flight.next_late, circuits.steady_until(now))
         until = min(until, self.configuration.steady_until)
-        is_closed = circuits.deciding().is_running(CLOSED)
+        is_closed = circuits.deciding().is_unforced(CLOSED)
         if is_closed:
             until = min(until, limit.steady_until)
         self._review_at = -math.inf if self._is_retired else until
@@ -468,7 +468,7 @@ class Gate:
         self.update(step)
 
     def retire(self) -> None:
-        """For a key that its family has dropped. Nobody will review it, so it puts nothing off."""
+        """Say that this key's family has dropped it. From now on its calls are counted at once."""
 
         def step() -> None:
             self._is_retired, self._review_at = True, -math.inf

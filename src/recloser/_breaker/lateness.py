@@ -4,7 +4,10 @@ import math
 
 
 class Lateness:
-    """Only a call under `slow_call`, a probe, or a call that cannot be interrupted has one.
+    """Most calls have none, because nothing limits their time or a timeout ends them.
+
+    Four kinds have one: a call under `slow_call`, a probe, a call that `call_timeout` cannot
+    interrupt, and a call that has run on past its deadline.
 
     Attributes:
         allowed: For how many seconds the call may wait for an answer.

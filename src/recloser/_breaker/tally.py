@@ -83,7 +83,7 @@ class Tally:
             self.count_late(call)
         if call.has_timed_out:
             self._audience.tell("timeout", error, now - call.started)
-        failure = self._evidence_in(now, call) if outcome is FAILURE else None
+        failure = self._countable_failure(now, call) if outcome is FAILURE else None
         if outcome is FAILURE and failure is None:
             outcome = IGNORED
         if call.outcome is None:
@@ -104,7 +104,7 @@ class Tally:
         call.operation.succeeded(now, 1)
         self._limit.timings.answered(call.operation, [call.connected_in])
 
-    def _evidence_in(self, now: float, call: Call) -> Failure | None:
+    def _countable_failure(self, now: float, call: Call) -> Failure | None:
         """The call's failure, unless that is a client's timeout that was too short to succeed."""
         failure = call.failure
         if failure and call.operation.name == CONNECTING:

@@ -27,7 +27,7 @@ class Pause:
         await event_loops.sleep(self._seconds)
 
 
-class Wait:
+class StoreWait:
     """A wait for some answers from the thread that talks to the store.
 
     Args:

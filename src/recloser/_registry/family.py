@@ -159,7 +159,7 @@ class Family(Controls):
             is_busy = gate.has_fresh_successes or gate.has_late_call or gate.in_flight.placed
             if is_busy or gate.limit.active:
                 gate.refresh()
-        troubled = [gate for gate in gates if not gate.circuits.own.is_running(CLOSED)]
+        troubled = [gate for gate in gates if not gate.circuits.own.is_unforced(CLOSED)]
         if troubled:
             self._gate.update(self._note_tripped_keys, troubled)
         family = read(self._gate, shared)

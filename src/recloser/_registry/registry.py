@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
-from .._breaker import Clock, Gate, Wait
+from .._breaker import Clock, Gate, StoreWait
 from .._breaker.controls import settings_of
 from .._breaker.events import Audience, Kind, Listener, Observable
 from .._breaker.reporting.snapshot import Snapshot
@@ -245,7 +245,7 @@ class Registry(Observable):
     def _start_sharing(self) -> None:
         self._membership.start()
 
-    def _sync(self, name: str = "") -> Wait | None:
+    def _sync(self, name: str = "") -> StoreWait | None:
         """Sync one breaker with the store, or all if `name` is empty. Return any wait for that."""
         return self._membership.sync(self._entry(name)._gate if name else None)
 

@@ -134,7 +134,7 @@ class Circuit:
         cause = Cause(Reason.RAMP) if self.state is CLOSED else self.tripped_by
         return cause and str(cause), self.error
 
-    def is_running(self, state: State) -> bool:
+    def is_unforced(self, state: State) -> bool:
         """Whether the circuit is in this state with no override."""
         return self.state is state and self.override is None
 
@@ -159,11 +159,11 @@ class Circuit:
 
     def share(self, now: float) -> float:
         """The share of calls that a closed circuit lets through."""
-        return self.ramp.share(now) if self.is_running(CLOSED) else 1.0
+        return self.ramp.share(now) if self.is_unforced(CLOSED) else 1.0
 
     def lapse(self, now: float, settings: Settings) -> bool:
         """Close rather than refuse a call on evidence that is out of date. Says whether it did."""
-        is_old = self.is_running(HALF_OPEN) and now - self.since > OUT_OF_DATE_AFTER
+        is_old = self.is_unforced(HALF_OPEN) and now - self.since > OUT_OF_DATE_AFTER
         may_lapse = is_old and "half_open_calls" not in settings.given
         if not (may_lapse and self.blocked_for(now, settings)):
             return False
@@ -190,12 +190,12 @@ class Circuit:
             return True
         if sample.lease is not None:
             self.leases.pop(sample.lease, None)
-            if self.is_running(HALF_OPEN) and sample.calls:
+            if self.is_unforced(HALF_OPEN) and sample.calls:
                 self._probed(sample, settings)
                 return True
-            if sample.outcome is IGNORED or not self.is_running(CLOSED):
+            if sample.outcome is IGNORED or not self.is_unforced(CLOSED):
                 return True
-        if sample.outcome is IGNORED or not self.is_running(CLOSED):
+        if sample.outcome is IGNORED or not self.is_unforced(CLOSED):
             return False
         if sample.outcome is SUCCESS:
             self.evidence.succeeded(sample.at, sample.calls, settings)
@@ -218,7 +218,7 @@ class Circuit:
 
     def _spared_call_answered(self, now: float) -> None:
         self.evidence.heard_of_success(now)
-        is_unused = self.is_running(HALF_OPEN) and not self._running_probes(now)
+        is_unused = self.is_unforced(HALF_OPEN) and not self._running_probes(now)
         if is_unused and now - self.since >= UNUSED_TURN:
             self.close(now, Cause(Reason.OTHERS_ANSWER))
 

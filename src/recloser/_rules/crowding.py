@@ -71,19 +71,19 @@ class Crowd(NamedTuple):
     Attributes:
         queued_for: How long the first request in the server's queue has waited, if there is one.
         refused_at: When a call to this dependency was last refused.
-        waits_paid_at: When the pool will have made up for the time that its calls have waited.
+        waits_made_up_at: When the pool will have made up for the time that its calls have waited.
     """
 
     threads: int
     calls: list[PooledCall]
     queued_for: float | None
     refused_at: float
-    waits_paid_at: float
+    waits_made_up_at: float
 
 
 def judge(now: float, call: PooledCall, waited: float, crowd: Crowd) -> Verdict:
     """Decide whether a call goes, waits or is refused. It has waited for `waited` seconds."""
-    if len(crowd.calls) < free_threads(crowd.threads) or crowd.threads == 1:
+    if len(crowd.calls) < unrestricted_threads(crowd.threads) or crowd.threads == 1:
         return GO
     is_last_thread = len(crowd.calls) >= crowd.threads - 1
     is_refusing = now - crowd.refused_at < HOLD
@@ -111,7 +111,7 @@ def judge(now: float, call: PooledCall, waited: float, crowd: Crowd) -> Verdict:
         return GO
     if is_refusing or is_stuck:
         return WAIT if waited < LONGEST_WAIT else GO
-    is_busy = crowd.waits_paid_at - now > HOLD
+    is_busy = crowd.waits_made_up_at - now > HOLD
     return WAIT if waited < SHORT_WAIT and not is_busy else GO
 
 
@@ -141,12 +141,12 @@ def _are_stragglers(now: float, slow: list[PooledCall]) -> bool:
     return len(slow) <= FEW and BACKED_UP < ends_within < LONGEST_WAIT and time_left > BRIEF
 
 
-def paid_at_after(now: float, waited: float, paid_at: float) -> float:
-    """The new `waits_paid_at`, after a call has waited `waited` seconds and then been sent."""
-    return min(max(now, paid_at) + waited / WAITING_SHARE, now + 2 * HOLD)
+def made_up_at_after(now: float, waited: float, made_up_at: float) -> float:
+    """The new `waits_made_up_at`, after a call has waited `waited` seconds and then been sent."""
+    return min(max(now, made_up_at) + waited / WAITING_SHARE, now + 2 * HOLD)
 
 
-def free_threads(threads: int) -> int:
+def unrestricted_threads(threads: int) -> int:
     """How many of a pool's threads any call may take."""
     return max(1, int(threads * SHARE))
 

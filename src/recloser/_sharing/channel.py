@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
-from .._breaker import Gate, Wait
+from .._breaker import Gate, StoreWait
 from .._errors.outcomes import SUCCESS
 from .._rules.circuit import CLOSED, HALF_OPEN, OPEN, Circuit, Sample
 from .._rules.fleet import Fleet, settings_for
 from .._runtime.log import label, log
 from . import encoding
 from .encoding import DamagedRecordError, NewerRecordError
-from .journal import SKEW, Entry, is_routine, replay
+from .journal import SKEW, Entry, is_plainly_closed, replay
 from .keys import Keys
 from .merge import Batch, Merged, Sender, merge_fleet, merge_host
 from .orders import OrderBook, obey
@@ -52,10 +52,10 @@ class Channel(ABC, Generic[R]):
         self._gate = gate
         self._key = key
         self.last: R | None = None
-        self.waits: list[Wait] = []
+        self.waits: list[StoreWait] = []
         self.is_urgent = self.is_due = self._was_urgent = False
         self._batch: Batch | None = None  # A batch stays here until the store is known to have it.
-        self._packed_waits: list[Wait] = []
+        self._packed_waits: list[StoreWait] = []
         self._merged: R | None = None
         self._logged_problem: str | None = None
 
@@ -150,7 +150,7 @@ class CircuitChannel(Channel[C]):
     def _first_record(self, imported: Imported, now: float) -> C: ...
 
     def _has_news(self) -> bool:
-        if self.is_urgent or self._batch or not all(map(is_routine, self.journal)):
+        if self.is_urgent or self._batch or not all(map(is_plainly_closed, self.journal)):
             return True
         # A family's key has no record until it has trouble.
         return (self._gate.family is None or self.last is not None) and self._has_routine_news()
@@ -186,7 +186,7 @@ class CircuitChannel(Channel[C]):
         if (record := found) is None:
             imported = self._version_1(stored)
             has_orders = self._orders.known.number or gate.circuits.own.override
-            has_trouble = has_orders or not all(map(is_routine, batch.entries))
+            has_trouble = has_orders or not all(map(is_plainly_closed, batch.entries))
             has_calls = gate.family is None and (batch.entries or batch.counts.calls)
             is_damaged = old is not None and gate.family is None
             if not (imported or has_trouble or has_calls or self.last or is_damaged):
@@ -275,7 +275,9 @@ class HostChannel(CircuitChannel[HostRecord]):
         shared = shifted(record.circuit, -clock_offset)
         self._obey(shared, record.obeyed, now, clock_offset)
         replay(self.journal, shared, gate.settings, 0.0)
-        shared.advance(now + SKEW if own.is_running(HALF_OPEN) and shared.is_running(OPEN) else now)
+        shared.advance(
+            now + SKEW if own.is_unforced(HALF_OPEN) and shared.is_unforced(OPEN) else now
+        )
         # Other workers' failures must trip the circuit only in the store, which knows whether their
         # run has ended.
         shared.evidence.run = min(shared.evidence.run, self.own_failure_run)

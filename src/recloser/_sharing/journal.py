@@ -26,7 +26,7 @@ class Claim(NamedTuple):
 Entry = Sample | Claim
 
 
-def is_routine(entry: Entry) -> TypeGuard[Sample]:
+def is_plainly_closed(entry: Entry) -> TypeGuard[Sample]:
     return isinstance(entry, Sample) and entry.outcome is SUCCESS and entry.lease is None
 
 
@@ -45,7 +45,7 @@ def add(journal: list[Entry], entry: Entry, settings: Settings) -> None:
 
 def _fold(journal: list[Entry], index: int) -> None:
     first, second = journal[index : index + 2]
-    if is_routine(first) and is_routine(second):
+    if is_plainly_closed(first) and is_plainly_closed(second):
         journal[index : index + 2] = [second._replace(calls=first.calls + second.calls)]
 
 
@@ -95,12 +95,12 @@ def _claim(circuit: Circuit, claim: Claim, settings: Settings, *, was_reopened: 
     # If this replay opened the circuit, it picked a new random wait. The worker's real wait was
     # already over.
     is_wait_over = was_reopened or at + SKEW >= circuit.probe_at
-    if circuit.is_running(OPEN) and not renews and is_wait_over:
+    if circuit.is_unforced(OPEN) and not renews and is_wait_over:
         circuit.probe_at = min(circuit.probe_at, at)
         circuit.advance(at)
     if lease is None:
         circuit.lapse(at, settings)
-    elif circuit.is_running(HALF_OPEN):
+    elif circuit.is_unforced(HALF_OPEN):
         has_slot = circuit.leases.get(lease, at) > at
         is_granted = has_slot if renews else circuit.blocked_for(at, settings) is None
         if is_granted:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._breaker import Clock, Gate, Wait
+from .._breaker import Clock, Gate, StoreWait
 from .._breaker.reporting.snapshot import Snapshot, activity_of
 from .._breaker.reporting.usage import Usage
 from .._breaker.stats import Stats
@@ -240,7 +240,7 @@ class Membership:
 
     # Reading
 
-    def sync(self, only: Gate | None = None) -> Wait | None:
+    def sync(self, only: Gate | None = None) -> StoreWait | None:
         """Ask for an exchange of one breaker or all. Without a good store there is no wait."""
         self.start()
         gates = [only, *only.members()] if only else self._all_gates()

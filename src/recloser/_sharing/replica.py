@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from .._breaker import Gate, Wait
+from .._breaker import Gate, StoreWait
 from .._errors.outcomes import FAILURE, SUCCESS
 from .._rules import fleet
 from .._rules.circuit import CLOSED, Override, Sample
 from . import journal
 from .channel import Channel, CircuitChannel, FleetChannel, HostChannel
-from .journal import Claim, Entry, is_routine
+from .journal import Claim, Entry, is_plainly_closed
 from .keys import Keys
 from .logbook import LogbookChannel
 from .orders import OrderBook, is_reset_by
@@ -55,7 +55,7 @@ class Replica:
         self.channels: list[CircuitChannel[Any]] = [self.fleet, self.host]
         self.logbook = None if gate.family else LogbookChannel(gate, keys)
         self._all: list[Channel[Any]] = [*self.channels, *filter(None, [self.logbook])]
-        self._joining: Wait | None = None
+        self._joining: StoreWait | None = None
         # For each lease, this holds when it was last renewed and when it ends.
         self._probes: dict[str, tuple[float, float]] = {}
         self._urgent_writes_left = BURST
@@ -75,14 +75,14 @@ class Replica:
     def is_cut_off(self) -> bool:
         return self._syncer.is_cut_off
 
-    def join(self) -> Wait | None:
+    def join(self) -> StoreWait | None:
         if self.gate.family is not None:
             return replica.join() if (replica := self.gate.family.replica) else None
         self._start()
         if self.gate.replica is not self:  # `_start` noticed a fork, and replaced this replica.
             return self.gate.replica.join() if self.gate.replica else None
         if self._joining is None:
-            self._joining = Wait(self._syncer.wait_timeout(0), len(self._all))
+            self._joining = StoreWait(self._syncer.wait_timeout(0), len(self._all))
             self.gate.lock.run(self._mark_urgent, self._joining, self._all)
         return None if self.joined else self._joining
 
@@ -104,21 +104,23 @@ class Replica:
         if not self._syncer.has_fleet or gate.settings.shadow:
             return
         if report := journal.for_fleet(sample, gate.circuits.own, gate.circuits.fleet):
-            is_urgent = gate.circuits.fleet is not None or not is_routine(report)
+            is_urgent = gate.circuits.fleet is not None or not is_plainly_closed(report)
             self._add_entry(self.fleet, report, is_urgent)
             if is_success:
                 gate.circuits.follow_fleet(None)
             elif gate.circuits.fleet:
                 gate.circuits.fleet.take(report, fleet.settings_for(gate.settings))
 
-    def claim(self, at: float, lease: str, seconds: float) -> Wait | None:
+    def claim(self, at: float, lease: str, seconds: float) -> StoreWait | None:
         self._probes[lease] = at, at + seconds
         channels = self._probed_channels()
         for channel in channels:
             self._add_entry(channel, Claim(at, lease, min(seconds, LEASE_SECONDS)), True)
         if self.is_cut_off:
             return None
-        wait = Wait(self._syncer.wait_timeout(CLAIM_TRIPS), len(channels), blocks_event_loop=True)
+        wait = StoreWait(
+            self._syncer.wait_timeout(CLAIM_TRIPS), len(channels), blocks_event_loop=True
+        )
         self._mark_urgent(wait, channels)
         return wait
 
@@ -165,7 +167,7 @@ class Replica:
         if is_urgent or len(channel.journal) == journal.LONGEST // 2:
             self._mark_urgent(None, [channel])
 
-    def _mark_urgent(self, wait: Wait | None, channels: Iterable[Channel[Any]]) -> None:
+    def _mark_urgent(self, wait: StoreWait | None, channels: Iterable[Channel[Any]]) -> None:
         for channel in channels:
             channel.is_urgent = True
             if wait is not None:

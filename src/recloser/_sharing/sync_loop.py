@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-from .._breaker import Clock, Wait
+from .._breaker import Clock, StoreWait
 from .._breaker.events import delegate
 from .._breaker.reporting.usage import Usage
 from .._runtime.log import log, tracebacks
@@ -82,7 +82,7 @@ class SyncLoop:
         self._wake = Wakeup()
         self._due: dict[weakref.ref[AnyChannel], float] = {}
         self._routine: list[weakref.ref[AnyChannel]] = []
-        self._sync_waits: list[tuple[Wait, list[Replica]]] = []
+        self._sync_waits: list[tuple[StoreWait, list[Replica]]] = []
         self._thread: threading.Thread | None = None
 
     @property
@@ -136,11 +136,11 @@ class SyncLoop:
         """Read all announcements again, for a family that was registered after they were made."""
         self._must_reread = True
 
-    def sync(self, timeout: float, replicas: list[Replica]) -> Wait | None:
+    def sync(self, timeout: float, replicas: list[Replica]) -> StoreWait | None:
         """Ask for these replicas' news to be sent, and their records to be read."""
         if not self.healthy:
             return None
-        wait = Wait(timeout + 4 * self._round_trip)
+        wait = StoreWait(timeout + 4 * self._round_trip)
         self._sync_waits.append((wait, replicas))
         self._wake.set()
         return wait

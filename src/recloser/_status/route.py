@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
-from .._breaker import Wait
+from .._breaker import StoreWait
 from .._breaker.reporting.status import describe
 from .._breaker.reporting.usage import describe_usage
 from .._http.accept import OPENMETRICS, preferred_format
@@ -52,7 +52,7 @@ class Question(NamedTuple):
 # An adapter drives this generator. When it yields a number, the adapter sends it up to that many
 # bytes of the request's body. When it yields anything else, the adapter waits for that and sends
 # b"".
-Conversation = Generator[Wait | Job[Any] | int, bytes, Reply]
+Conversation = Generator[StoreWait | Job[Any] | int, bytes, Reply]
 
 
 class StatusRoute:

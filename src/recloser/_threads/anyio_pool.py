@@ -47,7 +47,7 @@ class _Owner:
 
     def __init__(self, thread: PoolThread) -> None:
         self.thread = thread
-        weakref.finalize(self, thread.close).atexit = False
+        weakref.finalize(self, thread.return_to_pool).atexit = False
 
 
 def _is_anyios_thread() -> bool:

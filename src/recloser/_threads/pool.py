@@ -19,7 +19,7 @@ class Pool:
         clock: The clock for all times in the table, since breakers' own clocks need not agree.
 
     Attributes:
-        free_threads: How many of its threads any call may take.
+        unrestricted_threads: How many of its threads any call may take.
         indexes_used: Only rows below this index can be in use.
     """
 
@@ -41,14 +41,14 @@ class Pool:
         self.resize(threads)
 
     def resize(self, threads: int) -> None:
-        self.threads, self.free_threads = threads, crowding.free_threads(threads)
+        self.threads, self.unrestricted_threads = threads, crowding.unrestricted_threads(threads)
         self.indexes_used = max(self.indexes_used, min(threads, MOST_THREADS))
 
     def follow_size(self) -> None:
         """Look whether the server has added threads or taken some away."""
 
     def take_thread(self) -> "PoolThread | None":
-        """A thread with a row of its own, until it is closed. None if there are no rows left."""
+        """A thread with a row of its own, until `return_to_pool`. None if no rows are left."""
         self.follow_size()
         try:
             return self.idle_threads.pop()
@@ -72,7 +72,7 @@ class Pool:
     def is_strained_by(self, dependency: int) -> bool:
         """Whether a call that has just ended was among those that filled the pool."""
         is_refusing = self.clock() - self.table.refused_at(dependency) < HOLD
-        return is_refusing or self.held() + 1 >= max(2, self.free_threads)
+        return is_refusing or self.held() + 1 >= max(2, self.unrestricted_threads)
 
 
 class PoolThread:
@@ -103,7 +103,7 @@ class PoolThread:
         self._description[:] = description
         self._calls[call] = description, sent
         self._table[self._index] = 1
-        has_room = self._table[: pool.indexes_used].count(1) <= pool.free_threads
+        has_room = self._table[: pool.indexes_used].count(1) <= pool.unrestricted_threads
         return has_room and self._waiting is None
 
     def ask(self, call: object, description: bytes) -> Verdict:
@@ -115,7 +115,7 @@ class PoolThread:
         pool.follow_size()
         waited = now - self._waits_since if self._waiting is call else 0.0
         self._waiting = None
-        if waited == 0 and pool.held() <= pool.free_threads:
+        if waited == 0 and pool.held() <= pool.unrestricted_threads:
             return GO
         self.release(call)
         wanted = as_call(description, now)
@@ -123,15 +123,17 @@ class PoolThread:
         # A thread between calls counts only against the dependency that it is reserved for.
         calls = [x for x in others if not x.is_between_calls or x.dependency == wanted.dependency]
         queued_for, refused_at = pool.queued_for(now), table.refused_at(wanted.dependency)
-        crowd = Crowd(pool.threads, calls, queued_for, refused_at, table.waits_paid_at)
+        crowd = Crowd(pool.threads, calls, queued_for, refused_at, table.waits_made_up_at)
         verdict = crowding.judge(now, wanted, waited, crowd)
         if verdict is REFUSE:
             table.note_refusal(wanted.dependency, now)
             return REFUSE
         if verdict is GO:
             self.hold(call, description)
-            if pool.held() <= max(len(others) + 1, pool.free_threads):
-                table.waits_paid_at = crowding.paid_at_after(now, waited, table.waits_paid_at)
+            if pool.held() <= max(len(others) + 1, pool.unrestricted_threads):
+                table.waits_made_up_at = crowding.made_up_at_after(
+                    now, waited, table.waits_made_up_at
+                )
                 return GO
             self.release(call)  # Another call came in between.
         self._waiting, self._waits_since = call, now - waited
@@ -166,8 +168,8 @@ class PoolThread:
             self._reserved = self._reserved_for = None
             self._show_what_is_left()
 
-    def close(self) -> None:
-        """Go back to the pool, whatever calls are left."""
+    def return_to_pool(self) -> None:
+        """Free its row for another thread, whatever calls are left."""
         self._calls.clear()
         self._reserved = self._reserved_for = self._waiting = None
         self._table[self._index] = 0

@@ -1,7 +1,8 @@
 """What the threads of a pool are waiting for.
 
-It is plain numbers in a buffer, which one-thread workers share as memory. Nothing locks it: a
-thread's row has one writer, and the rest are estimates, which a lost update does not harm.
+It is plain numbers in a buffer, which one-thread workers share as memory. Nothing locks it. A
+row is written by its own thread, or by a timer that ends that thread's call. The rest are
+estimates, which a lost update does not harm.
 """
 
 import math
@@ -26,7 +27,7 @@ _TIMING = struct.Struct(f"{1 + len(Timing.__match_args__)}d")
 _figures_of = attrgetter(*Timing.__match_args__)
 
 # The buffer begins with a byte for each index, which is 1 while it is taken. Two floats follow.
-_SERVED, _WAITS_PAID_AT = MOST_THREADS // 8, MOST_THREADS // 8 + 1
+_SERVED, _WAITS_MADE_UP_AT = MOST_THREADS // 8, MOST_THREADS // 8 + 1
 _CALLS = MOST_THREADS + 16
 _REFUSALS = _CALLS + MOST_THREADS * _CALL.size
 _TIMINGS = _REFUSALS + REFUSAL_ROWS * _REFUSAL.size
@@ -47,7 +48,8 @@ def describe_call(
 
 def between_calls(description: bytes) -> bytes:
     """The same call's description once it has ended, in a request that must be finished."""
-    return description[:-8] + b"\1" + description[-7:]
+    *fields, _is_between_calls = _DESCRIPTION.unpack(description)
+    return _DESCRIPTION.pack(*fields, True)
 
 
 def as_call(description: bytes, sent: float) -> PooledCall:
@@ -90,12 +92,12 @@ class PoolTable:
         self._floats[_SERVED] += 1
 
     @property
-    def waits_paid_at(self) -> float:
-        return self._floats[_WAITS_PAID_AT]
+    def waits_made_up_at(self) -> float:
+        return self._floats[_WAITS_MADE_UP_AT]
 
-    @waits_paid_at.setter
-    def waits_paid_at(self, at: float) -> None:
-        self._floats[_WAITS_PAID_AT] = at
+    @waits_made_up_at.setter
+    def waits_made_up_at(self, at: float) -> None:
+        self._floats[_WAITS_MADE_UP_AT] = at
 
     def refused_at(self, dependency: int) -> float:
         start = _REFUSALS + dependency % REFUSAL_ROWS * _REFUSAL.size

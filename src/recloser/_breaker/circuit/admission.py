@@ -1,4 +1,8 @@
-"""Which calls go while a circuit is open, half-open, forced, or letting traffic back gradually."""
+"""Which calls go while a circuit is open, half-open, forced, or letting traffic back gradually.
+
+A *probe* is a call that decides whether a half-open circuit closes. A *trial* is a call of a spared
+operation, which goes alone to show whether such operations still work. It decides nothing else.
+"""
 
 import math
 import os
@@ -14,7 +18,7 @@ from ..._rules.ramp import TRICKLE, Pacer
 from ..._runtime import event_loops
 from ..call import OVERRUN, Call, Standing
 from ..lateness import Lateness
-from ..waits import Pause, Wait
+from ..waits import Pause, StoreWait
 from .circuits import Circuits
 
 LONGEST_VERDICT_WAIT = 1.0  # Callers wait for this many seconds at most to see how a probe goes.
@@ -32,7 +36,7 @@ class Admission:
 
     # Deciding
 
-    def takes_into_parent(self, call: Call, parent: Call) -> bool:
+    def try_as_part_of_parent(self, call: Call, parent: Call) -> bool:
         """Let a call go as part of the one that it is inside, if that one's admission holds."""
         standing, generation = parent.standing, self._circuits.own.generation
         is_still_spared = standing.is_spared and not self._circuits.deciding().override
@@ -155,7 +159,7 @@ class Admission:
 
     # Probes and trials
 
-    def send(self, now: float, call: Call) -> Wait | None:
+    def begin_probe_or_trial(self, now: float, call: Call) -> StoreWait | None:
         """Make a call that is going a probe or a trial, if it is one.
 
         Returns:
@@ -173,7 +177,7 @@ class Admission:
             return self._make_probe(now, call, probed)
         return None
 
-    def _make_probe(self, now: float, call: Call, probed: list[Circuit]) -> Wait | None:
+    def _make_probe(self, now: float, call: Call, probed: list[Circuit]) -> StoreWait | None:
         settings, replica = call.settings, self._circuits.replica
         lease, seconds = os.urandom(6).hex(), probed[0].lease_length(now, settings)
         if settings.call_timeout and call.gate.clock is time.monotonic:

@@ -28,7 +28,8 @@ class Circuits:
         sparing: How the spared calls of the latest outage have gone.
         usual_standing: That of a call which is admitted now, with nothing special about it.
         why: Why the deciding circuit refuses calls, and the class of the error that opened it.
-        successes: How many have yet to be told to the circuit. It hears of them in one piece.
+        successes: How many the totals have, but the circuit has not been told of. It hears of them
+            together, at the next review or failure, so that the store gets one entry for all.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Circuits:
         """The circuits that a call would be a probe of."""
         deciding = self.deciding()
         both = [deciding, self.own] if deciding is self.fleet else [deciding]
-        return [each for each in both if each.is_running(HALF_OPEN)]
+        return [each for each in both if each.is_unforced(HALF_OPEN)]
 
     # Results
 
@@ -112,7 +113,10 @@ class Circuits:
             self.sparing.failed(could_connect=failure.could_connect)
 
     def _hold_success(self, parent: Call, affects_state: bool) -> None:
-        """A success inside a failed call must not end the run that its parent may yet add to."""
+        """Put off counting a success that came inside a call which has already failed by lateness.
+
+        Otherwise quick calls inside a hung one would end the run of failures that it is part of.
+        """
         if self._held_successes is None:
             self._held_successes = WeakKeyDictionary()
         self._held_successes[parent] = self._held_successes.get(parent, 0) + affects_state
@@ -210,7 +214,10 @@ class Circuits:
         self.why = self.deciding().why
 
     def steady_until(self, now: float) -> float:
-        """Until when neither time nor a success can change anything. If in doubt, that is never."""
+        """The time before which neither time nor a success can change the state.
+
+        If that cannot be told, it is minus infinity, so that every call has a review.
+        """
         circuit = self.deciding()
         if self.replica and not self.replica.joined:
             return -math.inf

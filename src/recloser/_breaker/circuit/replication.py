@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from ..._rules.circuit import Override, Sample
-from ..waits import Wait
+from ..waits import StoreWait
 
 
 class Replication(Protocol):
@@ -17,13 +17,13 @@ class Replication(Protocol):
     def is_cut_off(self) -> bool:
         """Whether the store is not answering, so that the breaker has to decide alone."""
 
-    def join(self) -> Wait | None:
+    def join(self) -> StoreWait | None:
         """Start sharing if need be, and give the wait for the store's first answer."""
 
     def sampled(self, sample: Sample) -> None:
         """The circuit has taken this result."""
 
-    def claim(self, at: float, lease: str, seconds: float) -> Wait | None:
+    def claim(self, at: float, lease: str, seconds: float) -> StoreWait | None:
         """Ask for a probe's slot. It has been refused if the circuit lacks it after the wait."""
 
     def lapsed(self, at: float) -> None:

@@ -11,7 +11,8 @@ class InFlight:
 
     Attributes:
         placed: The calls that take a place in the bulkhead.
-        unplaced: Those that take none: calls inside another, and calls that cannot be refused.
+        unplaced: Those that take none: calls inside another, calls that cannot be refused, and
+            calls that a breaker in shadow would have refused.
         abandoned: Those whose caller has left while their thread runs on. They keep their place.
         next_late: No call becomes late before this time, not even one that has yet to begin.
     """
@@ -48,7 +49,7 @@ class InFlight:
         """Call this when a call's time has been shortened."""
         self.next_late = -math.inf
 
-    def take_late(self, now: float, settings: Settings) -> list[Call]:
+    def find_late(self, now: float, settings: Settings) -> list[Call]:
         """The calls that have become late and have yet to be counted, earliest first."""
         if now < self.next_late:
             return []

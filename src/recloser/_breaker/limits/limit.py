@@ -71,7 +71,7 @@ class Limit:
 
     def renew(self) -> None:
         self.timings = Timings(self.timings.dependency, self._operations)
-        self.heard_at = self._in_charge_since = -math.inf
+        self.heard_at = self._may_limit_since = -math.inf
         self.forget_trouble()
 
     def forget_trouble(self) -> None:
@@ -83,16 +83,22 @@ class Limit:
 
     # Before a call
 
-    def ask(self, now: float, call: Call, is_routine: bool) -> BulkheadFullError | Pause | None:
+    def ask(
+        self, now: float, call: Call, is_plainly_closed: bool
+    ) -> BulkheadFullError | Pause | None:
         """Say what keeps the call from going, if anything does.
 
         Args:
-            is_routine: False for a probe, a spared call or a call under an override. Only the
-                limits on places and threads apply to those.
+            is_plainly_closed: Whether the circuit is closed with no override. Otherwise only the
+                limits on places and threads apply.
         """
         if call.settings.max_concurrency is not None:
             return self._ask_bulkhead(now, call)
-        if self.is_limiting and is_routine and (refusal := self._ask_dependencys_limits(now, call)):
+        if (
+            self.is_limiting
+            and is_plainly_closed
+            and (refusal := self._ask_dependencys_limits(now, call))
+        ):
             return refusal
         request = call.request
         if request is None or (thread := request.pool_thread(call.blocks)) is None:
@@ -105,7 +111,7 @@ class Limit:
             return None
         verdict = thread.ask(call, description)
         if verdict is REFUSE:
-            return self._refuse(now, call, thread.pool.free_threads, CROWDING)
+            return self._refuse(now, call, thread.pool.unrestricted_threads, CROWDING)
         if verdict is WAIT and not call.settings.shadow:
             return Pause(thread.waited(), thread.pool.sleep)
         if verdict is WAIT:
@@ -125,7 +131,7 @@ class Limit:
             return self._refuse(now, call, 0, SILENCE)
         return None
 
-    def take_thread(self, call: Call) -> None:
+    def hold_thread(self, call: Call) -> None:
         """Put a call that goes whatever the rules say into its pool's table."""
         request = call.request
         if request is None or call.parent or call.settings.max_concurrency is not None:
@@ -217,17 +223,17 @@ class Limit:
         """Until when only a full pool or bulkhead can keep a call back."""
         return -math.inf if self.is_limiting else self._next_look
 
-    def follow_time(self, now: float, *, is_in_charge: bool) -> None:
+    def follow_time(self, now: float, *, may_limit: bool) -> None:
         """Begin or end limits.
 
         Args:
-            is_in_charge: False if `max_concurrency` is set, or if the circuit has taken over and
+            may_limit: False if `max_concurrency` is set, or if the circuit has taken over and
                 its probes are trying the dependency.
         """
         self.timings.forget_descriptions()
-        if not is_in_charge:
+        if not may_limit:
             self._silence.began, self._queueing.needed_at = math.inf, now
-            self._next_look, self._in_charge_since = now + silence.QUIET, now
+            self._next_look, self._may_limit_since = now + silence.QUIET, now
         self._silence.follow(now, self.heard_at)
         if now >= self._next_look and not self._silence:
             self._next_look = self._look_for_silence(now)
@@ -243,7 +249,7 @@ class Limit:
         """Begin a silence if it is time to, and say when to look again."""
         if now - self.heard_at < silence.QUIET:
             return self.heard_at + silence.QUIET
-        since = max(self.heard_at, self._in_charge_since)
+        since = max(self.heard_at, self._may_limit_since)
         first_calls: dict[object, silence.Unanswered] = {}
         for call in sorted(self._unanswered(), key=lambda each: each.number):
             operation, request, started = call.operation, call.request, call.started

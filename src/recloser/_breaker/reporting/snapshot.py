@@ -52,7 +52,7 @@ IDLE = Activity()
 
 def tripped_circuits(members: Iterable[Gate], now: float) -> list[Circuit]:
     """Those of a family's keys that are open or half-open. It takes no key's lock."""
-    troubled = (gate for gate in members if not gate.circuits.own.is_running(State.CLOSED))
+    troubled = (gate for gate in members if not gate.circuits.own.is_unforced(State.CLOSED))
     return [
         gate.circuits.own
         for gate in troubled

@@ -28,7 +28,7 @@ class AsyncRequest(Request):
             for thread in self._threads.copy():
                 thread.end_reservation(self)
             if self._routes_thread is not None:
-                self._routes_thread.close()
+                self._routes_thread.return_to_pool()
         if (pool := self._pool) is not None and pool.queue_wait.marks and self._took_a_thread():
             # Count it at its end, because nothing shows when it leaves the queue.
             pool.table.count_request()

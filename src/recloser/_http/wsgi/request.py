@@ -38,5 +38,5 @@ class BlockingRequest(Request):
         if thread is not None:
             thread.end_reservation(self)
             if not self._is_borrowed:
-                thread.close()
+                thread.return_to_pool()
         Request.end(self)
