@@ -43,6 +43,14 @@ def test_it_outranks_the_environment_for_an_hour(registry, configure, clock, mon
     assert (setting(search, "call_timeout"), "configured" in search.status()) == (9, False)
 
 
+def test_the_first_call_after_its_end_goes_by_the_apps_settings(registry, configure, clock):
+    search = registry.register("search")
+    configure({"call_timeout": 2})
+    assert search.call(threading.get_ident) != threading.get_ident()
+    clock.advance(3600)
+    assert search.call(threading.get_ident) == threading.get_ident()
+
+
 def test_orders_add_up_outlast_a_reset_and_are_lifted_together(registry, configure):
     search = registry.register("search")
     configure({"call_timeout": 2})

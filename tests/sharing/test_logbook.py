@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.servers import wait_for
+from recloser import time_left
 from recloser._rules.incidents import GivenOrder, Incident
 from recloser._sharing.encoding import DamagedRecordError, decode_logbook, encode_logbook
 from recloser._sharing.record import Logbook
@@ -98,6 +99,13 @@ def test_an_order_reaches_every_worker_and_new_ones_and_so_does_lifting_it(worke
     wait_for(lambda: len(a.shown()["configured"]["settings"]) == 2)
     assert configure(b, {})["shared"]
     wait_for(lambda: timeout(a) is timeout(new) is None)
+
+
+def test_a_new_workers_first_call_obeys_it(workers, store, hire):
+    [worker] = workers(1)
+    assert configure(worker, {"call_timeout": "2s"})["shared"]
+    new = hire(store.url, join=False)
+    assert new.breaker.call(time_left) is not None
 
 
 def test_an_order_ends_in_a_worker_that_makes_no_call(workers):

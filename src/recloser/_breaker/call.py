@@ -93,15 +93,13 @@ class Call(Scope):
 
     def __init__(self, gate: CallsGate, interruptible: bool, blocks: bool) -> None:
         self.gate = gate
-        self.settings = settings = gate.settings
-        self.blocks = blocks
+        self.blocks, self._interruptible = blocks, interruptible
         self.done = False
         self.outcome: Outcome | None = None
         self.parent: Call | None = None
         self.thread: PoolThread | None = None
         self.started = gate.clock()
-        allowed = settings.slow_call or (not interruptible and settings.call_timeout)
-        self.lateness = Lateness(self.started, allowed) if allowed else None
+        self.go_by(gate.settings)
 
         outer = innermost.get()
         if outer is not None and outer.done:
@@ -110,6 +108,12 @@ class Call(Scope):
             outer = self._find_parent()
         self.outer = outer
         self.request: Request | None = None if outer is None else outer.serving_request()
+
+    def go_by(self, settings: Settings) -> None:
+        """Take these settings. Once it has been sent, it keeps those that it has."""
+        self.settings = settings
+        allowed = settings.slow_call or (not self._interruptible and settings.call_timeout)
+        self.lateness = Lateness(self.started, allowed) if allowed else None
 
     def _find_parent(self) -> Scope | None:
         """Set `parent`, and give the innermost scope that is still open."""

@@ -195,6 +195,8 @@ class Gate:
         """Ask the circuit and then the limit, and send the call if neither objects."""
         if now >= self._review_at:
             self._review(now := self.clock())
+        if call.settings is not self.settings:  # An order has come or ended since it arrived.
+            call.go_by(self.settings)
         call.operation = self.operations.named(operation, now)
         call.standing = self.circuits.usual_standing
         if call.parent is not None and self._admission.try_as_part_of_parent(call, call.parent):
