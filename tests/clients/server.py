@@ -156,7 +156,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def private(self, headers):
         challenge = {"WWW-Authenticate": 'Digest realm="r", nonce="n", qop="auth"'}
-        self.reply(*(200, {}) if self.headers["Authorization"] else (401, challenge))
+        if self.headers["Authorization"]:
+            self.reply(200, {})
+        else:  # It has no body, because aiohttp drops a challenge without closing its connection.
+            self.head(401, {**challenge, "Content-Length": 0})
 
     def do_CONNECT(self):
         self.server.seen.append((self.command, self.path, b""))

@@ -51,6 +51,13 @@ def test_the_first_call_after_its_end_goes_by_the_apps_settings(registry, config
     assert search.call(threading.get_ident) == threading.get_ident()
 
 
+def test_a_second_order_keeps_the_reason_and_can_turn_a_rate_off(registry, configure):
+    registry.register("search")
+    configure({"failure_rate": "50%", "window": "10s"}, reason="brownout")
+    shown = configure({"failure_rate": "off"}).json()["configured"]
+    assert (shown["settings"], shown["reason"]) == ({"failure_rate": None}, "brownout")
+
+
 def test_orders_add_up_outlast_a_reset_and_are_lifted_together(registry, configure):
     search = registry.register("search")
     configure({"call_timeout": 2})

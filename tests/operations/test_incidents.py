@@ -1,5 +1,6 @@
 """The record of incidents, in one process with no store and with nobody watching."""
 
+import random
 from datetime import datetime
 
 import httpx
@@ -122,6 +123,55 @@ def test_it_keeps_twenty_and_says_how_far_back_that_is(registry, clock):
     assert reasons == [f"drill {number}" for number in range(5, 25)]
     assert status["incidents_since"] == status["incidents"][0]["began"]
     assert length(status["incidents"][0]) == 10
+
+
+def test_small_scares_push_out_no_outage(registry, clock):
+    fail(search := registry.register("search", failure_threshold=1), 8)
+    search.reset()
+    for _ in range(25):
+        clock.advance(100)
+        succeed(search, 100)
+        with hang(search):
+            clock.advance(6)
+    status = search.status(detail=True)
+    assert [each["refused"] for each in status["incidents"]] == [7] + [0] * 20
+    assert status["incidents_since"] == status["incidents"][1]["began"]
+
+
+def test_a_busy_breaker_with_a_steady_few_errors_has_none(registry, clock):
+    search, dice = registry.register("search"), random.Random(1)
+    succeed(search, 200)
+    for _ in range(6000):
+        (fail if dice.random() < 0.05 else succeed)(search)
+        clock.advance(0.1)
+    assert incidents(search) == []
+
+
+def test_a_circuit_that_nobody_tries_again_is_no_incident_for_the_whole_night(registry, clock):
+    fail(search := registry.register("search", failure_threshold=1, open_timeout=30))
+    clock.advance(8 * 3600)
+    succeed(search, 2)
+    assert [length(each) for each in incidents(search)] == [630]
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_key_that_is_left_tripped_does_not_swallow_later_incidents(registry, clock, is_watched):
+    hooks = registry.family("hooks", failure_threshold=1, open_timeout=30)
+    for key in ("gone", "acme"):
+        fail(hooks[key])
+        for _ in range(120):
+            clock.advance(30)
+            if is_watched:
+                hooks.status()
+    found = [(each["keys"], length(each)) for each in incidents(hooks)]
+    assert found == [(["gone"], 630), (["acme"], 630)]
+
+
+def test_a_forced_key_that_nobody_calls_again_has_its_length_and_refusals(registry, clock):
+    (hooks := registry.family("hooks"))["acme"].force_open(duration=10)
+    fail(hooks["acme"], 7)
+    clock.advance(1000)
+    assert [(each["refused"], length(each)) for each in incidents(hooks)] == [(7, 10)]
 
 
 @pytest.mark.parametrize("recover", [lambda it: succeed(it, 400), lambda it: it.reset()])

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.servers import wait_for
-from recloser import time_left
+from recloser import Registry, time_left
 from recloser._rules.incidents import GivenOrder, Incident
 from recloser._sharing.encoding import DamagedRecordError, decode_logbook, encode_logbook
 from recloser._sharing.record import Logbook
 from recloser.testing import ManualClock
-from tests.operations.scenes import hang
+from tests.operations.scenes import fail, hang
 from tests.sharing.fleet import exchange, is_rejected
 from tests.sharing.test_record import DOCS, values
 
@@ -66,6 +67,14 @@ def test_the_workers_counts_add_up_in_one_incident_that_outlives_them(workers):
     [incident] = detail(workers(1)[0])["incidents"]
     assert (incident["failed"], incident["refused"], incident["hosts"]) == (4, 20, ["here"])
     assert [order["action"] for order in incident["orders"]] == ["reset"]
+
+
+def test_a_keys_last_refusals_reach_the_store_as_the_worker_leaves(store):
+    with closing(Registry(store.url)) as registry:
+        fail(registry.family("hooks", failure_threshold=1)["acme"], 101)
+    with closing(Registry(store.url)) as registry:
+        [incident] = registry.family("hooks").status(detail=True)["incidents"]
+    assert (incident["failed"], incident["refused"]) == (1, 100)
 
 
 def test_a_hang_reaches_the_store_with_nobody_watching_and_no_call_ending(store, hire):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._settings.settings import CHECKS, Settings
+from .._settings.settings import CHECKS, RATE_DETAILS, Settings
 
 # No order sets these. A retry may repeat a payment, `critical` can fail a health check, and the
 # rest name code to import.
@@ -29,15 +29,15 @@ class Configuration:
 
     Attributes:
         own: What the code, the app's configuration and the environment say.
-        in_force: The order that was in force when `resolve` last ran.
+        current_order: The order that had not ended when `resolve` last ran.
         conflict: Why that order is not obeyed here, if it is not.
         unsent: An order that was given in this worker, until sharing takes it.
     """
 
     def __init__(self, own: Settings, family: "Configuration | None") -> None:
-        self.own, self._head = own, family or self
+        self.own, self._order_holder = own, family or self
         self._based_on = self._resolved = own
-        self.in_force: SettingsOrder | None = None
+        self.current_order: SettingsOrder | None = None
         self.conflict: str | None = None
         self.renew()
 
@@ -47,15 +47,15 @@ class Configuration:
 
     @property
     def steady_until(self) -> float:
-        return self.in_force.until if self.in_force else math.inf
+        return self.current_order.until if self.current_order else math.inf
 
     def resolve(self, now: float) -> Settings:
         """The settings to go by. They are the same object for as long as nothing changes."""
-        order = self._head._order
+        order = self._order_holder._order
         if order and not (order.settings and now < order.until):
             order = None
-        if order is not self.in_force or self.own is not self._based_on:
-            self.in_force, self._based_on = order, self.own
+        if order is not self.current_order or self.own is not self._based_on:
+            self.current_order, self._based_on = order, self.own
             try:
                 self._resolved, self.conflict = self._with(order.settings if order else {}), None
             except (TypeError, ValueError) as error:
@@ -72,8 +72,10 @@ class Configuration:
         self, now: float, settings: Mapping[str, Any], seconds: float, reason: str | None
     ) -> None:
         """Add to the order in force, or with no settings lift it. A contradiction raises."""
-        if settings and self.in_force:
-            settings = {**self.in_force.settings, **settings}
+        if settings and self.current_order:
+            dropped = RATE_DETAILS if settings.get("failure_rate", True) is None else ()
+            earlier = {k: v for k, v in self.current_order.settings.items() if k not in dropped}
+            settings, reason = {**earlier, **settings}, reason or self.current_order.reason
         self._with(settings)
         self._order = self.unsent = SettingsOrder(now, now + seconds, settings, reason)
 

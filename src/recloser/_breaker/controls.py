@@ -95,7 +95,7 @@ class Controls(Observable):
     ) -> None:
         """Change settings in every worker, or with none lift that. A contradiction raises."""
         self._gate.update(self._gate.configuration.give, settings, seconds, reason)
-        words = ", ".join(f"{name}={as_typed(value)}" for name, value in settings.items())
+        words = ", ".join(f"{name}={as_typed(name, value)}" for name, value in settings.items())
         self._note_order(f"configure {words}" if words else "lift settings", reason)
 
     def _note_order(self, action: str, reason: str | None) -> None:

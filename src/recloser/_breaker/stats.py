@@ -147,7 +147,8 @@ class Stats:
 
     def is_failing(self, now: float, after: float = -math.inf) -> bool:
         """Whether a good share of the latest calls have failed, and it has not recovered since."""
-        if self.total.has_recovered:
+        # The latest calls alone would have a steady few errors pass the share by chance.
+        if self.total.has_recovered or (self.failure_rate(now) or 0) < FAILING_SHARE:
             return False
         successes, failures, _ = self._latest(now, after)
         return failures >= max(FAILING_CALLS, FAILING_SHARE * (successes + failures))

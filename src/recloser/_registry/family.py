@@ -9,6 +9,7 @@ from uuid import UUID
 
 from .._breaker import Gate
 from .._breaker.controls import Controls
+from .._breaker.incidents.watch import sign_of_circuit
 from .._breaker.reporting.snapshot import Snapshot, read, tripped_circuits
 from .._breaker.stats import Stats
 from .._calling.circuit_breaker import CircuitBreaker
@@ -154,10 +155,10 @@ class Family(Controls):
         raise LookupError("a full family has no key")
 
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
-        gates = list(self._gate.members())
+        gates, now = list(self._gate.members()), self._gate.clock()
         for gate in gates:
             is_busy = gate.has_fresh_successes or gate.has_late_call or gate.in_flight.placed
-            if is_busy or gate.limit.active:
+            if is_busy or gate.limit.active or gate.watch.has_ended_sign(now):
                 gate.refresh()
         troubled = [gate for gate in gates if not gate.circuits.own.is_unforced(CLOSED)]
         if troubled:
@@ -168,13 +169,13 @@ class Family(Controls):
         members = tuple(read(gate, family.stats) for gate in troubled)
         operations = Operations(MOST_OPERATIONS)
         for gate in list(dict.fromkeys([*troubled, *reversed(gates)]))[:KEYS_SAMPLED]:
-            operations.take_in(gate.operations, self._gate.clock())
+            operations.take_in(gate.operations, now)
         return replace(family, members=members, operations=operations.most_notable())
 
     def _note_tripped_keys(self, now: float, troubled: list[Gate]) -> None:
         """Keep the incident going for keys that nobody calls, without reviewing each of them."""
-        tripped = tripped_circuits(troubled, now)
-        if began := [each.since if each.override else each.tripped_at for each in tripped]:
+        signs = map(sign_of_circuit, tripped_circuits(troubled, now))
+        if began := [sign.began for sign in signs if now <= sign.until]:
             trouble = Trouble.SHADOW if self._gate.settings.shadow else Trouble.KEYS
             self._gate.incidents.note(trouble, min(began), now)
 

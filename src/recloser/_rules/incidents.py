@@ -105,4 +105,13 @@ def merged(
             else:
                 part = latest.plus(part, count)
         result += [part, *reversed(later)]
-    return tuple(result[-INCIDENTS_KEPT:])
+    return _kept(result)
+
+
+def _kept(incidents: list[Incident]) -> tuple[Incident, ...]:
+    """The latest, and the latest that refused calls, so that small scares push out no outage."""
+    if len(incidents) <= INCIDENTS_KEPT:
+        return tuple(incidents)
+    refusing = [each for each in incidents if each.refused][-INCIDENTS_KEPT:]
+    older = [each for each in incidents[:-INCIDENTS_KEPT] if each in refusing]
+    return (*older, *incidents[-INCIDENTS_KEPT:])

@@ -73,7 +73,7 @@ _METADATA: dict[str, Any] = {
     name: (*kind.__metadata__, None) for name, kind in Options.__annotations__.items()
 }
 CHECKS: dict[str, Check] = {name: metadata[0] for name, metadata in _METADATA.items()}
-_RATE_DETAILS = ("window", "minimum_calls")
+RATE_DETAILS = ("window", "minimum_calls")
 _CIRCUIT_SETTINGS = ("failure_threshold", "failure_rate", "open_timeout", "half_open_calls")
 
 
@@ -118,7 +118,7 @@ class Settings:
         for options in layers:
             if "failure_rate" in given and options.get("failure_rate", True) is None:
                 # Turning `failure_rate` off also clears the settings that depend on it.
-                given |= dict.fromkeys(_RATE_DETAILS)
+                given |= dict.fromkeys(RATE_DETAILS)
             given |= {setting: _checked(setting, value) for setting, value in options.items()}
             given = {setting: value for setting, value in given.items() if value is not None}
         settings = type(self)(**given)
@@ -127,7 +127,7 @@ class Settings:
         return settings
 
     def _contradiction(self) -> str | None:
-        for setting in _RATE_DETAILS:
+        for setting in RATE_DETAILS:
             if setting in self.given and self.failure_rate is None:
                 return f"{setting} has no effect without failure_rate; set both or neither"
         if self.slow_call and self.call_timeout and self.slow_call >= self.call_timeout:

@@ -39,8 +39,8 @@ class LogbookChannel(Channel[Logbook]):
         return last is not None and last.order == self.order and not self._gate.configuration.unsent
 
     @property
-    def is_announced_in_full(self) -> bool:
-        """Whether every change is announced, as it is unless an incident is going on."""
+    def is_quiet(self) -> bool:
+        """Whether no incident is going on or unsent. Then every change to it is announced."""
         log = self._gate.incidents
         return not (log.unsent or log.current(self._gate.clock()))
 
@@ -48,7 +48,7 @@ class LogbookChannel(Channel[Logbook]):
         gate = self._gate
         if self.is_urgent or self._batch or gate.configuration.unsent:
             return True
-        if self.is_announced_in_full:
+        if self.is_quiet:
             return False
         known = self.last.incidents[-1:] if self.last else ()
         for part in gate.incidents.unsent:
@@ -64,7 +64,7 @@ class LogbookChannel(Channel[Logbook]):
     def merge(self, stored: Stored, sender: Sender) -> Swap | None:
         gate, batch, offset = self._gate, self._batch, sender.clock_offset
         assert batch is not None
-        gate.lock.run(self._number_new_order, offset)
+        gate.lock.run(self._stamp_new_order, offset)
         now, old = gate.clock() + offset, stored[self._key]
         self._merged = None
         try:
@@ -98,7 +98,7 @@ class LogbookChannel(Channel[Logbook]):
         lost = [each for each in seen if not any(kept.covers(each) for kept in record.incidents)]
         record.incidents = merged(record.incidents, lost, max)
 
-    def _number_new_order(self, clock_offset: float) -> None:
+    def _stamp_new_order(self, clock_offset: float) -> None:
         if given := self._gate.configuration.take_unsent():
             given = given.shifted(clock_offset)
             after = self.order.at + TICK if self.order else 0.0

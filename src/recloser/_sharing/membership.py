@@ -121,7 +121,7 @@ class Membership:
             if gate.family is None:  # Drop the counts from before a fork or a change of store.
                 gate.count_familys_answers()
                 gate.recorder.take_unsent()
-                gate.incidents.take_unsent()
+                gate.incidents.forget_unsent()
                 gate.incidents.name_host(self._host or socket.gethostname())
 
         gate.update(link)

@@ -200,7 +200,7 @@ class Replica:
             x for x in self.channels if is_read or (to_restore and x.last) or x.has_news()
         ]
         if logbook := self.logbook:
-            if is_behind := to_read and not logbook.is_announced_in_full:
+            if is_behind := to_read and not logbook.is_quiet:
                 self.gate.update(self.gate.watch.look)  # This adds the latest refusals.
             if is_behind or to_restore or logbook.has_news():
                 due.append(logbook)

@@ -37,7 +37,7 @@ def _incidents_since(snapshots: list[Snapshot]) -> str | None:
     """
     if not snapshots:
         return None
-    full = [each.incidents_since for each in snapshots if len(each.incidents) == INCIDENTS_KEPT]
+    full = [each.incidents_since for each in snapshots if len(each.incidents) >= INCIDENTS_KEPT]
     return moment(max([min(each.incidents_since for each in snapshots), *full]))
 
 

@@ -145,7 +145,9 @@ def notes_on(breaker: Document) -> list[str]:
 def notes_on_settings(breaker: Document) -> list[str]:
     if not (order := breaker.get("configured")):
         return []
-    values = ", ".join(f"{name}={as_typed(value)}" for name, value in order["settings"].items())
+    values = ", ".join(
+        f"{name}={as_typed(name, value)}" for name, value in order["settings"].items()
+    )
     reason = f" ({order['reason']})" if order.get("reason") else ""
     notes = [f"configured with {values} for another {span(math.ceil(order['ends_in']))}{reason}"]
     if workers := order["workers_in_conflict"]:

@@ -27,11 +27,15 @@ class IncidentLog:
 
     def renew(self, now: float) -> None:
         self.incidents: tuple[Incident, ...] = ()
-        self.unsent: tuple[Incident, ...] = ()
         self.started = self.kept_since = now
+        self.forget_unsent()
+
+    def forget_unsent(self) -> None:
+        """Forget what the store has not heard of. After a fork, the parent process tells it."""
+        self.unsent: tuple[Incident, ...] = ()
         # These failures are in no incident so far. They may prove to be the first sign of one.
         self._lead_up: Incident | None = None
-        self._refused = 0
+        self._refused = 0  # These refusals wait for the next look to put them in an incident.
 
     def name_host(self, host: str) -> None:
         self._hosts = (host[:LONGEST_NAME],)
@@ -58,6 +62,12 @@ class IncidentLog:
 
     def count_refusal(self) -> None:
         self._refused += 1
+
+    def claim_refusals(self, now: float) -> None:
+        """Put the waiting refusals into the incident that is going on, if there is one."""
+        if self._refused and (incident := self.current(now)):
+            self._add(Incident(incident.last_seen, incident.last_seen, refused=self._refused))
+            self._refused = 0
 
     def count_failure(self, now: float, error: str, operation: str, key: str | None) -> None:
         """Take a failure, before the recorder does. By itself it is no incident."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..._rules.circuit import CLOSED
+from ..._rules.circuit import CLOSED, OUT_OF_DATE_AFTER, Circuit
 from ..._rules.incidents import Trouble, worst_first
 from ..._rules.operations import SLOWER, Operations
 from ..call import Call
@@ -31,11 +31,18 @@ class Sign(NamedTuple):
     operation: str | None = None
 
 
+def sign_of_circuit(circuit: Circuit) -> Sign:
+    """For a circuit that is open, half-open or forced open. A trip that nobody probes runs out."""
+    if override := circuit.override:
+        return Sign(Trouble.FORCED_OPEN, circuit.since, override.until or math.inf)
+    return Sign(Trouble.REJECTING, circuit.since, circuit.probe_at + OUT_OF_DATE_AFTER)
+
+
 class Watch:
     """The gate's lock guards it.
 
-    It needs no timer. Each sign says when it began, and a hung call is noted as it ends, so a late
-    look finds all that an early one would have.
+    It needs no timer. Each sign says when it began and when it will end, and a hung call is noted
+    as it ends. So a look that comes late, as when the status is read, still finds the right times.
     """
 
     def __init__(
@@ -55,7 +62,7 @@ class Watch:
     def renew(self) -> None:
         self._signs: list[Sign] = []
         self._looked_at = -math.inf
-        self._seen: object = None
+        self._state_at_last_look: object = None
 
     def is_due(self, now: float) -> bool:
         """Whether a review might find something to tell other workers. It needs no lock."""
@@ -68,9 +75,9 @@ class Watch:
         is_host_failing = self._key is None and self.is_host_failing(now)
         self._log.weigh_failures(now, is_host_failing=is_host_failing)
         circuits = self._circuits
-        seen = circuits.own.generation, circuits.deciding().shown, self._limit.active is None
-        if seen != self._seen or now >= self._looked_at + LOOK_EVERY:
-            self._seen = seen
+        state = circuits.own.generation, circuits.deciding().shown, self._limit.active is None
+        if state != self._state_at_last_look or now >= self._looked_at + LOOK_EVERY:
+            self._state_at_last_look = state
             self.look(now)
 
     def look(self, now: float) -> None:
@@ -79,6 +86,7 @@ class Watch:
         self._signs, self._looked_at = [*self._holding_back(now), *self._hangs(now)], now
         for sign in self._signs:
             self._note(sign, now)
+        self._log.claim_refusals(now)
 
     def ended(self, now: float, call: Call) -> None:
         """Take the end of a call, before its operation has learnt from its time."""
@@ -94,6 +102,10 @@ class Watch:
         self._log.note(sign.trouble, sign.began, last_seen, sign.operation, self._key)
 
     # The signs. The public methods need no lock.
+
+    def has_ended_sign(self, now: float) -> bool:
+        """Whether some trouble has ended by itself, which the log hears of at the next review."""
+        return any(sign.until < now for sign in self._signs)
 
     def worst(self, now: float) -> Trouble | None:
         """The worst trouble that this gate has by itself, for the other hosts to hear of."""
@@ -139,10 +151,9 @@ class Watch:
         if self._key is not None and circuit.override:  # If it is the family's, so is the trouble.
             circuit = circuits.own
         if circuit.shown is not CLOSED:
-            kind, began, until = Trouble.REJECTING, circuit.tripped_at, math.inf
-            if override := circuit.override:
-                kind, began, until = Trouble.FORCED_OPEN, circuit.since, override.until or math.inf
-            signs.append(Sign(kind if self._key is None else Trouble.KEYS, began, until))
+            sign = sign_of_circuit(circuit)
+            if now <= sign.until:
+                signs.append(sign if self._key is None else sign._replace(trouble=Trouble.KEYS))
         if circuit.share(now) < 1:
             signs.append(Sign(Trouble.RAMPING, circuit.ramp.began, circuit.ramp.ends))
         if limit := self._limit.active:

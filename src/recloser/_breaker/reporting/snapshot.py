@@ -181,14 +181,14 @@ def _read(now: float, gate: Gate, stats: Stats | None) -> Snapshot:
     share = circuit.share(now)
     stats = stats or gate.recorder.stats.copy()
     offset = gate.recorder.offset
-    log, order = gate.incidents, gate.configuration.in_force
+    log, order = gate.incidents, gate.configuration.current_order
     is_failing = gate.family is None and (
         stats.is_failing(now + offset, _recovered_at(circuit) + offset)
         or gate.watch.is_host_failing(now)
     )
     born = math.inf if stats.since is None else stats.since - offset
-    is_full = len(log.incidents) == INCIDENTS_KEPT
-    kept_since = log.incidents[0].began if is_full else log.kept_since
+    is_full = len(log.incidents) >= INCIDENTS_KEPT
+    kept_since = log.incidents[-INCIDENTS_KEPT].began if is_full else log.kept_since
     return Snapshot(
         name=gate.name,
         key=gate.key,

@@ -150,13 +150,15 @@ def _shown(setting: object) -> object:
     return "custom" if callable(setting) else setting
 
 
-def as_typed(setting: object) -> str:
+def as_typed(name: str, setting: object) -> str:
     """The value of a setting that can be ordered, as the environment would spell it."""
+    if setting is None:
+        return "auto" if name == "max_concurrency" else "off"
     if isinstance(setting, bool):
         return "on" if setting else "off"
     if isinstance(shown := _shown(setting), float):
         return f"{shown:g}"
-    return "default" if shown is None else str(shown)
+    return str(shown)
 
 
 def moment(unix: float) -> str:

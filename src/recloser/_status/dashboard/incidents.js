@@ -18,7 +18,7 @@ function showIncidents(shownRows) {
 
 function reach(count, since) {
   if (count === 0) return `None since ${since}, which is as far back as the record goes.`;
-  return `The record is complete since ${since}. Each breaker keeps its last 20.`;
+  return `The record is complete since ${since}. Each breaker keeps its last 20, and its last 20 that refused calls.`;
 }
 
 function showIncident(item, incident) {

@@ -161,7 +161,7 @@ function note(breaker, elapsed) {
 }
 
 function typed(name, value) {
-  if (value === null) return "default";
+  if (value === null) return name === "max_concurrency" ? "auto" : "off";
   if (typeof value === "boolean") return value ? "on" : "off";
   return DURATIONS.includes(name) ? span(value) : value;
 }
