@@ -168,3 +168,35 @@ def test_only_tracebacks_hold_an_errors_text(breaker, caplog):
     assert all("misspelt" in each for each in tracebacks(caplog))
     assert "opened" in caplog.text
     assert [each for each in caplog.messages if "misspelt" in each] == []
+
+
+@pytest.mark.slow
+def test_a_running_threads_frames_can_be_read_while_the_collector_lets_it_go_on():
+    program = """
+        import gc, threading, time
+        from recloser._runtime import stacks
+
+        def nest(depth):
+            return nest(depth - 1) if depth else time.sleep(0)
+
+        # Its variables lie where the frames of `nest` were, and none of them is a frame.
+        exec(f"def other({', '.join(f'x{n}=print' for n in range(200))}): time.sleep(0)")
+
+        def work():
+            followers.append(stacks.follow_this_thread())
+            while True:
+                nest(5)
+                other()
+
+        followers = []
+        threading.Thread(target=work, daemon=True).start()
+        while not followers:
+            time.sleep(0.001)
+        gc.callbacks.append(lambda *_: time.sleep(0.00001))  # as a finalizer that closes a socket
+        gc.set_threshold(1)
+        for _ in range(500):
+            stacks.as_traceback(followers[0]())
+        gc.callbacks.clear()
+        print(gc.isenabled())
+    """
+    assert run_program(program) == "True"

@@ -123,18 +123,23 @@ def test_a_function_or_a_block_is_its_function(registry, breaker):
 
 
 def test_in_a_request_it_is_with_the_frameworks_route(registry, breaker):
-    flask = Flask(__name__)
+    flask, scopes = Flask(__name__), []
     flask.add_url_rule("/users/<name>", "user", lambda name: breaker.call(ok))
     Recloser(registry, app=flask)
-    starlette = Starlette(routes=[Route("/posts/{slug}", lambda _: Response(breaker.call(ok)))])
+
+    def post(request):
+        scopes.append(request.scope)
+        return Response(breaker.call(ok))
+
+    starlette = Starlette(routes=[Route("/posts/{slug}", post)])
     starlette.add_middleware(CircuitBreakerMiddleware, registry=registry)
     for slug in ("ada", "bo"):
         flask.test_client().get(f"/users/{slug}")
         TestClient(starlette).get(f"/posts/{slug}")
-    assert names(registry) == {
-        "tests.core.scenes.ok in GET /users/<name>",
-        "tests.core.scenes.ok in GET /posts/{slug}",
-    }
+    # An older Starlette does not say which route it has matched, so the path stands in for it.
+    posts = ["/posts/{slug}"] if "route" in scopes[0] else ["/posts/ada", "/posts/bo"]
+    paths = ["/users/<name>", *posts]
+    assert names(registry) == {f"tests.core.scenes.ok in GET {path}" for path in paths}
 
 
 @pytest.mark.slow

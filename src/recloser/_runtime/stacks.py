@@ -3,13 +3,22 @@
 The timeout is raised by whoever was waiting, so by itself it would show only Recloser's lines.
 """
 
+import gc
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
+
+_pausing = threading.RLock()  # A fork waits for it, so that no child starts with its collector off.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_pausing.acquire, after_in_parent=_pausing.release, after_in_child=_pausing.release
+    )
 
 
 def as_traceback(
@@ -45,11 +54,34 @@ def _leading_to(frame: FrameType | None) -> list[FrameType]:
 def follow_this_thread() -> Callable[[], list[FrameType]]:
     """A function by which another thread can get this one's frames, under gevent too."""
     greenlet = sys.modules["greenlet"].getcurrent() if "gevent" in sys.modules else None
-    return partial(_of_thread, threading.get_ident(), greenlet)
+    return partial(_of_thread_or_greenlet, threading.get_ident(), greenlet)
 
 
-def _of_thread(ident: int, greenlet: Any) -> list[FrameType]:
-    return _leading_to(sys._current_frames().get(ident) or getattr(greenlet, "gr_frame", None))
+def _of_thread_or_greenlet(ident: int, greenlet: Any) -> list[FrameType]:
+    return of_thread(ident) or _leading_to(getattr(greenlet, "gr_frame", None))
+
+
+def of_thread(ident: int | None) -> list[FrameType]:
+    """A thread's frames, outermost first."""
+    with _no_collection():
+        return _leading_to(sys._current_frames().get(ident or 0))
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Pause the garbage collector, to read the frames of a thread that is running.
+
+    On Python 3.11 it can run while a frame's object is being made. If a finalizer then lets that
+    thread go on, the frame may be gone, and Python gives whatever is in its memory.
+    """
+    with _pausing:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def of_coroutine(coroutine: object) -> list[FrameType]:
@@ -68,7 +100,9 @@ def _awaiting(coroutine: object) -> Iterator[FrameType]:
 def _on_thread(waiting: FrameType) -> list[FrameType]:
     """The frames of a `def` endpoint's thread, found by the context that was made for it."""
     if (context := _context_in(waiting)) is not None:
-        for frames in map(_leading_to, sys._current_frames().values()):
+        with _no_collection():
+            stacks = [_leading_to(frame) for frame in sys._current_frames().values()]
+        for frames in stacks:
             for depth, frame in enumerate(frames):
                 if _context_in(frame) is context:
                     return frames[depth + 1 :]

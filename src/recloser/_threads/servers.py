@@ -13,6 +13,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from .._runtime import stacks
+
 _MULTIPROCESSING_SERVERS = {"uvicorn", "hypercorn", "granian"}
 
 _master: int | None = None
@@ -24,11 +26,9 @@ def gunicorn_worker() -> Any:
     # A worker's methods handle its signals, and those can be seen from any thread or greenlet.
     found = [getattr(signal.getsignal(number), "__self__", None) for number in signal.Signals]
     # The ASGI worker gives its signals to its loop, but is on the main thread's stack.
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None:
+    for frame in reversed(stacks.of_thread(threading.main_thread().ident)):
         if frame.f_code.co_name == "init_process":
             found.append(frame.f_locals.get("self"))
-        frame = frame.f_back
     workers = (each for each in found if isinstance(each, gunicorn.Worker))
     return next((worker for worker in workers if worker.pid == os.getpid()), None)
 

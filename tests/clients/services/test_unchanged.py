@@ -56,6 +56,8 @@ def test_a_copy_uses_its_own_pool_and_keeps_the_breaker_and_the_deadline(service
 @only("openai", "anthropic")
 def test_a_copy_of_an_sdks_client_uses_its_own_settings(service, guarded):
     breaker = guarded()
+    if "models" in vars(service.client):
+        pytest.skip("in this release, a copy's resources belong to its original even with no guard")
     twin = copy.copy(service.client)
     twin.base_url = f"{service.url}/twin"
     service.ask(client=twin)

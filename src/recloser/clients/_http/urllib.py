@@ -48,10 +48,17 @@ def _open(
     if (breaker := breaker_for(guard, url, _opening.get() is opener)) is None:
         return send()
 
+    failed: list[HTTPError] = []  # Such an error is also an open response.
+
     def work() -> Any:
+        if failed:  # This is a retry, so the caller will never get that one.
+            failed.pop().close()
         token = _opening.set(opener)
         try:
             return send()
+        except HTTPError as error:
+            failed.append(error)
+            raise
         finally:
             _opening.reset(token)
 
@@ -60,7 +67,10 @@ def _open(
     method = fullurl.get_method() if data is None and url is not fullurl else usual
     request = _Request(breaker, getattr(fullurl, "method", None) or method, path_of(url), work)
     request.repeatable &= isinstance(body, bytes | None)
-    return request.call()
+    try:
+        return request.call()
+    finally:
+        failed.clear()  # The error's traceback holds this frame, which would make a cycle.
 
 
 # The deadline
