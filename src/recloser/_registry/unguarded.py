@@ -23,9 +23,11 @@ def is_counter(gate: Gate) -> bool:
 
 @dataclass
 class _Entry:
-    """Attributes:
-    head_start: The rank of the address whose place it took. Without that, two busy newcomers
-        to a full list would keep pushing each other out.
+    """One address in the list.
+
+    Attributes:
+        head_start: The rank of the address whose place it took. Without that, two busy newcomers
+            to a full list would keep pushing each other out.
     """
 
     counter: CircuitBreaker

@@ -65,8 +65,7 @@ class IncidentLog:
 
     def claim_refusals(self, now: float) -> None:
         """Put the waiting refusals into the incident that is going on, if there is one."""
-        if self._refused and (incident := self.current(now)):
-            self._add(Incident(incident.last_seen, incident.last_seen, refused=self._refused))
+        if self._refused and self._add_to_current(now, refused=self._refused):
             self._refused = 0
 
     def count_failure(self, now: float, error: str, operation: str, key: str | None) -> None:
@@ -92,10 +91,13 @@ class IncidentLog:
             self._add(failures._replace(troubles=frozenset([Trouble.FAILING])))
 
     def note_order(self, now: float, action: str, reason: str | None) -> None:
-        """Add an order to the incident that is going on. It does not make that last longer."""
+        self._add_to_current(now, orders=(GivenOrder(now, action, reason),))
+
+    def _add_to_current(self, now: float, **fields: Any) -> bool:
+        """Add to the incident that is going on, without making it longer. False if none is."""
         if incident := self.current(now):
-            order = GivenOrder(now, action, reason)
-            self._add(Incident(incident.last_seen, incident.last_seen, orders=(order,)))
+            self._add(Incident(incident.last_seen, incident.last_seen, **fields))
+        return incident is not None
 
     def _part(
         self, began: float, last_seen: float, operation: str | None, key: str | None, **fields: Any
