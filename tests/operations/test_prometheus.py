@@ -1,12 +1,15 @@
 import os
 import re
+import threading
+import time
+from contextlib import closing
 
 import httpx
 import pytest
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families as strictly
 
-from harness.servers import ROOT
+from harness.servers import ROOT, wait_for
 from recloser import Registry
 from recloser.metrics.prometheus import BreakerCollector
 from tests.operations.scenes import TOKEN, fail, hang, samples, succeed
@@ -105,6 +108,37 @@ def test_without_its_store_a_worker_counts_in_series_of_its_own(storeless, publi
     assert ("recloser_calls_total", "search", "success") not in found
     assert found["recloser_store_healthy",] == 0
     assert found["recloser_sharing_info", "process", "redis"] == 1
+
+
+@pytest.mark.parametrize("through", ["the route", "the collector"])
+def test_a_worker_that_is_behind_the_store_counts_in_series_of_its_own(tmp_path, publish, through):
+    starve, is_starved, resume = threading.Event(), threading.Event(), threading.Event()
+
+    def clock():
+        if starve.is_set() and threading.current_thread().name == "recloser-sharing":
+            is_starved.set()
+            resume.wait(30)
+        return time.monotonic()
+
+    store = f"sqlite:///{tmp_path}/store.db"
+    with closing(Registry(store, clock=clock)) as slow, closing(Registry(store)) as other:
+        succeed(other.register("search"))
+        slow.register("search")
+        wait_for(lambda: slow._snapshot().coverage.workers == 2)
+        wait_for(lambda: slow["search"].status()["calls"]["success"] == 1)
+        site, own = publish(slow), CollectorRegistry()
+        own.register(BreakerCollector(slow))
+        starve.set()
+        try:
+            assert is_starved.wait(30)
+            succeed(other["search"])
+            wait_for(lambda: other["search"].status()["calls"]["success"] == 2)
+            is_route = through == "the route"
+            found = scrape(site) if is_route else samples(generate_latest(own).decode())
+        finally:
+            resume.set()
+    assert ("recloser_calls_total", "search", "success") not in found
+    assert found["recloser_calls_total", "search", "success", str(os.getpid())] == 1
 
 
 def test_the_collector_adds_the_routes_metrics_to_an_apps_own(registry, site):

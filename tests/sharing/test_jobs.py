@@ -182,3 +182,26 @@ def test_a_forked_child_does_not_count_its_parents_calls_again(tmp_path):
         print(family.status()["calls"]["success"])
     """)
     assert output == "53"
+
+
+def test_a_forked_child_does_not_put_its_parents_failures_into_an_incident(tmp_path):
+    output = run_program(f"""
+        import logging, os, warnings
+        from recloser import Registry
+        from tests.core.scenes import fail
+
+        warnings.simplefilter("ignore")
+        logging.disable()
+        registry = Registry("sqlite:///{tmp_path}/store.db")
+        breaker = registry.register("dep", failure_threshold=10)
+        fail(breaker, 2)  # These are too few for an incident.
+        if not (child := os.fork()):
+            breaker.force_open()
+            registry.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+        breaker.status()
+        registry.close()
+        print([each["failed"] for each in breaker.status(detail=True)["incidents"]])
+    """)
+    assert output == "[2]"

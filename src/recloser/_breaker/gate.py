@@ -54,9 +54,10 @@ class Gate:
     Attributes:
         members: For a family's gate, gives the gates of its keys.
         skips_waits: Whether retries go at once, as in a test.
+        only_observes: Whether it is only there to count the calls to an address with no breaker.
     """
 
-    skips_waits = _is_retired = False
+    skips_waits = only_observes = _is_retired = False
 
     def __init__(
         self,

@@ -32,8 +32,15 @@ class UnknownBreakerError(KeyError):
 
 
 class RegistrySnapshot(NamedTuple):
+    """Some breakers at one moment.
+
+    Attributes:
+        has_latest_totals: If false, another worker may already have reported higher ones.
+    """
+
     coverage: Coverage
     snapshots: list[Snapshot]
+    has_latest_totals: bool
 
 
 class Registry(Observable):
@@ -270,13 +277,22 @@ class Registry(Observable):
         """Every breaker, across the workers. It waits briefly for the store, but not on a loop."""
         if wait := self._sync():
             wait.block()
-        return self._last_snapshot()
+        return self._last_snapshot(after=wait)
 
-    def _last_snapshot(self, name: str = "", *, with_keys: bool = False) -> RegistrySnapshot:
-        """One breaker, or all if `name` is empty, without asking the store."""
+    def _last_snapshot(
+        self, name: str = "", *, with_keys: bool = False, after: StoreWait | None = None
+    ) -> RegistrySnapshot:
+        """One breaker, or all if `name` is empty, without asking the store.
+
+        Args:
+            after: What `_sync` gave, if the caller has just waited for that.
+        """
+        is_synced = after is not None and after.answered
         entries = [self._entry(name)] if name else list(self._entries.values())
         snapshots = [entry._snapshot(with_keys=with_keys) for entry in entries]
-        return RegistrySnapshot(self._coverage(), snapshots)
+        coverage = self._coverage()
+        has_latest_totals = coverage.healthy and (is_synced or coverage.workers == 1)
+        return RegistrySnapshot(coverage, snapshots, has_latest_totals)
 
 
 def _locate(store: object) -> Location:

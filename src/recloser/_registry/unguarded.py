@@ -6,19 +6,12 @@ import sys
 from dataclasses import dataclass, field
 from functools import partial
 
-from .._breaker import Gate
 from .._breaker.events import Event
 from .._breaker.reporting.usage import MOST_ADDRESSES, Usage
 from .._calling.circuit_breaker import CircuitBreaker
 from .._runtime.lock import Lock
 
-_NAME = "unguarded"
 _NEVER = sys.maxsize  # No run of failures is this long.
-
-
-def is_counter(gate: Gate) -> bool:
-    """Whether this gate only counts an unguarded address's calls."""
-    return gate.settings.failure_threshold == _NEVER and gate.name == _NAME
 
 
 @dataclass
@@ -69,8 +62,9 @@ class Unguarded:
         if len(entries) >= MOST_ADDRESSES:
             head_start = entries.pop(min(entries, key=lambda each: entries[each].rank)).rank
         counter = CircuitBreaker(
-            _NAME, shadow=True, failure_threshold=_NEVER, max_concurrency=math.inf
+            "unguarded", shadow=True, failure_threshold=_NEVER, max_concurrency=math.inf
         )
+        counter._gate.only_observes = True
         count = partial(self._lock.run, self._count, address)
         counter.on("success", count)
         counter.on("failure", count)

@@ -43,7 +43,7 @@ def _incidents_since(snapshots: list[Snapshot]) -> str | None:
 
 def whole(registry: RegistrySnapshot, name: str, *, trusted: bool, detail: bool) -> Document:
     """The status of every breaker, or of the named one."""
-    coverage, snapshots = registry
+    coverage, snapshots = registry.coverage, registry.snapshots
     breakers = {each.name: describe(each, trusted=trusted, detail=detail) for each in snapshots}
     document = {"status": overall(snapshots), **covering(coverage)}
     if detail:

@@ -49,9 +49,9 @@ def expose(snapshot: RegistrySnapshot, accept: str) -> tuple[str, bytes]:
 
 def _family(metric: Metric, snapshot: RegistrySnapshot) -> Any:
     name, whose = str(metric.prometheus), {}
-    # Without the store each worker has totals of its own. In one series they would go up and down
-    # with whichever worker answered, and Prometheus would take each fall for a restart.
-    if metric.kind in ("counter", "histogram") and not snapshot.coverage.healthy:
+    # Without the store's latest totals each worker has its own. In one series they would go up and
+    # down with whichever worker answered, and Prometheus would take each fall for a restart.
+    if metric.kind in ("counter", "histogram") and not snapshot.has_latest_totals:
         whose = {"worker": str(os.getpid())}
     family = Family(name, metric.description, metric.kind)
     for value, labels in metric.collect(snapshot):

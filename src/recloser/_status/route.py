@@ -122,7 +122,7 @@ class StatusRoute:
             if wait := self._registry._sync(question.name):
                 spent = EXCHANGE_COST * (1 if question.name else self._registry._size())
                 yield wait
-            yield (job := budget.job(question, partial(self._reply_to, question), spent))
+            yield (job := budget.job(question, partial(self._reply_to, question, wait), spent))
             answer = job.result
         if isinstance(answer, Reply):
             return answer
@@ -132,10 +132,12 @@ class StatusRoute:
             return problem(429, detail, retry_after(budget.owed))
         return answer.reply._replace(headers=[*answer.reply.headers, ("Age", str(int(answer.age)))])
 
-    def _reply_to(self, question: Question) -> Reply:
+    def _reply_to(self, question: Question, wait: StoreWait | None) -> Reply:
         name, form, trusted, detail, openmetrics = question
         if form == "prometheus":
-            return _metrics(self._registry._last_snapshot(name), openmetrics=openmetrics)
+            return _metrics(
+                self._registry._last_snapshot(name, after=wait), openmetrics=openmetrics
+            )
         registry = self._registry._last_snapshot(name, with_keys=trusted)
         answer = document.whole(registry, name, trusted=trusted, detail=detail)
         if not name and (usage := self._registry._usage()) is not None:
@@ -143,8 +145,8 @@ class StatusRoute:
         if detail:
             answer |= {"controls": self._token is not None, "authorized": trusted}
         if down := list(filter(document.is_down, registry.snapshots)):
-            wait = max(snapshot.retry_after or 0 for snapshot in down)
-            return json_reply(503, answer, _VARY | retry_after(wait))
+            seconds = max(snapshot.retry_after or 0 for snapshot in down)
+            return json_reply(503, answer, _VARY | retry_after(seconds))
         return json_reply(200, answer, _VARY)
 
     def _control(self, request: Request, name: str) -> Conversation:
@@ -169,7 +171,7 @@ class StatusRoute:
             return problem(400, str(error))
         if wait := self._registry._sync(name):
             yield wait
-        coverage, [snapshot] = self._registry._last_snapshot(name, with_keys=True)
+        coverage, [snapshot], _ = self._registry._last_snapshot(name, with_keys=True)
         shared = self._registry._is_delivered(name, of_settings=order.action == "configure")
         detail = controls.consequences(order, snapshot, coverage, is_shared=shared)
         answer = {"name": name, "action": order.action, "shared": shared, "detail": detail}

@@ -11,7 +11,6 @@ from .._calling.timeouts import Deadline
 from .._errors.errors import REJECTIONS, AbandonedError, BulkheadFullError, CallTimeoutError
 from .._errors.known_errors import NOT_ASKED, meaning_of
 from .._errors.outcomes import IGNORED, SUCCESS, Outcome, judge_error, judge_result
-from .._registry.unguarded import is_counter
 from .._runtime.timed_work import abandoned_work, innermost_work, note_change
 from ._deadline import CallDeadline
 from ._errors import Errors, blend
@@ -255,7 +254,7 @@ class ClientCall:
 
     def _begin(self, attempt: Call) -> CallDeadline:
         in_timed_work = innermost_work.get() is not None
-        if in_timed_work and self.is_unsafe_to_repeat() and not is_counter(self.gate):
+        if in_timed_work and self.is_unsafe_to_repeat() and not self.gate.only_observes:
             note_change()
         if self.blocks_for:
             attempt.mark_long_poll()

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from .._calling.circuit_breaker import CircuitBreaker
-from .._registry.unguarded import is_counter
 from .._runtime.hooks import Find, Method, Table, hook, with_hook
 from ._addresses import Addresses, addresses
 from ._deadline import current
@@ -31,7 +30,7 @@ def breaker_for(guard: Guard, url: object, is_nested: bool = False) -> CircuitBr
     """
     if not is_nested:
         return guard if isinstance(guard, CircuitBreaker) else guard.breaker_for(url)
-    is_observed = (outer := current.get()) is not None and is_counter(outer.gate)
+    is_observed = (outer := current.get()) is not None and outer.gate.only_observes
     return addresses.breaker_for(url, may_observe=False) if is_observed else None
 
 

@@ -31,7 +31,8 @@ class BreakerCollector:
 
     def describe(self) -> Iterator["Metric"]:
         """The names alone. Without this, registering at import would connect to the store."""
-        return Exposition(RegistrySnapshot(Coverage("", 0, "", healthy=True), [])).collect()
+        nothing = RegistrySnapshot(Coverage("", 0, "", healthy=True), [], has_latest_totals=True)
+        return Exposition(nothing).collect()
 
     def _snapshot(self) -> RegistrySnapshot:
         if not on_event_loop():
