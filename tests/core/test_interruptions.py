@@ -139,6 +139,19 @@ def test_callers_killed_as_their_timed_call_starts_stay_within_the_bulkhead():
     assert output == "2"
 
 
+def test_a_timed_call_makes_no_greenlet_where_gevent_is_only_imported():
+    pytest.importorskip("gevent")
+    output = run_program("""
+        import gevent.monkey
+        from greenlet._greenlet import get_total_main_greenlets
+        from recloser import CircuitBreaker
+
+        before = get_total_main_greenlets()
+        print(CircuitBreaker("dep", call_timeout=60).call(get_total_main_greenlets) - before)
+    """)
+    assert output == "0"
+
+
 class Interruption(BaseException):
     pass
 

@@ -75,6 +75,8 @@ def test_the_limit_is_on_each_wait(service, guarded, clock):
 
 @every_stream
 @pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")  # botocore's events leave it
+# With no guard too, the collector may close their file before their response. Python 3.13 says so.
+@pytest.mark.filterwarnings("ignore:Exception ignored.*<http.client.HTTPResponse")
 def test_one_that_is_dropped_gives_back_its_place(service, guarded):
     breaker = guarded(max_concurrency=1)
     service.open("stall")
