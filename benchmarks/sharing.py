@@ -23,7 +23,8 @@ from .timing import nanoseconds
 BREAKERS = 100
 PROCESSES = (4, 40)
 SETTLE, SECONDS = 12.0, 6.0
-# Calls a second in each process, and the share that fail. 40 processes must fit on two cores.
+# Calls a second in each process, and the share that fail. A process whose calls wait
+# falls behind, and makes fewer.
 TRAFFIC = {
     "Idle": (0, 0.0),
     "Healthy": (400, 0.0),
@@ -71,12 +72,13 @@ def _work(url: str, traffic: str, start: Barrier, results: "Queue[Counter[str]]"
         asked.clear()
         began, made = time.monotonic(), 0
         while (passed := time.monotonic() - began) < seconds:
-            for function in random.choices(functions, k=(due := int(passed * rate) - made)):
-                with suppress(ConnectionError, BreakerError):
-                    function()
-            made += due
-            time.sleep(0.05)
-    results.put(asked.copy())
+            if made >= passed * rate:
+                time.sleep(0.05)
+                continue
+            with suppress(ConnectionError, BreakerError):
+                random.choice(functions)()
+            made += 1
+    results.put(asked + Counter(calls=made))
     registry.close()
 
 
@@ -96,7 +98,7 @@ def _load(url: str, traffic: str, processes: int) -> list[str]:
     asked = sum((results.get(timeout=60) for _ in workers), Counter())
     for worker in workers:
         worker.join()
-    return [*(f"{asked[method] / SECONDS:,.0f}" for method in METHODS), cpu]
+    return [*(f"{asked[what] / SECONDS:,.0f}" for what in ("calls", *METHODS)), cpu]
 
 
 def main() -> None:
@@ -106,7 +108,7 @@ def main() -> None:
         cost_of_a_call(urls)
         hosts.report(urls["Redis"])
         for name, url in urls.items():
-            head = ["Processes", "Traffic", "Polls", "Reads", "Writes", "Redis's share of a core"]
+            head = ["Processes", "Traffic", "Calls", "Polls", "Reads", "Writes", "Redis's CPU"]
             rows = (
                 [processes, traffic, *_load(url, traffic, processes)]
                 for processes in PROCESSES
