@@ -41,7 +41,7 @@ def recloser(name: str, clock: Clock, **settings: float) -> Guard:
     gate = gate_of(CircuitBreaker(name, clock=clock, **settings))
 
     def guard(operation: str, work: Work) -> None:
-        call = gate.admit(operation)
+        call = gate.admit(operation, by_route=False)
         try:
             work()
         except Exception as error:

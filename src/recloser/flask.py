@@ -179,7 +179,7 @@ def _guard_routes(app: Flask, routes: Routes) -> None:
         current = request._get_current_object()  # type: ignore[attr-defined]
         if (gate := routes.match(current.path)) is None:
             return dispatch()
-        call = current.environ[_CALL] = gate.admit(route_outcomes.OPERATION, by_route=True)
+        call = current.environ[_CALL] = gate.admit(route_outcomes.OPERATION)
         if call.settings.call_timeout is not None:
             lend(current.environ)
         try:

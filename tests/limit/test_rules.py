@@ -29,7 +29,7 @@ class Visit:
             raise
 
     def call(self, operation):
-        self.latest = self.context.run(gate_of(self.breaker).admit, operation)
+        self.latest = self.context.run(gate_of(self.breaker).admit, operation, by_route=False)
 
     def succeed(self):
         self.latest.returned(None)
@@ -404,7 +404,7 @@ def test_a_fan_out_of_long_calls_is_no_silence(breaker, clock, in_request):
     warm(breaker, clock)
     context = Context()
     context.run(Request if in_request else int)
-    batch = [context.run(gate_of(breaker).admit, "call") for _ in range(200)]
+    batch = [context.run(gate_of(breaker).admit, "call", by_route=False) for _ in range(200)]
     clock.advance(60)
     assert (len(batch), bool(visit(breaker))) == (200, True)
 

@@ -11,6 +11,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families 
 
 from harness.servers import ROOT, wait_for
 from recloser import Registry
+from recloser._breaker import gate_of
 from recloser.metrics.prometheus import BreakerCollector
 from tests.operations.scenes import TOKEN, fail, hang, samples, succeed
 from tests.versions import is_before
@@ -115,7 +116,8 @@ def test_a_worker_that_is_behind_the_store_counts_in_series_of_its_own(tmp_path,
     starve, is_starved, resume = threading.Event(), threading.Event(), threading.Event()
 
     def clock():
-        if starve.is_set() and threading.current_thread().name == "recloser-sharing":
+        is_sharing = starve.is_set() and threading.current_thread().name == "recloser-sharing"
+        if is_sharing and not gate_of(slow["search"]).lock.is_held():
             is_starved.set()
             resume.wait(30)
         return time.monotonic()

@@ -578,7 +578,7 @@ def test_a_reset_that_is_heard_late_closes_no_later_trip(workers):
     ours, theirs = (worker.registry.family("hooks", **ONE_FAILURE) for worker in (a, b))
     fail(theirs["earlier"])
     exchange(a, b)
-    with gate_of(theirs).lock._mutex:  # which keeps it from hearing
+    with gate_of(theirs).lock.mutex:  # which keeps it from hearing
         ours.reset()
         exchange(a)
         time.sleep(0.1)

@@ -3,7 +3,7 @@
 Clients, adapters and sharing use the names below, and may read `stats` and `reporting`. They change
 a breaker only by calling its methods. A call goes like this:
 
-    call = gate_of(breaker).admit("GET /items")  # This raises if the call is refused.
+    call = gate_of(breaker).admit("shop.fetch")  # This raises if the call is refused.
     try:
         result = work()
     except BaseException as error:
@@ -16,6 +16,7 @@ from .call import Call, Clock
 from .controls import Controls, gate_of
 from .gate import Gate
 from .nesting import innermost, open_scopes
+from .orders import follow_reset
 from .request import Request, serving_request
 from .waits import StoreWait
 
@@ -26,6 +27,7 @@ __all__ = [
     "Gate",
     "Request",
     "StoreWait",
+    "follow_reset",
     "gate_of",
     "innermost",
     "open_scopes",

@@ -41,6 +41,9 @@ class Standing:
     is_part_of_parent: bool = False
 
 
+_UNDECIDED = Standing(generation=-1)
+
+
 class CallsGate(Protocol):
     """What a call needs of the gate that admitted it."""
 
@@ -82,7 +85,6 @@ class Call(Scope):
 
     operation: Operation
     refusable: bool
-    standing = Standing(generation=-1)
     number = -1
     prompt_until = -math.inf
     connected_in = _delayed_by = 0.0
@@ -98,6 +100,7 @@ class Call(Scope):
         self.outcome: Outcome | None = None
         self.parent: Call | None = None
         self.thread: PoolThread | None = None
+        self.standing = _UNDECIDED
         self.started = gate.clock()
         self.go_by(gate.settings)
 
@@ -217,8 +220,7 @@ class Call(Scope):
             self.lateness.answered(now)
         if self.answered_at is None:
             self.answered_at, self.prompt_until = now, -math.inf
-            self.tell_request(SUCCESS)
-            self.free_thread()
+            self.note_answer_in_request()
         self.gate.note_answer(now)
 
     def asked_again(self) -> None:
@@ -250,19 +252,22 @@ class Call(Scope):
         if self.thread is not None:
             self.thread.release(self)
 
-    def tell_request(self, outcome: Outcome) -> None:
-        """Note in the request whether this breaker now has to let the rest of its calls go.
-
-        It has to after an answer, if the request changes things, and no longer after a failure.
-        """
-        if (request := self.request) is None:
+    def note_answer_in_request(self) -> None:
+        """Free its thread. If its request changes things, this breaker must now let the rest go."""
+        request, thread = self.request, self.thread
+        if request is None:
             return
-        if outcome is SUCCESS:
-            if self.gate not in request.answered_by:
-                request.answered_by |= {self.gate}
-            if request.may_change_things and self.thread and request.changes_things():
-                self.thread.reserve(self, request)
-                if request.done:  # It ended before this call did, perhaps only just now.
-                    self.thread.end_reservation(request)
-        elif outcome is FAILURE:
-            request.answered_by -= {self.gate}
+        if self.gate not in request.answered_by:
+            request.answered_by |= {self.gate}
+        if thread is None:
+            return
+        if request.may_change_things and request.changes_things():
+            thread.reserve(self, request)
+            if request.done:  # It ended before this call did, perhaps only just now.
+                thread.end_reservation(request)
+        thread.release(self)
+
+    def note_failure_in_request(self) -> None:
+        """This breaker may now refuse the request's later calls."""
+        if self.request is not None:
+            self.request.answered_by -= {self.gate}

@@ -7,6 +7,7 @@ from .._rules.circuit import State
 from .._settings import checks
 from .._settings.checks import Duration
 from .._settings.settings import Options, Settings
+from . import orders
 from .events import Kind, Listener, Observable
 from .gate import Gate
 from .reporting.snapshot import Snapshot, read
@@ -87,7 +88,7 @@ class Controls(Observable):
 
     def _force(self, state: State | None, reason: str | None, duration: Duration | None) -> None:
         seconds = None if duration is None else checks.duration("duration", duration)
-        self._gate.force(state, checks.reason(reason), seconds)
+        orders.force(self._gate, state, checks.reason(reason), seconds)
         self._note_order(_ACTIONS[state], reason)
 
     def _order_settings(
@@ -109,11 +110,11 @@ class Controls(Observable):
 
     def _use(self, settings: Settings) -> None:
         for gate in self._gates():
-            gate.use(settings)
+            orders.use(gate, settings)
 
     def _renew(self) -> None:
         for gate in self._gates():
-            gate.renew()
+            orders.renew(gate)
 
     def _snapshot(self, *, with_keys: bool) -> Snapshot:
         """A snapshot that covers all the workers, without asking the store."""

@@ -11,7 +11,7 @@ from .._errors.error_log import ErrorLog
 from .._errors.errors import BreakerError, BulkheadFullError
 from .._errors.outcomes import SUCCESS, Outcome
 from .._errors.spans import annotate_span
-from .._rules.circuit import CLOSED, Override, State
+from .._rules.circuit import CLOSED, Override
 from .._rules.operations import MOST_FOR_A_KEY, MOST_OPERATIONS, Operations
 from .._runtime.lock import Lock
 from .._settings.settings import Settings
@@ -42,6 +42,8 @@ _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 class Gate:
     """Every call takes the lock twice: in `_decide` to be admitted, and in `_end` to be counted.
+
+    Those two spell out what `Lock.run` does, since going through it adds a tenth to a call's cost.
 
     There are no timers. Whoever takes the lock at or after `_review_at` first applies what time has
     brought about. Events and log lines go out once the lock has been let go.
@@ -87,7 +89,7 @@ class Gate:
         self.operations = Operations(MOST_FOR_A_KEY if family else MOST_OPERATIONS)
         self.in_flight = InFlight()
         self.limit = Limit((name, key), self.operations, self.in_flight)
-        self._admission = Admission(self.circuits, self.operations)
+        self.admission = Admission(self.circuits, self.operations)
         self.incidents: IncidentLog = (
             family.incidents if family else IncidentLog(now, self.recorder)
         )
@@ -113,8 +115,7 @@ class Gate:
     def admit(
         self,
         operation: str,
-        *,
-        by_route: bool = False,
+        by_route: bool = True,
         interruptible: bool = True,
         refusable: bool = True,
         connected: Call | None = None,
@@ -136,8 +137,10 @@ class Gate:
             if call.started >= self._review_at and (joining := self._joining(call)):
                 joining.block()
                 call.start_clock_at(self.clock())
-            decide = self._decide if connected is None else self._decide_statement
-            obstacle = self.lock.run(decide, call.started, call, operation)
+            if connected is None:
+                obstacle = self._decide(call.started, call, operation)
+            else:
+                obstacle = self.lock.run(self._decide_statement, call, operation)
             while obstacle is not None and not isinstance(obstacle, BreakerError):
                 obstacle.block()
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
@@ -156,8 +159,7 @@ class Gate:
     async def admit_async(
         self,
         operation: str,
-        *,
-        by_route: bool = False,
+        by_route: bool = True,
         interruptible: bool = True,
         refusable: bool = True,
         connected: Call | None = None,
@@ -171,8 +173,10 @@ class Gate:
             if call.started >= self._review_at and (joining := self._joining(call)):
                 await joining.sleep()
                 call.start_clock_at(self.clock())
-            decide = self._decide if connected is None else self._decide_statement
-            obstacle = self.lock.run(decide, call.started, call, operation)
+            if connected is None:
+                obstacle = self._decide(call.started, call, operation)
+            else:
+                obstacle = self.lock.run(self._decide_statement, call, operation)
             while obstacle is not None and not isinstance(obstacle, BreakerError):
                 await obstacle.sleep()
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
@@ -193,22 +197,42 @@ class Gate:
         return self.replica.join() if self.replica and call.refusable else None
 
     def _decide(self, now: float, call: Call, operation: str, may_probe: bool = True) -> Obstacle:
-        """Ask the circuit and then the limit, and send the call if neither objects."""
-        if now >= self._review_at:
-            self._review(now := self.clock())
-        if call.settings is not self.settings:  # An order has come or ended since it arrived.
-            call.go_by(self.settings)
-        call.operation = self.operations.named(operation, now)
-        call.standing = self.circuits.usual_standing
-        if call.parent is not None and self._admission.try_as_part_of_parent(call, call.parent):
+        """Take the lock, and send the call unless something objects."""
+        mutex = self.lock.mutex
+        try:
+            mutex.acquire()
+            if now >= self._review_at:
+                self._review(now := self.clock())
+            if call.settings is not self.settings:  # An order has come or ended since it arrived.
+                call.go_by(self.settings)
+            call.operation = self.operations.named(operation, now)
+            call.standing = self.circuits.usual_standing
+            if not self._is_calm or call.parent is not None or not call.refusable:
+                return self._ask_every_rule(now, call, may_probe)
+            if (obstacle := self.limit.ask_for_place(now, call)) is not None:
+                return self._delay_or_refuse(now, call, obstacle)
+            self.in_flight.placed.add(call)
+            return self._let_go(now, call)
+        finally:
+            try:  # noqa: SIM105
+                mutex.release()
+            except RuntimeError:
+                pass
+            if self.lock.later:
+                self.lock.catch_up()
+
+    def _ask_every_rule(self, now: float, call: Call, may_probe: bool) -> Obstacle:
+        """Ask the circuit and then the limits, and send the call if none objects."""
+        if call.parent is not None and self.admission.try_as_part_of_parent(call, call.parent):
             self.in_flight.unplaced.add(call)
             return None
-        if not self._is_calm and (obstacle := self._admission.ask(now, call, may_probe)):
+        if not self._is_calm and (obstacle := self.admission.ask(now, call, may_probe)):
             return self._delay_or_refuse(now, call, obstacle)
         if call.parent is not None or not call.refusable:
             return self._let_go_without_place(now, call)
-        is_plainly_closed = self._is_calm or self.circuits.deciding().is_unforced(CLOSED)
-        if (limit := self.limit.ask(now, call, is_plainly_closed)) is not None:
+        is_plainly_closed = self.circuits.deciding().is_unforced(CLOSED)
+        refusal = self.limit.ask_dependencys_limits(now, call) if is_plainly_closed else None
+        if limit := refusal or self.limit.ask_for_place(now, call):
             return self._delay_or_refuse(now, call, limit)
         self.in_flight.placed.add(call)
         return self._let_go(now, call)
@@ -226,7 +250,7 @@ class Gate:
                 call.prompt_until = call.started + within
             return None
         call.start_clock_at(now)  # Otherwise the review below could find it late for having waited.
-        wait = self._admission.begin_probe_or_trial(now, call)
+        wait = self.admission.begin_probe_or_trial(now, call)
         if call.is_probe:
             self.in_flight.look_for_late_calls_soon()
         if now >= self._review_at:  # Its admission may have changed the state.
@@ -256,14 +280,14 @@ class Gate:
         now, obstacle = self.clock(), None
         if isinstance(waited_for, Pause):
             obstacle = self._decide(now, call, call.operation.name)
-        elif not self.update(self._admission.confirm_probe, call, waited_for.answered):
+        elif not self.update(self.admission.confirm_probe, call, waited_for.answered):
             self._withdraw(now, call)
             obstacle = self._decide(now, call, call.operation.name, may_probe=False)
         if obstacle is None:
             call.start_clock_at(now)
         return obstacle
 
-    def _decide_statement(self, _started: float, call: Call, operation: str) -> Obstacle:
+    def _decide_statement(self, call: Call, operation: str) -> Obstacle:
         """A database call was admitted to connect. Now that its statement is known, judge that."""
         now = self.clock()
         if call in self.in_flight.placed and not call.is_probe and call.outcome is None:
@@ -280,14 +304,14 @@ class Gate:
         call.prompt_until = -math.inf
         self.in_flight.remove(call)
         self.circuits.end_lease(now, call)
-        self._admission.forget(call)
+        self.admission.forget(call)
         self.limit.forget(call)
 
     def _give_up(self, call: Call) -> None:
         """Free whatever a call holds that was interrupted or revoked before it could begin."""
         self.in_flight.remove(call)
         call.free_thread()
-        if call.standing.lease is not None:
+        if call.is_probe:
             self.update(self._withdraw, call)
 
     def revoke(self, call: Call) -> BreakerError:
@@ -304,23 +328,33 @@ class Gate:
             return
         call.done, call.tied_to = True, None
         if self.lock.is_held():  # The garbage collector has ended it, in the middle of other work.
-            self.lock.afterwards(partial(self.lock.run, self._end, call, outcome, error))
+            self.lock.afterwards(partial(self._end, call, outcome, error))
         else:
-            self.lock.run(self._end, call, outcome, error)
+            self._end(call, outcome, error)
 
     def _end(self, call: Call, outcome: Outcome, error: BaseException | None) -> None:
-        """Free the call's place, and count it."""
-        if (now := self.clock()) >= self._review_at:
-            self._review(now)
-        self.in_flight.remove(call)
-        is_still_calm = self._is_calm and call.standing is self.circuits.usual_standing
-        if outcome is SUCCESS and is_still_calm and now <= call.prompt_until:
-            return self.tally.note_prompt_answer(now, call)
-        self.tally.count_end(now, call, outcome, error)
-        self._admission.forget(call)
-        call.parent = None  # An ended call stays in its context, and must keep no others alive.
-        if call.outcome is not SUCCESS or not self._is_calm:
-            self._review(now)
+        """Take the lock, free the call's place, and count it."""
+        mutex = self.lock.mutex
+        try:
+            mutex.acquire()
+            if (now := self.clock()) >= self._review_at:
+                self._review(now)
+            self.in_flight.remove(call)
+            is_still_calm = self._is_calm and call.standing is self.circuits.usual_standing
+            if outcome is SUCCESS and is_still_calm and now <= call.prompt_until:
+                return self.tally.note_prompt_answer(now, call)
+            self.tally.count_end(now, call, outcome, error)
+            self.admission.forget(call)
+            call.parent = None  # An ended call stays in its context, and must keep no others alive.
+            if call.outcome is not SUCCESS or not self._is_calm:
+                self._review(now)
+        finally:
+            try:  # noqa: SIM105
+                mutex.release()
+            except RuntimeError:
+                pass
+            if self.lock.later:
+                self.lock.catch_up()
 
     # While a call runs
 
@@ -392,7 +426,7 @@ class Gate:
         circuits.begin_review(now)
         for call in self.in_flight.find_late(now, self.settings):
             self.tally.count_late(call)
-        self._admission.pass_streaming_probes(now)
+        self.admission.pass_streaming_probes(now)
         circuits.follow_time(now)
         may_limit = self.settings.max_concurrency is None and circuits.own.state is CLOSED
         limit.follow_time(now, may_limit=may_limit)
@@ -400,7 +434,7 @@ class Gate:
         if circuits.own.override != self._override_that_keys_know:
             self._override_that_keys_know = circuits.own.override
             for member in self.members():
-                member._review_at = -math.inf
+                member.review_soon()
         self.watch.review(now)
 
         until = min(now + REVIEW_EVERY, self.in_flight.next_late, circuits.steady_until(now))
@@ -431,44 +465,11 @@ class Gate:
         for member in self.members():
             member._follow_settings(now)
 
-    # Orders and settings
+    def review_soon(self) -> None:
+        """Have whoever takes the lock next make a review first."""
+        self._review_at = -math.inf
 
-    def force(self, state: State | None, reason: str | None, duration: float | None) -> None:
-        """Put an override in force, or with no state lift it and close, in every key too."""
-
-        def step(now: float) -> None:
-            until = None if duration is None else now + duration
-            self.circuits.force(now, None if state is None else Override(state, until, reason))
-            self.limit.forget_trouble()
-            for member in self.members() if state is None else ():
-                member.follow_reset()
-
-        self.join()
-        self.update(step)
-
-    def follow_reset(self) -> None:
-        """For a key, under the lock: carry out its family's reset, if it has things to forget."""
-        self.tally.count_pending()
-        if is_late := self.has_late_call:
-            self.refresh()
-        circuits = self.circuits
-        has_history = circuits.own.changes or not circuits.own.evidence.is_clean
-        if has_history or circuits.fleet or self.limit.active or is_late:
-            self._review_at = -math.inf
-            circuits.own.force(None, self.clock())
-            self.limit.forget_trouble()
-            if self.replica:
-                self.replica.followed_reset()
-            # To review each of many keys now would hold the family's lock for too long.
-            self.lock.afterwards(self.refresh)
-
-    def use(self, settings: Settings) -> None:
-        """Take these as its own settings. An operator's order still goes on top of them."""
-
-        def step(_now: float) -> None:
-            self.configuration.own = settings
-
-        self.update(step)
+    # Its place in a registry
 
     def retire(self) -> None:
         """Say that this key's family has dropped it. From now on its calls are counted at once."""
@@ -482,25 +483,6 @@ class Gate:
 
     def rename(self, name: str) -> None:
         self.name = self.audience.name = name
-
-    def renew(self) -> None:
-        """Forget every call and override, without an event."""
-
-        def step(now: float) -> None:
-            for part in (self.audience, self.recorder, self.operations, self.limit):
-                part.renew()
-            self.configuration.renew()
-            self.watch.renew()
-            self.incidents.renew(now)
-            self.circuits.renew(now)
-            self.in_flight.clear()
-            self.tally.renew(now)
-            self._admission = Admission(self.circuits, self.operations)
-
-        self.update(step)
-        self.error_log.sum_up()
-
-    # Sharing
 
     @property
     def replica(self) -> Replication | None:

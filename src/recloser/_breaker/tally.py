@@ -48,10 +48,9 @@ class Tally:
         self._last_answer_at, self._highest_number = now, 0
 
     def note_prompt_answer(self, now: float, call: Call) -> None:
-        call.outcome, self._last_answer_at = SUCCESS, now
-        call.tell_request(SUCCESS)
-        if call.thread is not None:
-            call.thread.release(call)
+        call.outcome = SUCCESS
+        call.note_answer_in_request()
+        self._last_answer_at = now
         if call.number > self._highest_number:
             self._highest_number = call.number
         if "success" in self._audience.kinds_heard:
@@ -126,7 +125,10 @@ class Tally:
         failure: Failure | None,
     ) -> None:
         call.outcome, call.prompt_until = outcome, -math.inf
-        call.tell_request(outcome)
+        if outcome is SUCCESS:
+            call.note_answer_in_request()
+        elif outcome is FAILURE:
+            call.note_failure_in_request()
         parent = call.parent if call.standing.is_part_of_parent else None
         if parent is not None and (parent.outcome is FAILURE or not parent.done):
             # Such a call is not counted itself. If it fails, so does the call that it is part of.

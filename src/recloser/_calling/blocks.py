@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from types import FrameType, MethodType, TracebackType
 from typing import Any
 
-from .._breaker import Call, innermost
+from .._breaker import Call
 from .._errors.outcomes import SUCCESS
 from .._runtime import names
 from .timeouts import Deadline
@@ -88,7 +88,7 @@ _by_hand_in_context: ContextVar[tuple[Block, ...]] = ContextVar("recloser_blocks
 def enter(breaker: Any) -> Any:
     global _looked_up
     block, _looked_up, frame = _looked_up, None, sys._getframe(1)
-    call = breaker._gate.admit(names.of_block(frame), by_route=True, interruptible=False)
+    call = breaker._gate.admit(names.of_block(frame), interruptible=False)
     try:
         _begin(block, breaker, call, frame)
     except BaseException:
@@ -103,7 +103,7 @@ async def enter_async(breaker: Any) -> Any:
     # While a generator is suspended, a deadline inside it would cancel its consumer.
     interruptible = not _has_consumer(frame)
     name = names.of_block(frame)
-    call = await breaker._gate.admit_async(name, by_route=True, interruptible=interruptible)
+    call = await breaker._gate.admit_async(name, interruptible=interruptible)
     block = _begin(block, breaker, call, frame)
     if interruptible and (seconds := call.settings.call_timeout):
         block.deadline = Deadline(breaker._gate, call, seconds).__enter__()
@@ -118,10 +118,10 @@ def _begin(block: Block | None, breaker: object, call: Call, frame: FrameType) -
         _by_hand[block := _new(breaker, frame)] = None
         _by_hand_in_context.set((*filter(_by_hand.__contains__, _by_hand_in_context.get()), block))
     block.call = call
-    # In a generator, `innermost` would make the consumer's calls look nested in this one. Only a
+    # In a generator, entering it would make the consumer's calls look nested in this one. Only a
     # probe needs that.
     if not (frame.f_code.co_flags & _GENERATOR and _has_consumer(frame)) or call.is_probe:
-        innermost.set(call)
+        call.enter()
     return block
 
 

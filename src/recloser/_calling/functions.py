@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from .._breaker import Call, Gate, innermost, open_scopes
+from .._breaker import Call, Gate, open_scopes
 from .._runtime import event_loops, names
 from .helper_thread import run_blocking
 from .retry import repeat, repeat_async
@@ -46,7 +46,7 @@ def guard_function(gate: Gate, fn: Function) -> Function:
 
 
 def call_function(gate: Gate, operation: str, fn: Function, args: Args, kwargs: Kwargs) -> Any:
-    call = gate.admit(operation, by_route=True)
+    call = gate.admit(operation)
     try:
         if call.settings.retry is None:
             return _attempt(gate, fn, args, kwargs, call)
@@ -60,14 +60,14 @@ def guard_coroutine_function(gate: Gate, fn: Function) -> Function:
     operation = names.of_function(fn)
 
     async def guarded(*args: Any, **kwargs: Any) -> Any:
-        call = await gate.admit_async(operation, by_route=True)
+        call = await gate.admit_async(operation)
         return await _attempts_async(gate, fn, args, kwargs, call)
 
     return guarded
 
 
 async def call_coroutine_function(gate: Gate, fn: Function, args: Args, kwargs: Kwargs) -> Any:
-    call = await gate.admit_async(names.of_function(fn), by_route=True)
+    call = await gate.admit_async(names.of_function(fn))
     return await _attempts_async(gate, fn, args, kwargs, call)
 
 
@@ -82,7 +82,7 @@ def _attempts_async(
 def _attempt(gate: Gate, fn: Function, args: Args, kwargs: Kwargs, call: Call) -> Any:
     try:
         if call.settings.call_timeout is None or _makes_awaitables(fn):
-            innermost.set(call)
+            call.enter()
             result = fn(*args, **kwargs) if kwargs else fn(*args)
         else:
             result = run_blocking(gate, call, partial(fn, *args, **kwargs), _close_coroutine)
@@ -97,7 +97,7 @@ def _attempt(gate: Gate, fn: Function, args: Args, kwargs: Kwargs, call: Call) -
 
 async def _attempt_async(gate: Gate, fn: Function, args: Args, kwargs: Kwargs, call: Call) -> Any:
     try:
-        innermost.set(call)
+        call.enter()
         if (seconds := call.settings.call_timeout) is None:
             result = await fn(*args, **kwargs)
         else:

@@ -44,7 +44,7 @@ def guard_generator_function(gate: Gate, fn: Function, rescue: Rescue | None) ->
     def guarded(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         call, began = None, False
         try:
-            call = gate.admit(name, by_route=True, interruptible=False)
+            call = gate.admit(name, interruptible=False)
             steps, inner = _Steps(call), fn(*args, **kwargs)
             step, given = inner.send, None
             while True:
@@ -82,7 +82,7 @@ def guard_async_generator_function(gate: Gate, fn: Function, rescue: Rescue | No
     async def guarded(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         call, began = None, False
         try:
-            call = await gate.admit_async(name, by_route=True)
+            call = await gate.admit_async(name)
             steps, inner = _Steps(call), fn(*args, **kwargs)
             step = _first_step(inner)
             try:

@@ -85,7 +85,7 @@ class _Attempts:
         if (wait := self._wait_for_another()) is not None:
             time.sleep(wait)
             with suppress(BreakerError):
-                self.latest = self._gate.admit(self.latest.operation.name)
+                self.latest = self._gate.admit(self.latest.operation.name, by_route=False)
                 return True
         return False
 
@@ -93,7 +93,9 @@ class _Attempts:
         if (wait := self._wait_for_another()) is not None:
             await event_loops.sleep(wait)
             with suppress(BreakerError):
-                self.latest = await self._gate.admit_async(self.latest.operation.name)
+                self.latest = await self._gate.admit_async(
+                    self.latest.operation.name, by_route=False
+                )
                 return True
         return False
 

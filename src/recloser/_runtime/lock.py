@@ -16,44 +16,43 @@ class Lock:
 
     Attributes:
         is_held: Says whether this thread is inside the critical section.
+        later: For each thread, the work that it has put off.
     """
 
-    __slots__ = ("_later", "_mutex", "is_held")
+    __slots__ = ("is_held", "later", "mutex")
 
     def __init__(self) -> None:
         self.renew()
 
     def renew(self) -> None:
-        self._mutex = threading.RLock()
+        self.mutex = threading.RLock()
         # `threading.Condition` relies on this method, so gevent's lock has it too.
-        self.is_held: Callable[[], bool] = self._mutex._is_owned  # type: ignore[attr-defined]
-        self._later: list[Callable[[], object]] | None = None
+        self.is_held: Callable[[], bool] = self.mutex._is_owned  # type: ignore[attr-defined]
+        self.later: dict[int, list[Callable[[], object]]] = {}
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        if self.is_held():
-            return work(*arguments)
-        mutex, later = self._mutex, None
+        mutex = self.mutex
         try:
             mutex.acquire()
-            try:
-                return work(*arguments)
-            finally:
-                later = self._later
-                self._later = None
+            return work(*arguments)
         finally:
             # Nothing may be called before this, since a signal handler can raise in any call.
             try:  # noqa: SIM105
                 mutex.release()
             except RuntimeError:  # A signal handler raised while this thread waited for the lock.
                 pass
-            while later:
-                later.pop(0)()
+            if self.later:
+                self.catch_up()
 
     def afterwards(self, work: Callable[[], object]) -> None:
         """Do the work once this thread has let go of the lock, or now if it does not hold it."""
-        if not self.is_held():
-            work()
-        elif self._later is None:
-            self._later = [work]
+        if self.is_held():
+            self.later.setdefault(threading.get_ident(), []).append(work)
         else:
-            self._later.append(work)
+            work()
+
+    def catch_up(self) -> None:
+        """Do what this thread has put off, unless it still holds the lock."""
+        if not self.is_held():
+            for work in self.later.pop(threading.get_ident(), ()):
+                work()

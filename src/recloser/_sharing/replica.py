@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from .._breaker import Gate, StoreWait
+from .._breaker import Gate, StoreWait, follow_reset
 from .._errors.outcomes import FAILURE, SUCCESS
 from .._rules import fleet
 from .._rules.circuit import CLOSED, Override, Sample
@@ -245,7 +245,7 @@ def _reset_keys(family_gate: Gate, number: float, clock_offset: float) -> None:
         if isinstance(replica := key.replica, Replica):
             is_new = number > max(replica.orders.latest(clock_offset).number, replica.orders.obeyed)
             if is_new and is_reset_by(key.circuits.own, number - clock_offset):
-                key.follow_reset()
+                follow_reset(key)
 
     for key in family_gate.members():
         family_gate.lock.run(reset, key)

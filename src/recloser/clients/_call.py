@@ -134,7 +134,7 @@ class ClientCall:
 
     def count_unadmitted(self, error: BaseException) -> None:
         """Count the error of something that was never admitted, such as a wait for a message."""
-        self._begin(self.gate.admit(self.name, refusable=False))
+        self._begin(self.gate.admit(self.name, by_route=False, refusable=False))
         self.settle_error(error)
 
     # Streaming
@@ -173,6 +173,7 @@ class ClientCall:
         try:
             attempt = self.gate.admit(
                 self.name,
+                by_route=False,
                 interruptible=self.interruptible,
                 refusable=self.refusable,
                 connected=self.connected,
@@ -197,6 +198,7 @@ class ClientCall:
         try:
             attempt = await self.gate.admit_async(
                 self.name,
+                by_route=False,
                 interruptible=self.interruptible,
                 refusable=self.refusable,
                 connected=self.connected,

@@ -114,7 +114,7 @@ def _wait_for_reply(original: Method, smtp: Any, session: _Session) -> Any:
     finally:
         if not timer.cancel():
             smtp.close()
-            call = session.gate.admit("waiting for a reply", refusable=False)
+            call = session.gate.admit("waiting for a reply", by_route=False, refusable=False)
             raise blend(call.timed_out(late_by=timer.late_by), _Commands.errors.timeout)
 
 

@@ -20,7 +20,7 @@ _CALL, _ERROR = "_recloser_call", "_recloser_error"
 def serve(
     gate: Gate, request: HttpRequest, get_response: Callable[[HttpRequest], HttpResponseBase]
 ) -> HttpResponseBase:
-    call = gate.admit(route_outcomes.OPERATION, by_route=True)
+    call = gate.admit(route_outcomes.OPERATION)
     with _inside(call, request):
         if call.settings.call_timeout is None:
             response = get_response(request)
@@ -34,7 +34,7 @@ async def serve_async(
     request: HttpRequest,
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> HttpResponseBase:
-    call = await gate.admit_async(route_outcomes.OPERATION, by_route=True)
+    call = await gate.admit_async(route_outcomes.OPERATION)
     with _inside(call, request):
         if call.settings.call_timeout is None:
             response = await get_response(request)

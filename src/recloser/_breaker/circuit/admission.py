@@ -28,7 +28,11 @@ class Admission:
     """Asks the circuits about a call, and keeps track of the probes. The gate's lock guards it."""
 
     def __init__(self, circuits: Circuits, operations: Operations) -> None:
-        self._circuits, self._operations, self._pacer = circuits, operations, Pacer()
+        self._circuits, self._operations = circuits, operations
+        self.renew()
+
+    def renew(self) -> None:
+        self._pacer = Pacer()
         # The probes and trials that others may wait for, each with the thread that it runs on.
         self._watched: dict[Call, int] = {}
         self._leases_seen: set[str] = set()

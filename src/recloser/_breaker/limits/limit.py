@@ -83,30 +83,29 @@ class Limit:
 
     # Before a call
 
-    def ask(
-        self, now: float, call: Call, is_plainly_closed: bool
-    ) -> BulkheadFullError | Pause | None:
-        """Say what keeps the call from going, if anything does.
+    def ask_dependencys_limits(self, now: float, call: Call) -> BulkheadFullError | None:
+        """Ask the rules for queueing and silence, which hold while the circuit is closed."""
+        if not self.is_limiting or call.settings.max_concurrency is not None:
+            return None
+        if self._queueing and not self._passes_queueing(now, call):
+            return self._refuse(now, call, int(self._queueing.limit), QUEUEING)
+        if self._silence and not self._passes_silence(now, call):
+            return self._refuse(now, call, 0, SILENCE)
+        return None
 
-        Args:
-            is_plainly_closed: Whether the circuit is closed with no override. Otherwise only the
-                limits on places and threads apply.
-        """
+    def ask_for_place(self, now: float, call: Call) -> BulkheadFullError | Pause | None:
+        """Say what keeps the call from a place in the bulkhead, or from its thread, if anything."""
         if call.settings.max_concurrency is not None:
             return self._ask_bulkhead(now, call)
-        if (
-            self.is_limiting
-            and is_plainly_closed
-            and (refusal := self._ask_dependencys_limits(now, call))
-        ):
-            return refusal
         request = call.request
         if request is None or (thread := request.pool_thread(call.blocks)) is None:
             return None
         call.thread = thread
         must_go = request.may_change_things and call.must_go()
-        kind, timings = (call.operation, request.page(), must_go), self.timings
-        description = timings.descriptions.get(kind) or timings.describe(*kind, thread.pool)
+        kind = call.operation, request.page(), must_go
+        description = self.timings.descriptions.get(kind)
+        if description is None:
+            description = self.timings.describe(*kind, thread.pool)
         if thread.hold(call, description) or must_go:
             return None
         verdict = thread.ask(call, description)
@@ -123,13 +122,6 @@ class Limit:
         if places is None or self._in_flight.has_room(places):
             return None
         return self._refuse(now, call, places, BULKHEAD)
-
-    def _ask_dependencys_limits(self, now: float, call: Call) -> BulkheadFullError | None:
-        if self._queueing and not self._passes_queueing(now, call):
-            return self._refuse(now, call, int(self._queueing.limit), QUEUEING)
-        if self._silence and not self._passes_silence(now, call):
-            return self._refuse(now, call, 0, SILENCE)
-        return None
 
     def hold_thread(self, call: Call) -> None:
         """Put a call that goes whatever the rules say into its pool's table."""

@@ -52,7 +52,7 @@ class GuardedRoute:
     @classmethod
     async def admit(cls, gate: Gate, tracker: ResponseTracker) -> "GuardedRoute":
         with tracker.expecting_thread() if gate in _gates_of_def_endpoints else nullcontext():
-            call = await gate.admit_async(route_outcomes.OPERATION, by_route=True)
+            call = await gate.admit_async(route_outcomes.OPERATION)
         return cls(gate, call, tracker)
 
     async def run(self, app: App, scope: Any, options: AdapterOptions) -> None:

@@ -27,7 +27,7 @@ class GuardedRoute(ResponseTracker):
         self._gate = gate
 
     def run(self, app: WSGIApplication) -> Iterable[bytes]:
-        call = self._call = self._gate.admit(route_outcomes.OPERATION, by_route=True)
+        call = self._call = self._gate.admit(route_outcomes.OPERATION)
         context = None
         if call.settings.call_timeout is not None:
             lend(self._environ)

@@ -173,6 +173,7 @@ class TransactionGuard(ABC):
             finally:
                 if timer is not None and not timer.cancel():
                     self.after_cut(gate)
-                    error = gate.admit(call.name, refusable=False).timed_out(late_by=timer.late_by)
+                    counted = gate.admit(call.name, by_route=False, refusable=False)
+                    error = counted.timed_out(late_by=timer.late_by)
                     if raise_timeout:
                         raise blend(error, call.errors.timeout)
