@@ -578,11 +578,15 @@ def test_a_reset_that_is_heard_late_closes_no_later_trip(workers):
     ours, theirs = (worker.registry.family("hooks", **ONE_FAILURE) for worker in (a, b))
     fail(theirs["earlier"])
     exchange(a, b)
-    with gate_of(theirs).lock.mutex:  # which keeps it from hearing
-        ours.reset()
-        exchange(a)
-        time.sleep(0.1)
-        fail(theirs["later"])
+    channel, may_hear = gate_of(theirs).replica.fleet, threading.Event()
+    hear = channel.arrived
+    channel.arrived = lambda offset: may_hear.wait(30) and hear(offset)
+    ours.reset()
+    exchange(a)
+    time.sleep(0.1)
+    fail(theirs["later"])
+    assert gate_of(theirs["earlier"]).circuits.own.state != "closed"
+    may_hear.set()
     for hooks in (ours, theirs):
         exchange(a, b)
         assert (hooks["earlier"].state, hooks["later"].state) == ("closed", "open")
