@@ -1,5 +1,7 @@
 """A guard changes nothing else about its HTTP client, and nothing at all about any other."""
 
+import asyncio
+import contextvars
 import copy
 import gc
 import inspect
@@ -17,6 +19,7 @@ from django.utils.functional import SimpleLazyObject
 
 from recloser import CallTimeoutError
 from recloser.clients import guard
+from recloser.clients._deadline import shorten
 from tests.clients.counts import counted, only
 from tests.clients.drivers import BLOCKING, HTTPX
 
@@ -171,3 +174,21 @@ def test_a_missing_private_name_is_a_clear_error(http, guarded, monkeypatch, own
     monkeypatch.delattr(owner, name)
     with pytest.raises(RuntimeError, match=rf"guard needs {owner.__name__}\.{name}, .* works with"):
         guarded()
+
+
+def test_a_dropped_task_does_not_take_away_the_deadline_of_another_call(registry, server):
+    """The garbage collector closes a task's coroutine in the middle of whatever else is running."""
+
+    async def answer(_request):
+        await asyncio.sleep(0)
+
+    def drop_the_other(_request):
+        dropped.close()
+        time_for_a_wait.append(shorten(1000))
+
+    other = guard(httpx.AsyncClient(transport=httpx.MockTransport(answer)), registry.register("a"))
+    dropped, time_for_a_wait = other.get("http://other/"), []
+    contextvars.Context().run(dropped.send, None)
+    with httpx.Client(event_hooks={"request": [drop_the_other]}) as client:
+        guard(client, registry.register("b", call_timeout=30)).get(f"{server.url}/200")
+    assert time_for_a_wait[0] < 31

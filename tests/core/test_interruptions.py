@@ -152,6 +152,50 @@ def test_a_timed_call_makes_no_greenlet_where_gevent_is_only_imported():
     assert output == "0"
 
 
+def test_calls_are_counted_that_end_while_a_greenlet_sleeps_under_the_lock():
+    """The breaker is older than gevent's patches, and a finalizer may sleep wherever it runs."""
+    pytest.importorskip("gevent")
+    output = run_program("""
+        from recloser import CircuitBreaker
+        from recloser._breaker import gate_of
+
+        breaker = CircuitBreaker("dep")
+        from gevent import monkey; monkey.patch_all()
+        import gevent
+
+        callers = [gevent.spawn(breaker.call, int) for _ in range(5)]
+        gate_of(breaker).lock.run(gevent.joinall, callers)
+        print(breaker.status()["calls"]["success"])
+    """)
+    assert output == "5"
+
+
+def test_generators_that_are_dropped_in_cycles_do_not_crash_python():
+    output = run_program("""
+        import gc, random
+        from recloser import CircuitBreaker
+
+        breaker = CircuitBreaker("dep")
+
+        @breaker
+        def rows():
+            yield from (1, 2)
+
+        random.seed(0)
+        for _ in range(10_000):
+            cycle = [rows()]
+            next(cycle[0])
+            cycle.append(cycle)
+            for _ in range(random.randrange(4)):
+                breaker.call(int)
+                (garbage := []).append(garbage)
+        del cycle
+        gc.collect()
+        print(breaker.status()["in_flight"])
+    """)
+    assert output == "0"
+
+
 class Interruption(BaseException):
     pass
 

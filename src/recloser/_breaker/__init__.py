@@ -13,10 +13,10 @@ a breaker only by calling its methods. A call goes like this:
 """
 
 from .call import Call, Clock
+from .commands import follow_reset
 from .controls import Controls, gate_of
 from .gate import Gate
 from .nesting import innermost, open_scopes
-from .orders import follow_reset
 from .request import Request, serving_request
 from .waits import StoreWait
 

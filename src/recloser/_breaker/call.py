@@ -29,7 +29,7 @@ class Standing:
     Attributes:
         generation: The circuit's at that time. After a change of state, the result is out of date.
         affects_state: Whether the result may open or close the circuit.
-        lease: The name of its slot, if the call is a probe.
+        lease: If the call is a probe, the name of the slot that lets it be one.
         is_spared: Whether it goes because its operation still works, while others are refused.
         is_part_of_parent: Whether it counts as part of the call that it is made inside.
     """
@@ -54,7 +54,7 @@ class CallsGate(Protocol):
 
     def settle(self, call: "Call", outcome: Outcome, error: BaseException | None) -> None: ...
 
-    def note_answer(self, now: float) -> None: ...
+    def note_stream_item(self, now: float) -> None: ...
 
 
 class Call(Scope):
@@ -70,10 +70,10 @@ class Call(Scope):
         request: The request that is waiting for it.
         parent: The call through the same gate that it is made inside.
         thread: The thread of a server's pool that it runs on.
-        number: Its place in the order in which its gate's calls were sent.
+        number: Its gate's calls are numbered in the order in which they were sent.
         is_paced: Whether it has been chosen as one of the few calls that a rule lets through.
         started: When it was sent, or until then, when it asked to be admitted.
-        prompt_until: A success before this time is no news. See `Tally`.
+        prompt_until: A success before this time is counted later, with others. See `Tally`.
         connected_in: For a database call, the seconds that it took to get its connection.
         answered_at: When a stream had its first answer. The rest goes at its reader's pace.
         is_long_poll: Whether it is meant to block, so that its wait is no sign of trouble.
@@ -115,8 +115,8 @@ class Call(Scope):
     def go_by(self, settings: Settings) -> None:
         """Take these settings. Once it has been sent, it keeps those that it has."""
         self.settings = settings
-        allowed = settings.slow_call or (not self._interruptible and settings.call_timeout)
-        self.lateness = Lateness(self.started, allowed) if allowed else None
+        late_after = settings.slow_call or (None if self._interruptible else settings.call_timeout)
+        self.lateness = None if late_after is None else Lateness(self.started, late_after)
 
     def _find_parent(self) -> Scope | None:
         """Set `parent`, and give the innermost scope that is still open."""
@@ -153,9 +153,10 @@ class Call(Scope):
         return float(lateness.at - lateness.allowed + timeout - self.gate.clock())
 
     def must_go(self) -> bool:
-        """Whether self-tuned rules must let it go, as the rest of a request that changes things.
+        """Whether the self-tuned rules must let it go.
 
-        That is weaker than not being `refusable`, which outranks settings and overrides too.
+        They must if it is not `refusable`, or if its request changes things and has already had an
+        answer from this breaker. Only the first of those outranks settings and overrides too.
         """
         if not self.refusable:
             return True
@@ -221,7 +222,7 @@ class Call(Scope):
         if self.answered_at is None:
             self.answered_at, self.prompt_until = now, -math.inf
             self.note_answer_in_request()
-        self.gate.note_answer(now)
+        self.gate.note_stream_item(now)
 
     def asked_again(self) -> None:
         """Say that the reader of a stream is waiting for its next item."""
@@ -253,7 +254,10 @@ class Call(Scope):
             self.thread.release(self)
 
     def note_answer_in_request(self) -> None:
-        """Free its thread. If its request changes things, this breaker must now let the rest go."""
+        """Tell its request that this breaker has answered, and stop holding the thread.
+
+        If the request changes things, its later calls must go, and the thread is reserved for them.
+        """
         request, thread = self.request, self.thread
         if request is None:
             return

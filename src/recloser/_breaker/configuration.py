@@ -25,7 +25,7 @@ class SettingsOrder(NamedTuple):
 
 
 class Configuration:
-    """The gate's lock guards it. A key has settings of its own, and obeys its family's order.
+    """Use it under the gate's lock. A key has settings of its own, and obeys its family's order.
 
     Attributes:
         own: What the code, the app's configuration and the environment say.

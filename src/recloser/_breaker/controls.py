@@ -7,7 +7,7 @@ from .._rules.circuit import State
 from .._settings import checks
 from .._settings.checks import Duration
 from .._settings.settings import Options, Settings
-from . import orders
+from . import commands
 from .events import Kind, Listener, Observable
 from .gate import Gate
 from .reporting.snapshot import Snapshot, read
@@ -52,7 +52,7 @@ class Controls(Observable):
     @property
     def state(self) -> State:
         """The state now, overrides included. Once the wait is over it is `half_open`."""
-        self._gate.join()
+        self._gate.wait_for_store()
         return self._gate.update(lambda _now: self._gate.circuits.deciding().shown)
 
     def status(self, *, detail: bool = False) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Controls(Observable):
 
     def _force(self, state: State | None, reason: str | None, duration: Duration | None) -> None:
         seconds = None if duration is None else checks.duration("duration", duration)
-        orders.force(self._gate, state, checks.reason(reason), seconds)
+        commands.force(self._gate, state, checks.reason(reason), seconds)
         self._note_order(_ACTIONS[state], reason)
 
     def _order_settings(
@@ -110,11 +110,11 @@ class Controls(Observable):
 
     def _use(self, settings: Settings) -> None:
         for gate in self._gates():
-            orders.use(gate, settings)
+            commands.set_own_settings(gate, settings)
 
     def _renew(self) -> None:
         for gate in self._gates():
-            orders.renew(gate)
+            commands.forget_everything(gate)
 
     def _snapshot(self, *, with_keys: bool) -> Snapshot:
         """A snapshot that covers all the workers, without asking the store."""

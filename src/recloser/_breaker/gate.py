@@ -41,12 +41,14 @@ _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 
 class Gate:
-    """Every call takes the lock twice: in `_decide` to be admitted, and in `_end` to be counted.
+    """A healthy call takes the lock twice: `_decide` admits it, and `_end` counts it.
 
     Those two spell out what `Lock.run` does, since going through it adds a tenth to a call's cost.
 
-    There are no timers. Whoever takes the lock at or after `_review_at` first applies what time has
-    brought about. Events and log lines go out once the lock has been let go.
+    There are no timers. Whoever takes the lock at or after `_review_at` first makes a *review*,
+    which applies what time has brought about. The gate is *calm* until the next review if its
+    circuit is closed with no override or gradual return, and neither silence nor queueing limits
+    it. Events and log lines go out once the lock has been released.
 
     Args:
         family: For a key, its family's gate. The key shares its lock, counts and listeners, and
@@ -107,7 +109,7 @@ class Gate:
         self._calls_sent = 0
         self._override_that_keys_know: Override | None = None
         self._review_at = -math.inf
-        self._is_calm = False  # Until the next review, only a full pool or bulkhead stops a call.
+        self._is_calm = False
         _gates.add(self)
 
     # Before a call
@@ -197,7 +199,7 @@ class Gate:
         return self.replica.join() if self.replica and call.refusable else None
 
     def _decide(self, now: float, call: Call, operation: str, may_probe: bool = True) -> Obstacle:
-        """Take the lock, and send the call unless something objects."""
+        """Take the lock, and admit the call unless something objects."""
         mutex = self.lock.mutex
         try:
             mutex.acquire()
@@ -208,41 +210,42 @@ class Gate:
             call.operation = self.operations.named(operation, now)
             call.standing = self.circuits.usual_standing
             if not self._is_calm or call.parent is not None or not call.refusable:
-                return self._ask_every_rule(now, call, may_probe)
-            if (obstacle := self.limit.ask_for_place(now, call)) is not None:
+                return self._decide_in_full(now, call, may_probe)
+            if (obstacle := self.limit.take_place(now, call)) is not None:
                 return self._delay_or_refuse(now, call, obstacle)
             self.in_flight.placed.add(call)
-            return self._let_go(now, call)
+            return self._mark_admitted(now, call)
         finally:
             try:  # noqa: SIM105
                 mutex.release()
-            except RuntimeError:
+            except RuntimeError:  # See `Lock.run`.
                 pass
             if self.lock.later:
-                self.lock.catch_up()
+                self.lock.run_put_off_work()
 
-    def _ask_every_rule(self, now: float, call: Call, may_probe: bool) -> Obstacle:
-        """Ask the circuit and then the limits, and send the call if none objects."""
+    def _decide_in_full(self, now: float, call: Call, may_probe: bool) -> Obstacle:
+        """Decide for a gate that is not calm, a call inside another, or one that must go."""
         if call.parent is not None and self.admission.try_as_part_of_parent(call, call.parent):
             self.in_flight.unplaced.add(call)
             return None
         if not self._is_calm and (obstacle := self.admission.ask(now, call, may_probe)):
             return self._delay_or_refuse(now, call, obstacle)
         if call.parent is not None or not call.refusable:
-            return self._let_go_without_place(now, call)
+            return self._mark_admitted_without_place(now, call)
         is_plainly_closed = self.circuits.deciding().is_unforced(CLOSED)
-        refusal = self.limit.ask_dependencys_limits(now, call) if is_plainly_closed else None
-        if limit := refusal or self.limit.ask_for_place(now, call):
-            return self._delay_or_refuse(now, call, limit)
+        if is_plainly_closed and (refusal := self.limit.ask_queueing_and_silence(now, call)):
+            return self._delay_or_refuse(now, call, refusal)
+        if no_place := self.limit.take_place(now, call):
+            return self._delay_or_refuse(now, call, no_place)
         self.in_flight.placed.add(call)
-        return self._let_go(now, call)
+        return self._mark_admitted(now, call)
 
-    def _let_go_without_place(self, now: float, call: Call) -> StoreWait | None:
+    def _mark_admitted_without_place(self, now: float, call: Call) -> StoreWait | None:
         self.in_flight.unplaced.add(call)
         self.limit.hold_thread(call)
-        return self._let_go(now, call)
+        return self._mark_admitted(now, call)
 
-    def _let_go(self, now: float, call: Call) -> StoreWait | None:
+    def _mark_admitted(self, now: float, call: Call) -> StoreWait | None:
         self._calls_sent = call.number = self._calls_sent + 1
         if self._is_calm:
             within = call.operation.prompt_within
@@ -258,6 +261,7 @@ class Gate:
         return wait
 
     def _delay_or_refuse(self, now: float, call: Call, obstacle: BreakerError | Pause) -> Obstacle:
+        """In shadow mode a refusal is only counted, and the call goes with no say in the state."""
         if isinstance(obstacle, Pause):
             return obstacle
         if self.limit.has_news:
@@ -266,7 +270,7 @@ class Gate:
             return self._count_rejection(now, call, obstacle)
         self.recorder.count(now, "would_reject")
         call.standing = Standing(call.standing.generation, affects_state=False)
-        return self._let_go_without_place(now, call)
+        return self._mark_admitted_without_place(now, call)
 
     def _count_rejection(self, now: float, call: Call, error: BreakerError) -> BreakerError:
         call.done = True
@@ -281,6 +285,7 @@ class Gate:
         if isinstance(waited_for, Pause):
             obstacle = self._decide(now, call, call.operation.name)
         elif not self.update(self.admission.confirm_probe, call, waited_for.answered):
+            # It asked the store for a probe's slot, and did not get it.
             self._withdraw(now, call)
             obstacle = self._decide(now, call, call.operation.name, may_probe=False)
         if obstacle is None:
@@ -342,7 +347,8 @@ class Gate:
             self.in_flight.remove(call)
             is_still_calm = self._is_calm and call.standing is self.circuits.usual_standing
             if outcome is SUCCESS and is_still_calm and now <= call.prompt_until:
-                return self.tally.note_prompt_answer(now, call)
+                self.tally.note_prompt_answer(now, call)
+                return
             self.tally.count_end(now, call, outcome, error)
             self.admission.forget(call)
             call.parent = None  # An ended call stays in its context, and must keep no others alive.
@@ -351,10 +357,10 @@ class Gate:
         finally:
             try:  # noqa: SIM105
                 mutex.release()
-            except RuntimeError:
+            except RuntimeError:  # See `Lock.run`.
                 pass
             if self.lock.later:
-                self.lock.catch_up()
+                self.lock.run_put_off_work()
 
     # While a call runs
 
@@ -362,7 +368,7 @@ class Gate:
         """A database call that was admitted as `CONNECTING` has its connection."""
         self.lock.run(self.tally.count_connection, self.clock(), call)
 
-    def note_answer(self, now: float) -> None:
+    def note_stream_item(self, now: float) -> None:
         """A stream has had an item. Any thread may say so, without the lock."""
         self.limit.heard_at = now
 
@@ -403,7 +409,7 @@ class Gate:
 
     @property
     def has_fresh_successes(self) -> bool:
-        """Whether the circuit and the counts will hear of some at the next `refresh`."""
+        """Whether there are successes that wait for the next `refresh` to be counted."""
         return bool(self.tally.pending or self.circuits.successes)
 
     def count_familys_answers(self) -> None:
@@ -414,7 +420,7 @@ class Gate:
 
     @property
     def has_late_call(self) -> bool:
-        """Whether `refresh` may find one. It needs no lock."""
+        """Whether `refresh` may find a call that is late. It needs no lock."""
         return bool(self.in_flight) and self.clock() >= self.in_flight.next_late
 
     def _review(self, now: float) -> None:
@@ -434,7 +440,7 @@ class Gate:
         if circuits.own.override != self._override_that_keys_know:
             self._override_that_keys_know = circuits.own.override
             for member in self.members():
-                member.review_soon()
+                member.require_review()
         self.watch.review(now)
 
         until = min(now + REVIEW_EVERY, self.in_flight.next_late, circuits.steady_until(now))
@@ -465,7 +471,7 @@ class Gate:
         for member in self.members():
             member._follow_settings(now)
 
-    def review_soon(self) -> None:
+    def require_review(self) -> None:
         """Have whoever takes the lock next make a review first."""
         self._review_at = -math.inf
 
@@ -492,7 +498,7 @@ class Gate:
         """From now on tell this replica what happens, or with None tell nobody."""
         self.circuits.replica = replica
 
-    def join(self) -> None:
+    def wait_for_store(self) -> None:
         """Wait briefly for the store's first answer, if that has yet to come."""
         if (replica := self.replica) is not None and (joining := replica.join()):
             joining.block()

@@ -18,7 +18,7 @@ MOST_PENDING = 200  # An operation's prompt answers are counted at the latest on
 
 
 class Tally:
-    """The gate's lock guards it.
+    """Use it under the gate's lock.
 
     Most calls are prompt answers: they succeed in their usual time while nothing is wrong. One of
     those cannot change any decision, so only its time is noted, and they are counted together
@@ -75,7 +75,7 @@ class Tally:
     def count_end(
         self, now: float, call: Call, outcome: Outcome, error: BaseException | None
     ) -> None:
-        """Count a call that has ended in any other way."""
+        """Count the end of a call that was not a prompt answer."""
         self.count_pending()
         self._watch.ended(now, call)
         if is_late := call.lateness is not None and call.lateness.at <= now:
@@ -88,6 +88,7 @@ class Tally:
         if call.outcome is None:
             self._count(now, call, outcome, error, failure)
         elif outcome is SUCCESS and not is_late:
+            # It was counted as late, and the successes inside it have been held back since.
             self._circuits.release_successes(now, call)
         call.free_thread()
         self._limit.ended(now, call, outcome, failure)

@@ -4,6 +4,7 @@ Time limits apply to each wait for an item, so a slow consumer does not count ag
 """
 
 import sys
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
@@ -19,17 +20,25 @@ Rescue = Callable[[Exception, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Steps:
-    """Puts a generator's own steps inside its call, and leaves its consumer's code outside."""
+    """Puts a generator's own steps inside its call, and leaves its consumer's code outside.
 
-    __slots__ = ("_inside", "_outside")
+    It does nothing for a generator that the garbage collector is closing. The collector may have
+    interrupted a change to the context, and a second change then crashes Python 3.11.
+    """
+
+    __slots__ = ("__weakref__", "_inside", "_outside", "_unless_collected")
 
     def __init__(self, call: Call) -> None:
         self._inside: Scope | None = call
+        # The collector clears weak references before it closes anything.
+        self._unless_collected = weakref.ref(self)
 
     def __enter__(self) -> None:
-        self._outside = innermost.set(self._inside)
+        self._outside = innermost.set(self._inside) if self._unless_collected() else None
 
     def __exit__(self, *_: object) -> None:
+        if self._outside is None:
+            return
         # The generator may have a guarded block open across the yield.
         self._inside = innermost.get()
         try:  # noqa: SIM105 (`suppress` is too slow to run for every item)

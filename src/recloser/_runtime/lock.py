@@ -1,4 +1,4 @@
-"""A lock that keeps users' code from running while it is held."""
+"""A lock, with a queue for work that must not run while it is held, such as users' listeners."""
 
 import threading
 from collections.abc import Callable
@@ -19,14 +19,18 @@ class Lock:
         later: For each thread, the work that it has put off.
     """
 
-    __slots__ = ("is_held", "later", "mutex")
+    __slots__ = ("_get_ident", "is_held", "later", "mutex")
 
     def __init__(self) -> None:
         self.renew()
 
     def renew(self) -> None:
+        """Start unlocked, as a child process must."""
         self.mutex = threading.RLock()
-        # `threading.Condition` relies on this method, so gevent's lock has it too.
+        # gevent may patch `threading` later. The queues must go on telling threads apart as this
+        # mutex does.
+        self._get_ident = threading.get_ident
+        # `_is_owned` is private, but `threading.Condition` relies on it, so gevent's lock has it.
         self.is_held: Callable[[], bool] = self.mutex._is_owned  # type: ignore[attr-defined]
         self.later: dict[int, list[Callable[[], object]]] = {}
 
@@ -42,17 +46,17 @@ class Lock:
             except RuntimeError:  # A signal handler raised while this thread waited for the lock.
                 pass
             if self.later:
-                self.catch_up()
+                self.run_put_off_work()
 
     def afterwards(self, work: Callable[[], object]) -> None:
         """Do the work once this thread has let go of the lock, or now if it does not hold it."""
         if self.is_held():
-            self.later.setdefault(threading.get_ident(), []).append(work)
+            self.later.setdefault(self._get_ident(), []).append(work)
         else:
             work()
 
-    def catch_up(self) -> None:
+    def run_put_off_work(self) -> None:
         """Do what this thread has put off, unless it still holds the lock."""
         if not self.is_held():
-            for work in self.later.pop(threading.get_ident(), ()):
+            for work in self.later.pop(self._get_ident(), ()):
                 work()

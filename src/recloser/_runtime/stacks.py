@@ -54,8 +54,7 @@ def _leading_to(frame: FrameType | None) -> list[FrameType]:
 def follow_this_thread() -> Callable[[], list[FrameType]]:
     """A function by which another thread can get this one's frames, under gevent too."""
     # Asking on a real thread would make a greenlet, whose end can search the whole heap.
-    monkey = sys.modules.get("gevent.monkey")
-    is_greenlet = monkey is not None and monkey.is_module_patched("threading")
+    is_greenlet = threading.get_ident.__module__.startswith("gevent")
     greenlet = sys.modules["greenlet"].getcurrent() if is_greenlet else None
     return partial(_of_thread_or_greenlet, threading.get_ident(), greenlet)
 

@@ -96,7 +96,8 @@ class CallDeadline:
         current.set(self)
 
     def __exit__(self, _kind: object, _error: object, _traceback: object) -> None:
-        current.set(self._outer)
+        if current.get() is self:  # If not, a coroutine is being collected in another's context.
+            current.set(self._outer)
 
     # Whose fault a timeout is
 

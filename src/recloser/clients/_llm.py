@@ -104,7 +104,8 @@ def _using(http: object) -> Iterator[None]:
     try:
         yield
     finally:
-        used_by_sdk.set(outer)
+        if used_by_sdk.get() is http:  # If not, its coroutine is being collected elsewhere.
+            used_by_sdk.set(outer)
 
 
 @cache

@@ -25,7 +25,7 @@ LONGEST_VERDICT_WAIT = 1.0  # Callers wait for this many seconds at most to see 
 
 
 class Admission:
-    """Asks the circuits about a call, and keeps track of the probes. The gate's lock guards it."""
+    """Asks the circuits about a call, and follows the probes. Use it under the gate's lock."""
 
     def __init__(self, circuits: Circuits, operations: Operations) -> None:
         self._circuits, self._operations = circuits, operations

@@ -19,7 +19,7 @@ from .replication import Replication
 class Circuits:
     """A breaker has its own circuit, and may have to follow its family's or the fleet's.
 
-    The gate's lock guards it.
+    Use it under the gate's lock.
 
     Attributes:
         own: This host's, as far as this worker knows.

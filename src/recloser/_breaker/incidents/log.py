@@ -11,7 +11,7 @@ STILL_TROUBLED = 2.0  # Trouble that was seen within this many seconds is taken 
 
 
 class IncidentLog:
-    """The gate's lock guards it. Its times are on the gate's clock.
+    """Use it under the gate's lock. Its times are on the gate's clock.
 
     Attributes:
         incidents: The latest, oldest first, with all that the store has told of other workers.

@@ -39,7 +39,7 @@ def sign_of_circuit(circuit: Circuit) -> Sign:
 
 
 class Watch:
-    """The gate's lock guards it.
+    """Use it under the gate's lock.
 
     It needs no timer. Each sign says when it began and when it will end, and a hung call is noted
     as it ends. So a look that comes late, as when the status is read, still finds the right times.

@@ -48,14 +48,14 @@ class ActiveLimit:
 class Limit:
     """Asks the rules for queueing, silence and threads about each call, and tells them its end.
 
-    The gate's lock guards it.
+    Use it under the gate's lock.
 
     Args:
         identity: What tells this breaker from the others in a pool's table.
 
     Attributes:
         active: The limit that has lately refused calls, for the status and the log.
-        has_news: Whether that has begun since the last review.
+        has_news: Whether `active` has begun since the last review.
         is_limiting: Whether the rule for silence or the one for queueing is in force.
         heard_at: When the dependency last answered.
     """
@@ -76,15 +76,15 @@ class Limit:
 
     def forget_trouble(self) -> None:
         self._silence, self._queueing = silence.Silence(), queueing.Queueing()
-        self._sparing: Sparing[Call] = Sparing(-math.inf)  # It is about the latest silence.
+        self._sparing: Sparing[Call] = Sparing(-math.inf)  # Each silence has a new one.
         self._next_look = -math.inf  # Silence cannot begin before this time.
         self.active: ActiveLimit | None = None
         self.has_news = self.is_limiting = False
 
     # Before a call
 
-    def ask_dependencys_limits(self, now: float, call: Call) -> BulkheadFullError | None:
-        """Ask the rules for queueing and silence, which hold while the circuit is closed."""
+    def ask_queueing_and_silence(self, now: float, call: Call) -> BulkheadFullError | None:
+        """Give a refusal if either rule objects. They hold only while the circuit is closed."""
         if not self.is_limiting or call.settings.max_concurrency is not None:
             return None
         if self._queueing and not self._passes_queueing(now, call):
@@ -93,8 +93,11 @@ class Limit:
             return self._refuse(now, call, 0, SILENCE)
         return None
 
-    def ask_for_place(self, now: float, call: Call) -> BulkheadFullError | Pause | None:
-        """Say what keeps the call from a place in the bulkhead, or from its thread, if anything."""
+    def take_place(self, now: float, call: Call) -> BulkheadFullError | Pause | None:
+        """Find room for the call, or say what keeps it out.
+
+        With `max_concurrency` that is room in the bulkhead, and otherwise among a pool's threads.
+        """
         if call.settings.max_concurrency is not None:
             return self._ask_bulkhead(now, call)
         request = call.request
@@ -108,7 +111,7 @@ class Limit:
             description = self.timings.describe(*kind, thread.pool)
         if thread.hold(call, description) or must_go:
             return None
-        verdict = thread.ask(call, description)
+        verdict = thread.ask(call, description)  # The pool is crowded.
         if verdict is REFUSE:
             return self._refuse(now, call, thread.pool.unrestricted_threads, CROWDING)
         if verdict is WAIT and not call.settings.shadow:

@@ -7,7 +7,7 @@ from ..._threads.pool_table import describe_call, number_of
 
 
 class Timings:
-    """Keeps the operations' `Timing`s up to date. The gate's lock guards it.
+    """Keeps the operations' `Timing`s up to date. Use it under the gate's lock.
 
     Attributes:
         dependency: The number that stands for the breaker in a pool's table.

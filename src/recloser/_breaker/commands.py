@@ -6,7 +6,7 @@ from .gate import Gate
 
 
 def force(gate: Gate, state: State | None, reason: str | None, duration: float | None) -> None:
-    """Put an override in force, or with no state lift it and close, in every key too."""
+    """Force a state. With None, reset the breaker, and its keys if it is a family."""
 
     def step(now: float) -> None:
         until = None if duration is None else now + duration
@@ -15,19 +15,19 @@ def force(gate: Gate, state: State | None, reason: str | None, duration: float |
         for key in gate.members() if state is None else ():
             follow_reset(key)
 
-    gate.join()
+    gate.wait_for_store()
     gate.update(step)
 
 
 def follow_reset(key: Gate) -> None:
-    """Carry out a family's reset in one key, if that has things to forget. Hold the lock."""
+    """Carry out a family's reset in one of its keys. The caller must hold the lock."""
     key.tally.count_pending()
     if is_late := key.has_late_call:
         key.refresh()
     circuits = key.circuits
     has_history = circuits.own.changes or not circuits.own.evidence.is_clean
     if has_history or circuits.fleet or key.limit.active or is_late:
-        key.review_soon()
+        key.require_review()
         circuits.own.force(None, key.clock())
         key.limit.forget_trouble()
         if key.replica:
@@ -36,8 +36,8 @@ def follow_reset(key: Gate) -> None:
         key.lock.afterwards(key.refresh)
 
 
-def use(gate: Gate, settings: Settings) -> None:
-    """Give it these as its own settings. An operator's order still goes on top of them."""
+def set_own_settings(gate: Gate, settings: Settings) -> None:
+    """An operator's order still goes on top of them."""
 
     def step(_now: float) -> None:
         gate.configuration.own = settings
@@ -45,7 +45,7 @@ def use(gate: Gate, settings: Settings) -> None:
     gate.update(step)
 
 
-def renew(gate: Gate) -> None:
+def forget_everything(gate: Gate) -> None:
     """Have it forget every call and override, without an event."""
 
     def step(now: float) -> None:
