@@ -141,7 +141,13 @@ def test_the_command(registry, site):
     told = "configured with call_timeout=2, shadow=on for another 15 min (why)"
     assert told in run("configure", "call_timeout=2s", "shadow=yes", "--for", "15m", "-r", "why")[1]
     assert told in run("status")[1]
-    for mistake in ([], ["call_timeout"], ["retry=on"], ["shadow=on", "--lift"]):
+    for mistake in (
+        [],
+        ["call_timeout"],
+        ["retry=on"],
+        ["shadow=on", "--lift"],
+        ["shadow=on", "shadow=off"],
+    ):
         assert run("configure", *mistake)[0] == 2
     assert setting(search, "call_timeout") == 2
     assert "search is back on its own settings" in run("configure", "--lift")[1]

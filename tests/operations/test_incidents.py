@@ -259,6 +259,14 @@ def test_hosts_operations_keys_and_orders_take_the_token(registry, site):
     assert "secret" not in answer.text
 
 
+def test_without_the_store_the_command_does_not_call_the_list_complete(storeless, publish):
+    storeless["search"].force_open()
+    listed = CliRunner().invoke(cli.main, ["incidents", publish(storeless).url]).output
+    assert "some may be missing" in listed
+    assert "complete" not in listed
+    assert "still going on" in listed
+
+
 def test_the_command_lists_them_and_keeps_users_text_as_text(registry, site, clock):
     def run(*words):
         return CliRunner(env={"RECLOSER_TOKEN": TOKEN}).invoke(cli.main, words).output

@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -110,6 +110,104 @@ def test_an_order_reaches_every_worker_and_new_ones_and_so_does_lifting_it(worke
     wait_for(lambda: timeout(a) is timeout(new) is None)
 
 
+def ordered(worker):
+    return worker.breaker.status().get("configured", {}).get("settings")
+
+
+@contextmanager
+def unheard(worker):
+    """Keep the worker's logbook from the store. Its other records go on being exchanged."""
+    logbook = worker.breaker._gate.replica.logbook
+    logbook.merge = lambda stored, sender: setattr(logbook, "_merged", None)
+    yield
+    del logbook.merge
+
+
+@pytest.mark.parametrize("first_heard", [0, 1])
+@pytest.mark.parametrize(
+    ("first", "second", "total"),
+    [
+        (
+            {"call_timeout": 2},
+            {"open_timeout": 3},
+            {"shadow": True, "call_timeout": 2, "open_timeout": 3},
+        ),
+        ({"call_timeout": 2}, {"call_timeout": 3}, {"shadow": True, "call_timeout": 3}),
+        ({}, {"call_timeout": 2}, {"call_timeout": 2}),
+        ({"call_timeout": 2}, {}, None),
+    ],
+)
+def test_orders_add_up_as_they_were_given_whichever_reaches_the_store_first(
+    workers, first, second, total, first_heard
+):
+    both = workers(2)
+    configure(both[0], {"shadow": True})
+    wait_for(lambda: ordered(both[1]))
+    with unheard(both[1 - first_heard]):
+        with unheard(both[first_heard]):
+            configure(both[0], first)
+            time.sleep(0.05)
+            configure(both[1], second)
+        wait_for(lambda: not both[first_heard].breaker._gate.configuration.unsent)
+        exchange(*both)
+    everyone = [*both, *workers(1)]
+    wait_for(lambda: not any(each.breaker._gate.configuration.unsent for each in both))
+    wait_for(lambda: [ordered(each) for each in everyone] == [total] * 3)
+
+
+def test_many_orders_add_up_in_a_record_that_stops_growing(workers, store):
+    a, b = workers(2)
+    configure(a, {"shadow": True})
+    for seconds in range(1, 16):
+        configure((a, b)[seconds % 2], {"call_timeout": seconds})
+    wait_for(lambda: ordered(a) == ordered(b) == {"shadow": True, "call_timeout": 15})
+    assert len(json.loads(store.records()[KEY])["earlier_orders"]) == 9
+
+
+def test_a_worker_that_missed_many_orders_brings_back_none_that_was_lifted(workers):
+    a, b = workers(2)
+    configure(a, {"shadow": True})
+    wait_for(lambda: ordered(b))
+    with unheard(b):
+        configure(a, {})
+        for seconds in range(1, 12):
+            configure(a, {"call_timeout": seconds})
+    configure(b, {"open_timeout": 3})
+    wait_for(lambda: ordered(a) == ordered(b) == {"call_timeout": 11, "open_timeout": 3})
+
+
+def test_a_lost_order_is_put_back_into_its_incident(workers, store):
+    [a] = workers(1, failure_threshold=1, open_timeout=600)
+    a.fail()
+    wait_for(lambda: counts(a) == [(1, 0)] and KEY in store.records())
+    configure(a, {"call_timeout": 2})
+    channel = a.breaker._gate.replica.logbook
+    [incident] = wait_for(lambda: channel.last.incidents[0].orders and channel.last.incidents)
+    older = Logbook(key=None, written=0, since=0, incidents=(incident._replace(orders=()),))
+    store.put(KEY, encode_logbook(older))
+    exchange(a)
+    assert json.loads(store.records()[KEY])["incidents"][0]["orders"]
+
+
+@pytest.mark.parametrize("is_key", [False, True])
+def test_an_incident_does_not_grow_when_its_host_comes_back(store, monkeypatch, is_key):
+    monkeypatch.setattr("recloser._rules.incidents.LASTING_RECOVERY", 0.5)
+
+    def start(registry):
+        made = (registry.family if is_key else registry.register)("dep", **settings)
+        return made, made["key"] if is_key else made
+
+    settings = {"failure_threshold": 1, "open_timeout": 0.2}
+    with closing(Registry(store.url)) as registry:
+        fail(start(registry)[1], 1)
+    time.sleep(1)
+    with closing(Registry(store.url)) as registry:
+        made, breaker = start(registry)
+        wait_for(lambda: breaker.status()["state"] == "half_open")
+        [incident] = made.status(detail=True)["incidents"]
+    assert incident["ended"] is not None
+
+
 def test_a_new_workers_first_call_obeys_it(workers, store, hire):
     [worker] = workers(1)
     assert configure(worker, {"call_timeout": "2s"})["shared"]
@@ -193,7 +291,7 @@ def test_the_sample_is_written_back_as_it_was_read_and_is_documented():
     assert [field for field in fields if f"`{field}`" not in DOCS.read_text()] == []
 
 
-@given(st.sampled_from(["since", "order", "incidents", "receipts"]), values)
+@given(st.sampled_from(["since", "order", "earlier_orders", "incidents", "receipts"]), values)
 def test_a_logbook_is_refused_or_can_be_written_again(field, value):
     try:
         record = decode_logbook(json.dumps(json.loads(SAMPLE) | {field: value}).encode())

@@ -1,7 +1,8 @@
 """A breaker's own settings, with an operator's order on top of them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 from .._settings.settings import CHECKS, RATE_DETAILS, Settings
@@ -10,6 +11,7 @@ from .._settings.settings import CHECKS, RATE_DETAILS, Settings
 # rest name code to import.
 NEVER_ORDERED = ("retry", "critical", "fail_on", "ignore", "fail_if")
 ORDERABLE = tuple(setting for setting in CHECKS if setting not in NEVER_ORDERED)
+ORDERS_KEPT = 10
 
 
 class SettingsOrder(NamedTuple):
@@ -23,6 +25,22 @@ class SettingsOrder(NamedTuple):
     def shifted(self, by: float) -> "SettingsOrder":
         return self._replace(at=self.at + by, until=self.until + by)
 
+    def then(self, later: "SettingsOrder") -> "SettingsOrder":
+        """Both as one order. The later adds to this one, unless it lifts it or this has ended."""
+        if not (self.settings and later.settings and later.at < self.until):
+            return later
+        dropped = RATE_DETAILS if later.settings.get("failure_rate", True) is None else ()
+        kept = {name: value for name, value in self.settings.items() if name not in dropped}
+        settings = {**kept, **later.settings}
+        return later._replace(settings=settings, reason=later.reason or self.reason)
+
+
+def shortened(orders: Iterable[SettingsOrder]) -> tuple[SettingsOrder, ...]:
+    """The same orders, with the oldest made into one if there are more than `ORDERS_KEPT`."""
+    given = tuple(orders)
+    oldest, latest = given[: 1 - ORDERS_KEPT], given[1 - ORDERS_KEPT :]
+    return (reduce(SettingsOrder.then, oldest), *latest) if oldest else latest
+
 
 class Configuration:
     """Use it under the gate's lock. A key has settings of its own, and obeys its family's order.
@@ -31,7 +49,7 @@ class Configuration:
         own: What the code, the app's configuration and the environment say.
         current_order: The order that had not ended when `resolve` last ran.
         conflict: Why that order is not obeyed here, if it is not.
-        unsent: An order that was given in this worker, until sharing takes it.
+        unsent: The orders that were given in this worker, until sharing takes them.
     """
 
     def __init__(self, own: Settings, family: "Configuration | None") -> None:
@@ -43,7 +61,7 @@ class Configuration:
 
     def renew(self) -> None:
         self._order: SettingsOrder | None = None
-        self.unsent: SettingsOrder | None = None
+        self.unsent: tuple[SettingsOrder, ...] = ()
 
     @property
     def steady_until(self) -> float:
@@ -72,18 +90,15 @@ class Configuration:
         self, now: float, settings: Mapping[str, Any], seconds: float, reason: str | None
     ) -> None:
         """Add to the order in force, or with no settings lift it. A contradiction raises."""
-        if settings and self.current_order:
-            dropped = RATE_DETAILS if settings.get("failure_rate", True) is None else ()
-            earlier = {k: v for k, v in self.current_order.settings.items() if k not in dropped}
-            settings, reason = {**earlier, **settings}, reason or self.current_order.reason
-        self._with(settings)
-        self._order = self.unsent = SettingsOrder(now, now + seconds, settings, reason)
+        order = SettingsOrder(now, now + seconds, settings, reason)
+        total = self._order.then(order) if self._order else order
+        self._with(total.settings)
+        self._order, self.unsent = total, shortened([*self.unsent, order])
 
-    def take_unsent(self) -> SettingsOrder | None:
-        unsent, self.unsent = self.unsent, None
+    def take_unsent(self) -> tuple[SettingsOrder, ...]:
+        unsent, self.unsent = self.unsent, ()
         return unsent
 
-    def adopt(self, shared: SettingsOrder) -> None:
-        """Take the store's order, unless one has been given here since."""
-        if self.unsent is None:
-            self._order = shared
+    def adopt(self, shared: list[SettingsOrder]) -> None:
+        """Take all the workers' orders from the store, with those it has yet to hear of on top."""
+        self._order = reduce(SettingsOrder.then, [*shared, *self.unsent])

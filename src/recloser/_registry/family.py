@@ -174,8 +174,9 @@ class Family(Controls):
 
     def _note_tripped_keys(self, now: float, troubled: list[Gate]) -> None:
         """Keep the incident going for keys that nobody calls, without reviewing each of them."""
-        signs = map(sign_of_circuit, tripped_circuits(troubled, now))
-        if began := [sign.began for sign in signs if now <= sign.until]:
+        started = self._gate.incidents.started
+        signs = (sign_of_circuit(each, now, started) for each in tripped_circuits(troubled, now))
+        if began := [sign.began for sign in signs if sign]:
             trouble = Trouble.SHADOW if self._gate.settings.shadow else Trouble.KEYS
             self._gate.incidents.note(trouble, min(began), now)
 

@@ -63,7 +63,8 @@ class Incident(NamedTuple):
     def covers(self, other: "Incident") -> bool:
         """Whether this could be the same incident, as it was then or later."""
         is_as_long = self.began <= other.began and self.last_seen >= other.last_seen
-        return is_as_long and self.failed >= other.failed and self.refused >= other.refused
+        has_its_calls = self.failed >= other.failed and self.refused >= other.refused
+        return is_as_long and has_its_calls and set(self.orders) >= set(other.orders)
 
     def plus(self, other: "Incident", count: Callable[[int, int], int]) -> "Incident":
         """Both as one incident. `count` combines their numbers of calls."""

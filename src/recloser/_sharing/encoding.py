@@ -45,19 +45,22 @@ def encode(record: HostRecord | FleetRecord) -> bytes:
 
 def encode_logbook(record: Logbook) -> bytes:
     """If long reasons make it too large to read, its oldest incidents are dropped from it."""
-    order = record.order and record.order._asdict()
-    if order:
-        settings = order["settings"].items()
-        order["settings"] = {name: "off" if x == math.inf else x for name, x in settings}
+    *earlier, order = [_of_settings_order(each) for each in record.orders] or [None]
     incidents = [x._asdict() | {"troubles": sorted(x.troubles)} for x in record.incidents]
     document = {"version": VERSION, "key": None, "written": record.written, "since": record.since}
     whole = document | {"receipts": record.receipts, "order": order, "incidents": incidents}
+    whole |= {"earlier_orders": earlier} if earlier else {}
     encoded = json.dumps(whole, separators=(",", ":"), allow_nan=False).encode()
     if len(encoded) <= LARGEST or len(incidents) < 2:
         return encoded
     record.incidents = record.incidents[1:]
     record.since = record.incidents[0].began
     return encode_logbook(record)
+
+
+def _of_settings_order(order: SettingsOrder) -> object:
+    settings = {name: "off" if x == math.inf else x for name, x in order.settings.items()}
+    return order._asdict() | {"settings": settings}
 
 
 def _of_host(record: HostRecord) -> dict[str, Any]:
@@ -235,11 +238,12 @@ def _fleet(fields: Any) -> FleetRecord:
 
 
 def _logbook(fields: Any) -> Logbook:
+    orders = [] if fields["order"] is None else [*fields.get("earlier_orders", ()), fields["order"]]
     return Logbook(
         **_common(fields),
         since=_number(fields["since"]),
         incidents=tuple(map(_incident, fields["incidents"])),
-        order=_optional(_settings_order, fields["order"]),
+        orders=tuple(map(_settings_order, orders)),
     )
 
 

@@ -1,4 +1,4 @@
-"""Syncing a breaker's logbook: its incidents, and the order that changes its settings.
+"""Syncing a breaker's logbook: its incidents, and the orders that change its settings.
 
 It is a record of its own, so that workers of an older release never read or rewrite it.
 """
@@ -6,7 +6,7 @@ It is a record of its own, so that workers of an older release never read or rew
 import math
 
 from .._breaker import Gate
-from .._breaker.configuration import SettingsOrder
+from .._breaker.configuration import ORDERS_KEPT, SettingsOrder, shortened
 from .._rules.incidents import merged
 from . import encoding
 from .channel import Channel, Stored
@@ -25,18 +25,18 @@ class LogbookChannel(Channel[Logbook]):
     """A breaker that has had no incident or order has no logbook, and reads it only as it joins.
 
     Attributes:
-        order: The latest order to change settings that this worker knows, on the store's clock.
+        orders: The latest orders to change settings that this worker knows, on the store's clock.
     """
 
     def __init__(self, gate: Gate, keys: Keys) -> None:
         super().__init__(gate, keys.logbook)
-        self.order: SettingsOrder | None = None
+        self.orders: tuple[SettingsOrder, ...] = ()
         self._exchanged_at = -math.inf
 
     @property
     def is_delivered(self) -> bool:
-        last = self.last
-        return last is not None and last.order == self.order and not self._gate.configuration.unsent
+        is_stored = self.last is not None and self.last.orders == self.orders
+        return is_stored and not self._gate.configuration.unsent
 
     @property
     def is_quiet(self) -> bool:
@@ -64,7 +64,7 @@ class LogbookChannel(Channel[Logbook]):
     def merge(self, stored: Stored, sender: Sender) -> Swap | None:
         gate, batch, offset = self._gate, self._batch, sender.clock_offset
         assert batch is not None
-        gate.lock.run(self._stamp_new_order, offset)
+        gate.lock.run(self._stamp_new_orders, offset)
         now, old = gate.clock() + offset, stored[self._key]
         self._merged = None
         try:
@@ -74,18 +74,17 @@ class LogbookChannel(Channel[Logbook]):
         except NewerRecordError:
             self.last = None
             return None
-        if not (old or batch.incidents or self.order or self.last):
+        if not (old or batch.incidents or self.orders or self.last):
             return None
         record = found or Logbook(key=None, written=now, since=gate.incidents.kept_since + offset)
-        before, headline = (record.incidents, record.order), _headline(record, now)
+        before, headline = (record.incidents, record.orders), _headline(record, now)
         self._restore(record)
         if batch.incidents and is_unseen(record, batch, sender):
             parts = [part.shifted(offset) for part in batch.incidents]
             record.incidents = merged(record.incidents, parts)
-        orders = [order for order in (record.order, self.order) if order]
-        record.order = max(orders, key=lambda order: order.at, default=None)
+        record.orders = _with_unheard(record.orders, self.orders)
         self._merged = record
-        if found and before == (record.incidents, record.order):
+        if found and before == (record.incidents, record.orders):
             return None
         record.written = now
         # While an incident goes on, the others read its counts when they need them.
@@ -98,23 +97,33 @@ class LogbookChannel(Channel[Logbook]):
         lost = [each for each in seen if not any(kept.covers(each) for kept in record.incidents)]
         record.incidents = merged(record.incidents, lost, max)
 
-    def _stamp_new_order(self, clock_offset: float) -> None:
-        if given := self._gate.configuration.take_unsent():
-            given = given.shifted(clock_offset)
-            after = self.order.at + TICK if self.order else 0.0
-            self.order = given._replace(at=max(given.at, after))
+    def _stamp_new_orders(self, clock_offset: float) -> None:
+        for given in self._gate.configuration.take_unsent():
+            order = given.shifted(clock_offset)
+            after = self.orders[-1].at + TICK if self.orders else 0.0
+            self.orders = shortened([*self.orders, order._replace(at=max(order.at, after))])
 
     def _adopt(self, now: float, record: Logbook, clock_offset: float) -> None:
         gate = self._gate
         gate.incidents.adopt([each.shifted(-clock_offset) for each in record.incidents])
         gate.incidents.reach_back(record.since - clock_offset)
-        if record.order and record.order != self.order:
-            gate.configuration.adopt(record.order.shifted(-clock_offset))
-        self.order = record.order
+        if record.orders != self.orders:
+            gate.configuration.adopt([order.shifted(-clock_offset) for order in record.orders])
+        self.orders = record.orders
+
+
+def _with_unheard(
+    stored: tuple[SettingsOrder, ...], known: tuple[SettingsOrder, ...]
+) -> tuple[SettingsOrder, ...]:
+    """Orders are kept apart and by time, so that their sum is the same however they arrive."""
+    # The first of a full list sums up all before it, among which there may have been a lift.
+    summed_until = stored[0].at if len(stored) >= ORDERS_KEPT else -math.inf
+    unheard = [order for order in known if order.at > summed_until and order not in stored]
+    return shortened(sorted([*stored, *unheard], key=lambda order: order.at))
 
 
 def _headline(record: Logbook, now: float) -> object:
     """What every worker must hear of at once, or None if no incident is going on."""
     if not record.incidents or record.incidents[-1].is_over(now):
         return None
-    return record.order, len(record.incidents), record.incidents[-1].troubles
+    return record.orders, len(record.incidents), record.incidents[-1].troubles

@@ -160,7 +160,7 @@ class Membership:
         for gate in list(self._gates.values()):
             if isinstance(replica := gate.replica, Replica):
                 heard += replica.orders.known.number
-                heard += order.at if replica.logbook and (order := replica.logbook.order) else 0
+                heard += sum(order.at for order in replica.logbook.orders) if replica.logbook else 0
             if breaker_report := _report_on(gate):
                 report[gate.name] = breaker_report
         # Sum the orders here, because a status request cannot afford to visit every gate.

@@ -73,15 +73,15 @@ class FleetRecord(Record):
 
 @dataclass(slots=True, kw_only=True)
 class Logbook(Record):
-    """The incidents from `since` on, and the latest order to change settings."""
+    """The incidents from `since` on, and the latest orders to change settings, oldest first."""
 
     since: float
     incidents: tuple[Incident, ...] = ()
-    order: SettingsOrder | None = None
+    orders: tuple[SettingsOrder, ...] = ()
 
     @property
     def life(self) -> float:
-        return LOGBOOK_LIFE + max(0.0, self.order.until - self.written if self.order else 0.0)
+        return LOGBOOK_LIFE + max(0.0, self.orders[-1].until - self.written if self.orders else 0.0)
 
 
 def keeps_slot(record: HostRecord | FleetRecord, now: float, *, against_override: bool) -> bool:

@@ -141,6 +141,8 @@ def configure(
         if "=" not in setting:
             raise click.UsageError(f"Write each setting as in call_timeout=2s, not {setting!r}.")
     values = dict(setting.split("=", 1) for setting in settings)
+    if len(values) < len(settings):
+        raise click.UsageError("Give each setting once.")
     order = {"action": "configure", "settings": values, **fields}
     answer = Remote(url, timeout, user).order(name, order)
     outcome = "; ".join(notes_on_settings(answer)) or "back on its own settings"

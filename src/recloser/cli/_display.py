@@ -136,7 +136,8 @@ def notes_on(breaker: Document) -> list[str]:
     if breaker.get("shadow"):
         notes.append(f"shadow mode, would have rejected {breaker['would_reject']:,}")
     if family := breaker.get("family"):
-        notes.append(f"{family['tripped']:,} key{'s' * (family['tripped'] != 1)} tripped")
+        here = " here" if breaker.get("elsewhere") else ""
+        notes.append(f"{family['tripped']:,} key{'s' * (family['tripped'] != 1)} tripped{here}")
     if began := breaker.get("trouble_since"):
         notes.append(f"since {moment(began)}")
     return [note for note in notes if note]

@@ -19,12 +19,16 @@ def incident_list(document: Document, most: int | None = None) -> RenderableType
     found = [(name, each) for name, breaker in breakers.items() for each in breaker["incidents"]]
     found.sort(key=lambda pair: pair[1]["began"], reverse=True)
     since = moment(document["incidents_since"])
-    if not found:
+    if not document["store"]["healthy"]:
+        lines = [Text("Incidents. The store cannot be used, so some may be missing.", "yellow")]
+    elif found:
+        lines = [Text(f"Incidents. The record is complete since {since}.", "dim")]
+    else:
         return Text(f"No incidents since {since}, which is as far back as the record goes.", "dim")
-    lines = [Text(f"Incidents. The record is complete since {since}.", "dim")]
     for name, incident in found[:most]:
         began = moment(incident["began"])
-        lines.append(Text.assemble(began, "  ", plain(name, "bold"), "  ", plain(_story(incident))))
+        story = _story(incident, has_trouble=bool(breakers[name]["trouble"]))
+        lines.append(Text.assemble(began, "  ", plain(name, "bold"), "  ", plain(story)))
         if most is None:
             lines += [plain(f"    {detail}", "dim") for detail in _details(incident)]
     if most is not None and len(found) > most:
@@ -32,8 +36,8 @@ def incident_list(document: Document, most: int | None = None) -> RenderableType
     return Group(*lines)
 
 
-def _story(incident: Document) -> str:
-    length = "not over yet"
+def _story(incident: Document, *, has_trouble: bool) -> str:
+    length = "still going on" if has_trouble else "recovering"
     if incident["ended"]:
         began, ended = (datetime.fromisoformat(incident[end]) for end in ("began", "ended"))
         length = f"lasted {span((ended - began).total_seconds())}"

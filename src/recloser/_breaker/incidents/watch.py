@@ -31,11 +31,19 @@ class Sign(NamedTuple):
     operation: str | None = None
 
 
-def sign_of_circuit(circuit: Circuit) -> Sign:
-    """For a circuit that is open, half-open or forced open. A trip that nobody probes runs out."""
+def sign_of_circuit(circuit: Circuit, now: float, watched_since: float) -> Sign | None:
+    """For a circuit that is open, half-open or forced open.
+
+    A trip that nobody probes runs out. One whose wait was over before this worker began to watch
+    is no sign at all, since no worker may have been there to refuse a call.
+    """
     if override := circuit.override:
-        return Sign(Trouble.FORCED_OPEN, circuit.since, override.until or math.inf)
-    return Sign(Trouble.REJECTING, circuit.since, circuit.probe_at + OUT_OF_DATE_AFTER)
+        sign = Sign(Trouble.FORCED_OPEN, circuit.since, override.until or math.inf)
+    elif circuit.probe_at < watched_since:
+        return None
+    else:
+        sign = Sign(Trouble.REJECTING, circuit.since, circuit.probe_at + OUT_OF_DATE_AFTER)
+    return sign if now <= sign.until else None
 
 
 class Watch:
@@ -150,10 +158,9 @@ class Watch:
         circuit = circuits.deciding()
         if self._key is not None and circuit.override:  # If it is the family's, so is the trouble.
             circuit = circuits.own
-        if circuit.shown is not CLOSED:
-            sign = sign_of_circuit(circuit)
-            if now <= sign.until:
-                signs.append(sign if self._key is None else sign._replace(trouble=Trouble.KEYS))
+        is_tripped = circuit.shown is not CLOSED
+        if is_tripped and (sign := sign_of_circuit(circuit, now, self._log.started)):
+            signs.append(sign if self._key is None else sign._replace(trouble=Trouble.KEYS))
         if circuit.share(now) < 1:
             signs.append(Sign(Trouble.RAMPING, circuit.ramp.began, circuit.ramp.ends))
         if limit := self._limit.active:

@@ -17,6 +17,7 @@ function showIncidents(shownRows) {
 }
 
 function reach(count, since) {
+  if (!heard.status.store.healthy) return "The store cannot be used, so some may be missing.";
   if (count === 0) return `None since ${since}, which is as far back as the record goes.`;
   return `The record is complete since ${since}. Each breaker keeps its last 20, and its last 20 that refused calls.`;
 }

@@ -154,7 +154,7 @@ function note(breaker, elapsed) {
     oldest_call >= 1 && `${counted(in_flight, "call")} in flight, the oldest for ${countdown(oldest_call + elapsed)}`,
     capital(spread(breaker)),
     ...elsewhere(breaker),
-    family && `${counted(family.tripped, "key")} tripped`,
+    family && `${counted(family.tripped, "key")} tripped${breaker.elsewhere ? " here" : ""}`,
     shadow && `Would have rejected ${counted(breaker.would_reject, "call")}`,
     trouble === "failing" && !breaker.override && "Not enough to open it",
   ].filter(Boolean).join(" · ");
