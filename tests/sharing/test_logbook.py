@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import closing, contextmanager
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,10 @@ from hypothesis import strategies as st
 
 from harness.servers import wait_for
 from recloser import Registry, time_left
+from recloser._breaker.configuration import SettingsOrder, shortened
 from recloser._rules.incidents import GivenOrder, Incident
 from recloser._sharing.encoding import DamagedRecordError, decode_logbook, encode_logbook
+from recloser._sharing.logbook import combined_orders
 from recloser._sharing.record import Logbook
 from recloser.testing import ManualClock
 from tests.operations.scenes import fail, hang
@@ -174,6 +177,14 @@ def test_a_worker_that_missed_many_orders_brings_back_none_that_was_lifted(worke
             configure(a, {"call_timeout": seconds})
     configure(b, {"open_timeout": 3})
     wait_for(lambda: ordered(a) == ordered(b) == {"call_timeout": 11, "open_timeout": 3})
+
+
+@given(st.lists(st.sampled_from(["", "a", "b", "c"]), min_size=1, max_size=30), st.integers(0, 30))
+def test_an_older_list_of_orders_adds_nothing_to_a_newer_one(names, heard):
+    orders = [SettingsOrder(at, 99, {name: at} if name else {}) for at, name in enumerate(names)]
+    older, newer = shortened(orders[:heard]), shortened(orders)
+    assert combined_orders(older, newer) == combined_orders(newer, older) == newer
+    assert reduce(SettingsOrder.then, newer) == reduce(SettingsOrder.then, orders)
 
 
 def test_a_lost_order_is_put_back_into_its_incident(workers, store):

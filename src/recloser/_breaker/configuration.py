@@ -11,7 +11,7 @@ from .._settings.settings import CHECKS, RATE_DETAILS, Settings
 # rest name code to import.
 NEVER_ORDERED = ("retry", "critical", "fail_on", "ignore", "fail_if")
 ORDERABLE = tuple(setting for setting in CHECKS if setting not in NEVER_ORDERED)
-ORDERS_KEPT = 10
+ORDERS_KEPT = 10  # This many are kept apart, so that one which arrives late finds its place.
 
 
 class SettingsOrder(NamedTuple):

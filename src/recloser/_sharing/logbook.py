@@ -4,6 +4,8 @@ It is a record of its own, so that workers of an older release never read or rew
 """
 
 import math
+from itertools import chain
+from operator import attrgetter
 
 from .._breaker import Gate
 from .._breaker.configuration import ORDERS_KEPT, SettingsOrder, shortened
@@ -82,7 +84,7 @@ class LogbookChannel(Channel[Logbook]):
         if batch.incidents and is_unseen(record, batch, sender):
             parts = [part.shifted(offset) for part in batch.incidents]
             record.incidents = merged(record.incidents, parts)
-        record.orders = _with_unheard(record.orders, self.orders)
+        record.orders = combined_orders(record.orders, self.orders)
         self._merged = record
         if found and before == (record.incidents, record.orders):
             return None
@@ -112,14 +114,16 @@ class LogbookChannel(Channel[Logbook]):
         self.orders = record.orders
 
 
-def _with_unheard(
-    stored: tuple[SettingsOrder, ...], known: tuple[SettingsOrder, ...]
-) -> tuple[SettingsOrder, ...]:
+def combined_orders(*lists: tuple[SettingsOrder, ...]) -> tuple[SettingsOrder, ...]:
     """Orders are kept apart and by time, so that their sum is the same however they arrive."""
     # The first of a full list sums up all before it, among which there may have been a lift.
-    summed_until = stored[0].at if len(stored) >= ORDERS_KEPT else -math.inf
-    unheard = [order for order in known if order.at > summed_until and order not in stored]
-    return shortened(sorted([*stored, *unheard], key=lambda order: order.at))
+    sums = [orders[0] for orders in lists if len(orders) >= ORDERS_KEPT]
+    combined = [max(sums, key=attrgetter("at"))] if sums else []
+    summed_until = combined[0].at if sums else -math.inf
+    for order in sorted(chain(*lists), key=attrgetter("at")):
+        if order.at > summed_until and order not in combined:
+            combined.append(order)
+    return shortened(combined)
 
 
 def _headline(record: Logbook, now: float) -> object:
