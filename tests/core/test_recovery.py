@@ -94,6 +94,7 @@ def test_half_open_calls_that_is_set_holds_however_long_ago_the_trip_was(half_op
 
 def test_a_probe_that_calls_its_breaker_from_a_pools_thread_closes_it(half_open):
     with ThreadPoolExecutor(1) as pool:
+        pool.submit(ok).result()  # With no GIL, a thread that a probe starts is inside that probe.
         guarded = half_open(lambda: pool.submit(half_open.call, ok).result())
         for _ in range(3):
             with suppress(CircuitOpenError):

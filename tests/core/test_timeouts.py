@@ -333,9 +333,10 @@ def test_a_call_that_outlasts_its_cancellation_counts_while_it_still_runs():
 @pytest.mark.slow
 def test_a_familys_abandoned_threads_are_bounded_over_all_its_keys(hang, registry):
     family = registry.family("hosts", max_keys=10, call_timeout=0.001)
-    for key in range(512):
+    key = 0
+    while family.status()["in_flight"] < 512:  # A thread that starts too late is not left behind.
         with pytest.raises(CallTimeoutError):
-            family[key].call(hang.wait, PATIENCE)
+            family[key := key + 1].call(hang.wait, PATIENCE)
     with pytest.raises(BulkheadFullError):
         family["one more"].call(hang.wait, PATIENCE)
 

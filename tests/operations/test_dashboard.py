@@ -262,6 +262,7 @@ def test_a_server_that_hangs_counts_as_lost(page, site):
 def test_a_store_that_is_down_is_announced_and_so_is_an_order_it_kept(page, storeless, publish):
     visit(page, publish(storeless))
     expect(page.locator("#unshared")).to_contain_text("The redis store cannot be used")
+    expect(page.locator("#reach")).to_contain_text("some may be missing")
     unlock(page)
     give_order(page, "Force open")
     expect(page.locator("#result.bad")).to_contain_text("It did not reach the other workers")
