@@ -104,17 +104,19 @@ def test_one_callers_50_ms_timeout_does_not_open_a_300_ms_service(make, monkeypa
 @pytest.mark.anyio
 @pytest.mark.parametrize(("stall", "outcome"), [(0.6, "ignored"), (0, "failure")])
 async def test_timeouts_that_the_apps_own_loop_held_up_are_no_failures(stall, outcome):
-    breaker = Registry().register("dep", call_timeout=0.25)
-
     async def call():
         with pytest.raises(CallTimeoutError):
             await breaker.call(anyio.sleep_forever)
 
-    async with anyio.create_task_group() as tasks:
-        for _ in range(10):
-            tasks.start_soon(call)
-        await anyio.wait_all_tasks_blocked()
-        time.sleep(stall)
+    for _ in range(5):  # A busy machine can hold the loop up when the test does not.
+        breaker, began = Registry().register("dep", call_timeout=0.25), time.monotonic()
+        async with anyio.create_task_group() as tasks:
+            for _ in range(10):
+                tasks.start_soon(call)
+            await anyio.wait_all_tasks_blocked()
+            time.sleep(stall)
+        if stall or time.monotonic() - began < 0.35:
+            break
     assert counted(breaker) == {outcome: 10}
 
 
