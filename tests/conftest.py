@@ -24,6 +24,13 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """A full collection of all that the tests import takes long enough to pass for a stall."""
     gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 1_000_000)
+
+
+def pytest_runtest_logfinish():
+    """So does one of all that they gather as they run, which is why it comes between two tests."""
+    if gc.get_count()[2] > 100:
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
