@@ -464,7 +464,7 @@ class Gate:
         if settings is self.settings:
             return
         self.settings = self.circuits.settings = settings
-        self._review_at = -math.inf
+        self.require_review()
         self.in_flight.look_for_late_calls_soon()
         if settings.max_concurrency is not None:
             self.limit.forget_trouble()

@@ -88,7 +88,7 @@ class Tally:
         if call.outcome is None:
             self._count(now, call, outcome, error, failure)
         elif outcome is SUCCESS and not is_late:
-            # It was counted as late, and the successes inside it have been held back since.
+            # A call inside it failed, and the successes after that one have been held back.
             self._circuits.release_successes(now, call)
         call.free_thread()
         self._limit.ended(now, call, outcome, failure)
