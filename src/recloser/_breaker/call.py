@@ -221,7 +221,7 @@ class Call(Scope):
             self.lateness.answered(now)
         if self.answered_at is None:
             self.answered_at, self.prompt_until = now, -math.inf
-            self.note_answer_in_request()
+            self.note_answer_and_free_thread()
         self.gate.note_stream_item(now)
 
     def asked_again(self) -> None:
@@ -253,7 +253,7 @@ class Call(Scope):
         if self.thread is not None:
             self.thread.release(self)
 
-    def note_answer_in_request(self) -> None:
+    def note_answer_and_free_thread(self) -> None:
         """Tell its request that this breaker has answered, and stop holding the thread.
 
         If the request changes things, its later calls must go, and the thread is reserved for them.

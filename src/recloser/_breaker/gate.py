@@ -209,12 +209,15 @@ class Gate:
                 call.go_by(self.settings)
             call.operation = self.operations.named(operation, now)
             call.standing = self.circuits.usual_standing
-            if not self._is_calm or call.parent is not None or not call.refusable:
-                return self._decide_in_full(now, call, may_probe)
-            if (obstacle := self.limit.take_place(now, call)) is not None:
-                return self._delay_or_refuse(now, call, obstacle)
-            self.in_flight.placed.add(call)
-            return self._mark_admitted(now, call)
+            if call.parent is not None and self.admission.try_as_part_of_parent(call, call.parent):
+                self.in_flight.unplaced.add(call)
+                return None
+            obstacle = None if self._is_calm else self._ask_rules(now, call, may_probe)
+            if obstacle is None:
+                obstacle = self.limit.take_place(now, call)
+            if obstacle is None:
+                return self._mark_admitted(now, call)
+            return self._delay_or_refuse(now, call, obstacle)
         finally:
             try:  # noqa: SIM105
                 mutex.release()
@@ -223,27 +226,12 @@ class Gate:
             if self.lock.later:
                 self.lock.run_put_off_work()
 
-    def _decide_in_full(self, now: float, call: Call, may_probe: bool) -> Obstacle:
-        """Decide for a gate that is not calm, a call inside another, or one that must go."""
-        if call.parent is not None and self.admission.try_as_part_of_parent(call, call.parent):
-            self.in_flight.unplaced.add(call)
-            return None
-        if not self._is_calm and (obstacle := self.admission.ask(now, call, may_probe)):
-            return self._delay_or_refuse(now, call, obstacle)
-        if call.parent is not None or not call.refusable:
-            return self._mark_admitted_without_place(now, call)
-        is_plainly_closed = self.circuits.deciding().is_unforced(CLOSED)
-        if is_plainly_closed and (refusal := self.limit.ask_queueing_and_silence(now, call)):
-            return self._delay_or_refuse(now, call, refusal)
-        if no_place := self.limit.take_place(now, call):
-            return self._delay_or_refuse(now, call, no_place)
-        self.in_flight.placed.add(call)
-        return self._mark_admitted(now, call)
-
-    def _mark_admitted_without_place(self, now: float, call: Call) -> StoreWait | None:
-        self.in_flight.unplaced.add(call)
-        self.limit.hold_thread(call)
-        return self._mark_admitted(now, call)
+    def _ask_rules(self, now: float, call: Call, may_probe: bool) -> BreakerError | Pause | None:
+        """Ask the rules that a calm gate need not: the circuit's, and then queueing and silence."""
+        obstacle = self.admission.ask(now, call, may_probe)
+        if obstacle is None and self.circuits.deciding().is_unforced(CLOSED):
+            return self.limit.ask_queueing_and_silence(now, call)
+        return obstacle
 
     def _mark_admitted(self, now: float, call: Call) -> StoreWait | None:
         self._calls_sent = call.number = self._calls_sent + 1
@@ -270,7 +258,8 @@ class Gate:
             return self._count_rejection(now, call, obstacle)
         self.recorder.count(now, "would_reject")
         call.standing = Standing(call.standing.generation, affects_state=False)
-        return self._mark_admitted_without_place(now, call)
+        self.limit.go_without_place(call)
+        return self._mark_admitted(now, call)
 
     def _count_rejection(self, now: float, call: Call, error: BreakerError) -> BreakerError:
         call.done = True

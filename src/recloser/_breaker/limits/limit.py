@@ -85,7 +85,8 @@ class Limit:
 
     def ask_queueing_and_silence(self, now: float, call: Call) -> BulkheadFullError | None:
         """Give a refusal if either rule objects. They hold only while the circuit is closed."""
-        if not self.is_limiting or call.settings.max_concurrency is not None:
+        is_exempt = call.parent is not None or not call.refusable
+        if is_exempt or not self.is_limiting or call.settings.max_concurrency is not None:
             return None
         if self._queueing and not self._passes_queueing(now, call):
             return self._refuse(now, call, int(self._queueing.limit), QUEUEING)
@@ -94,12 +95,23 @@ class Limit:
         return None
 
     def take_place(self, now: float, call: Call) -> BulkheadFullError | Pause | None:
-        """Find room for the call, or say what keeps it out.
+        """Put the call among those in flight, or say what keeps it out.
 
-        With `max_concurrency` that is room in the bulkhead, and otherwise among a pool's threads.
+        With `max_concurrency` it needs room in the bulkhead, and otherwise among a pool's threads.
+        A call inside another needs neither, and nor does one that cannot be refused.
         """
-        if call.settings.max_concurrency is not None:
-            return self._ask_bulkhead(now, call)
+        if call.parent is not None or not call.refusable:
+            self.go_without_place(call)
+            return None
+        if call.settings.max_concurrency is None:
+            obstacle = self._ask_pool(now, call)
+        else:
+            obstacle = self._ask_bulkhead(now, call)
+        if obstacle is None:
+            self._in_flight.placed.add(call)
+        return obstacle
+
+    def _ask_pool(self, now: float, call: Call) -> BulkheadFullError | Pause | None:
         request = call.request
         if request is None or (thread := request.pool_thread(call.blocks)) is None:
             return None
@@ -125,6 +137,11 @@ class Limit:
         if places is None or self._in_flight.has_room(places):
             return None
         return self._refuse(now, call, places, BULKHEAD)
+
+    def go_without_place(self, call: Call) -> None:
+        """Put the call among those in flight, whether or not there is room."""
+        self._in_flight.unplaced.add(call)
+        self.hold_thread(call)
 
     def hold_thread(self, call: Call) -> None:
         """Put a call that goes whatever the rules say into its pool's table."""
