@@ -230,7 +230,11 @@ def _judge(call: Call, response: Response, handled: Exception | None) -> None:
 class _FlaskRequest(BlockingRequest):
     @staticmethod
     def pattern_of(source: Any) -> str | None:
-        return request.url_rule.rule if has_request_context() and request.url_rule else None
+        if not has_request_context():
+            return None
+        # Reading an attribute through Flask's proxy would add a tenth to a request's first call.
+        rule = request._get_current_object().url_rule  # type: ignore[attr-defined]
+        return None if rule is None else str(rule.rule)
 
 
 def _wrap_requests(app: Flask, route: StatusRoute | None, before: Callable[[], None]) -> None:
