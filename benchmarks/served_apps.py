@@ -91,8 +91,15 @@ def rejecting(decorator: Any) -> Callable[[], None]:
     return rejected
 
 
+def from_function(call: Callable[[], object]) -> Callable[[], object]:
+    return lambda: call()
+
+
 def blocking_calls() -> dict[str, dict[str, Callable[[], object]]]:
-    """In each group, every call is compared with that group's bare one."""
+    """In each group, every call is compared with that group's bare one.
+
+    Each is made from a function of its own, since a block has to be.
+    """
     plain, family = registry.register("plain"), registry.family("family")
     limited = registry.register("limited", max_concurrency=100, slow_call=5, retry=Retry())
     heard = Registry().register("heard")
@@ -109,14 +116,14 @@ def blocking_calls() -> dict[str, dict[str, Callable[[], object]]]:
     mock = httpx.MockTransport(respond)
     return {
         "A call": {
-            BARE: work,
-            "A decorator": plain(work),
-            "breaker.call": partial(plain.call, work),
+            BARE: from_function(work),
+            "A decorator": from_function(plain(work)),
+            "breaker.call": lambda: plain.call(work),
             "A with block": in_block,
             "family[key].call": lambda: family["key"].call(work),
-            "With max_concurrency, slow_call and retry": limited(work),
-            "With a success listener": heard(work),
-            **{name: make()(work) for name, make in PEERS.items()},
+            "With max_concurrency, slow_call and retry": from_function(limited(work)),
+            "With a success listener": from_function(heard(work)),
+            **{name: from_function(make()(work)) for name, make in PEERS.items()},
         },
         "A rejection": {
             BARE: lambda: None,
