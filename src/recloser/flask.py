@@ -234,7 +234,8 @@ class _FlaskRequest(BlockingRequest):
             return None
         # Reading an attribute through Flask's proxy would add a tenth to a request's first call.
         rule = request._get_current_object().url_rule  # type: ignore[attr-defined]
-        return None if rule is None else str(rule.rule)
+        pattern: str | None = None if rule is None else rule.rule
+        return pattern
 
 
 def _wrap_requests(app: Flask, route: StatusRoute | None, before: Callable[[], None]) -> None:
