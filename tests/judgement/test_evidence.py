@@ -199,3 +199,25 @@ def test_a_burst_that_all_hangs_does_open_it(breaker, clock):
     for call in burst:
         call.fail(TimeoutError())
     assert breaker.state == "open"
+
+
+@pytest.mark.anyio
+async def test_the_failures_of_tasks_that_outlive_the_call_that_began_them_are_a_run(registry):
+    breaker, may_end = registry.register("dep", failure_threshold=3), anyio.Event()
+
+    @breaker
+    async def send():
+        await may_end.wait()
+        raise ConnectionError
+
+    async def try_to_send():
+        with pytest.raises(ConnectionError):
+            await send()
+
+    async with anyio.create_task_group() as tasks:
+        async with breaker:
+            for _ in range(3):
+                tasks.start_soon(try_to_send)
+            await anyio.wait_all_tasks_blocked()
+        may_end.set()
+    assert breaker.state == "open"

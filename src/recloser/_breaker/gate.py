@@ -106,7 +106,7 @@ class Gate:
             self.limit,
             self.watch,
         )
-        self._calls_sent = 0
+        self._last_number = 0
         self._override_that_keys_know: Override | None = None
         self._review_at = -math.inf
         self._is_calm = False
@@ -207,6 +207,7 @@ class Gate:
                 self._review(now := self.clock())
             if call.settings is not self.settings:  # An order has come or ended since it arrived.
                 call.go_by(self.settings)
+            call.number = self._last_number = self._last_number + 1
             call.operation = self.operations.named(operation, now)
             call.standing = self.circuits.usual_standing
             if call.parent is not None and self.admission.try_as_part_of_parent(call, call.parent):
@@ -234,7 +235,6 @@ class Gate:
         return obstacle
 
     def _mark_admitted(self, now: float, call: Call) -> StoreWait | None:
-        self._calls_sent = call.number = self._calls_sent + 1
         if self._is_calm:
             within = call.operation.prompt_within
             if call.parent is None and (call.lateness is None or within < call.lateness.allowed):
