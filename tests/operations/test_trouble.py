@@ -6,12 +6,14 @@ from datetime import datetime
 
 import httpx
 import pytest
+import sqlalchemy
 from click.testing import CliRunner
 
 from examples.serve import news
 from examples.stage import Stage
 from harness.servers import wait_for
 from recloser import CircuitBreaker, cli
+from recloser.clients import guard
 from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, samples, succeed
 
 
@@ -97,6 +99,52 @@ def test_a_hang_shows_its_calls_and_their_age(registry, site, clock):
         assert found["recloser_in_flight", "search"] == 3
         assert found["recloser_oldest_call_seconds", "search"] == 42
     assert (search.status()["in_flight"], search.status()["oldest_call"]) == (0, None)
+
+
+def activity(breaker):
+    status = breaker.status()
+    return status["in_flight"], status["oldest_call"], status["trouble"]
+
+
+@pytest.mark.parametrize("earlier_statements", [0, 1])
+def test_any_statement_of_a_transaction_can_be_a_hang(registry, clock, earlier_statements):
+    engine, seen = guard(sqlalchemy.create_engine("sqlite://"), db := registry.register("db")), []
+
+    def stall():
+        clock.advance(120)
+        seen.append(activity(db))
+
+    with engine.begin() as connection:
+        connection.connection.create_function("stall", 0, stall)
+        for _ in range(earlier_statements):
+            connection.exec_driver_sql("SELECT 1")
+        connection.exec_driver_sql("SELECT stall()")
+    engine.dispose()
+    assert (seen, activity(db)) == ([(1, 120, "hanging")], (0, None, None))
+
+
+def test_a_call_that_only_shadow_mode_lets_through_is_in_flight(registry, clock):
+    with hang(search := registry.register("search", shadow=True, max_concurrency=1), 3):
+        clock.advance(2)
+        assert activity(search)[:2] == (3, 2)
+
+
+def test_a_call_inside_another_is_neither_a_second_call_nor_a_hang(registry, clock):
+    succeed(reports := registry.register("reports"), 10)
+
+    @reports
+    def query():
+        clock.advance(8)
+        return activity(reports)
+
+    @reports
+    def report():
+        return query()
+
+    report()  # It has no record yet, so this one is compared with the quick calls.
+    clock.advance(600)
+    assert [report() for _ in range(3)] == [(1, 8, None)] * 3
+    assert len(reports.status(detail=True)["incidents"]) == 1
 
 
 def test_a_call_within_its_timeout_is_no_hang(registry, clock):

@@ -70,7 +70,7 @@ class Call(Scope):
         request: The request that is waiting for it.
         parent: The call through the same gate that it is made inside.
         thread: The thread of a server's pool that it runs on.
-        number: Its gate's calls are numbered in the order in which they were sent.
+        number: A call that is sent later through the same gate has a higher one.
         is_paced: Whether it has been chosen as one of the few calls that a rule lets through.
         started: When it was sent, or until then, when it asked to be admitted.
         prompt_until: A success before this time is counted later, with others. See `Tally`.
@@ -85,7 +85,7 @@ class Call(Scope):
 
     operation: Operation
     refusable: bool
-    number = -1
+    number: int
     prompt_until = -math.inf
     connected_in = _delayed_by = 0.0
     answered_at: float | None = None
@@ -136,6 +136,11 @@ class Call(Scope):
     def is_waiting(self) -> bool:
         """Whether the dependency owes it an answer."""
         return self.answered_at is None and not (self.is_long_poll or self.done)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its time is compared with what its operation usually takes, and adds to that."""
+        return not (self.is_long_poll or self.standing.is_part_of_parent)
 
     def duration(self, now: float) -> float:
         """The seconds until its first answer, or until now if there has been none."""

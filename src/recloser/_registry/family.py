@@ -157,7 +157,7 @@ class Family(Controls):
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
         gates, now = list(self._gate.members()), self._gate.clock()
         for gate in gates:
-            is_busy = gate.has_fresh_successes or gate.has_late_call or gate.in_flight.placed
+            is_busy = gate.has_fresh_successes or gate.has_late_call or gate.in_flight
             if is_busy or gate.limit.active or gate.watch.has_ended_sign(now):
                 gate.refresh()
         troubled = [gate for gate in gates if not gate.circuits.own.is_unforced(CLOSED)]

@@ -301,8 +301,8 @@ def _channels_to_read(replica: Replica, announced: str) -> Sequence[Channel[Any]
 
 def _report_on(gate: Gate) -> BreakerReport | None:
     """What the other workers are to know of a gate, if anything. It takes no lock."""
-    circuit, in_flight, now = gate.circuits.own, gate.in_flight, gate.clock()
-    is_busy = in_flight.placed or in_flight.abandoned or gate.members is not tuple
+    circuit, now = gate.circuits.own, gate.clock()
+    is_busy = gate.in_flight or gate.members is not tuple
     is_tripped = circuit.state is not CLOSED or circuit.override or gate.circuits.fleet
     trouble, conflict = gate.watch.worst(now), gate.configuration.conflict
     if not (is_busy or is_tripped or gate.limit.active or trouble or conflict):

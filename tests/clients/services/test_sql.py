@@ -434,7 +434,7 @@ def test_a_wait_for_the_pool_is_in_flight(service, guarded):
     with service.client.connect() as holder:
         holder.execute(SELECT)
         (waiter := threading.Thread(target=service.ask)).start()
-        assert wait_for(lambda: len(breaker._gate.in_flight))
+        assert wait_for(lambda: breaker.status()["in_flight"])
         with pytest.raises(BulkheadFullError):
             service.ask()
         holder.execute(SELECT)

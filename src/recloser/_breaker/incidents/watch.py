@@ -74,7 +74,7 @@ class Watch:
 
     def is_due(self, now: float) -> bool:
         """Whether a review might find something to tell other workers. It needs no lock."""
-        if self._in_flight.placed:
+        if self._in_flight:
             return now >= self._looked_at + LOOK_EVERY
         return bool(self._signs) and now >= self._looked_at + IDLE_LOOK_EVERY
 
@@ -133,7 +133,7 @@ class Watch:
         """Compare with the usual time. With the longest, one slow answer would excuse the rest."""
         age, settings = call.duration(now), call.settings
         allowed = max(HUNG_AFTER, settings.slow_call or settings.call_timeout or 0)
-        if age < allowed or call.is_long_poll:
+        if age < allowed or not call.is_timed:
             return False
         usual = self._operations.usual_or_quickest(call.operation)
         if self._key is not None:  # A key may have had few answers, so use the family's mean too.
@@ -143,7 +143,7 @@ class Watch:
 
     def _hangs(self, now: float) -> Iterator[Sign]:
         """The oldest hung call of each operation."""
-        calls = self._in_flight.placed.copy()
+        calls = self._in_flight.running()
         oldest: dict[str, Call] = {}
         old = (call for call in calls if now - call.started >= HUNG_AFTER and call.is_waiting)
         for call in sorted(old, key=lambda call: call.started):

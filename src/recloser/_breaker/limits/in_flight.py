@@ -25,15 +25,23 @@ class InFlight:
         self.abandoned: set[Call] = set()
         self.next_late = -math.inf
 
-    def __len__(self) -> int:
-        return len(self.placed) + len(self.abandoned)
+    def __bool__(self) -> bool:
+        return bool(self.placed or self.unplaced or self.abandoned)
+
+    def running(self) -> list[Call]:
+        """The calls that somebody waits for, but not those that are part of another.
+
+        It needs no lock.
+        """
+        calls = self.placed.copy() | self.unplaced.copy()
+        return [call for call in calls if not (call.done or call.standing.is_part_of_parent)]
 
     def has_room(self, places: int) -> bool:
         """Whether one of these places is free, or is held by a call that was never settled."""
         if len(self.placed) + len(self.abandoned) < places:
             return True
         self._drop_unsettled()
-        return len(self) < places
+        return len(self.placed) + len(self.abandoned) < places
 
     def remove(self, call: Call) -> None:
         self.placed.discard(call)

@@ -202,11 +202,10 @@ class Limit:
             if failure:
                 self._sparing.failed(could_connect=failure.could_connect)
         seconds, operation = call.duration(now), call.operation
-        is_timed = not (call.is_long_poll or call.standing.is_part_of_parent)
-        if is_timed and seconds > silence.SOONEST:
+        if call.is_timed and seconds > silence.SOONEST:
             self._note_if_hung(now, call)
         timing = self._operations.timing_of(operation)
-        if outcome is SUCCESS and is_timed:
+        if outcome is SUCCESS and call.is_timed:
             self.answered(now, operation, [seconds])
         elif outcome is SUCCESS:
             self.heard_at = now
@@ -215,9 +214,9 @@ class Limit:
             timed_out = failure.is_timeout or seconds > crowding.slow_after(timing)
             if not timed_out:
                 self.heard_at = now
-            if is_timed and timed_out:
+            if call.is_timed and timed_out:
                 self._queueing.timed_out(now, seconds, timing)
-            if is_timed:
+            if call.is_timed:
                 self.timings.failed(operation, seconds)
 
     def _note_if_hung(self, now: float, call: Call) -> None:

@@ -69,13 +69,12 @@ def activity_of(gate: Gate) -> Activity:
     for each in (gate, *members):
         if (limit := each.limit.active) and not limit.has_ended(now):
             activity = activity.plus(Activity(limit=limit.calls, why=limit.why))
-        if each.in_flight.placed:
-            calls = each.in_flight.placed.copy()
+        if each.in_flight:
+            calls = each.in_flight.running()
             ages = {call: round((now - call.started) * 1000) for call in calls if call.is_waiting}
             hung = (age for call, age in ages.items() if each.watch.is_hung(call, now))
-            running = sum(not call.done for call in calls)
             oldest, hung_for = max(ages.values(), default=None), max(hung, default=None)
-            activity = activity.plus(Activity(running, oldest, hung_for=hung_for))
+            activity = activity.plus(Activity(len(calls), oldest, hung_for=hung_for))
     if abandoned := len(gate.in_flight.abandoned):
         activity = activity.plus(Activity(abandoned))
     return activity
@@ -223,7 +222,7 @@ def _is_probing(gate: Gate, circuit: Circuit, now: float) -> bool:
     """Another worker's probe is known by its slot, and one of ours may have outlived that."""
     if circuit.shown is not State.HALF_OPEN:
         return False
-    has_own_probe = any(call.is_probe and not call.done for call in gate.in_flight.placed.copy())
+    has_own_probe = any(call.is_probe for call in gate.in_flight.running())
     return has_own_probe or any(ends > now for ends in circuit.leases.values())
 
 
