@@ -66,7 +66,7 @@ class Call(Scope):
 
     Attributes:
         refusable: False for the rest of something that has begun, such as a transaction.
-        blocks: Whether it keeps its thread while it waits, as an async call does not.
+        blocks: True for a blocking call, which keeps its thread while it waits.
         request: The request that is waiting for it.
         parent: The call through the same gate that it is made inside.
         thread: The thread of a server's pool that it runs on.
@@ -87,7 +87,7 @@ class Call(Scope):
     refusable: bool
     number: int
     prompt_until = -math.inf
-    connected_in = _delayed_by = 0.0
+    connected_in = 0.0
     answered_at: float | None = None
     failure: Failure | None = None
     is_paced = is_long_poll = has_timed_out = False
@@ -101,7 +101,7 @@ class Call(Scope):
         self.parent: Call | None = None
         self.thread: PoolThread | None = None
         self.standing = _UNDECIDED
-        self.started = gate.clock()
+        self.started = self._arrived_at = gate.clock()
         self.go_by(gate.settings)
 
         outer = innermost.get()
@@ -148,20 +148,22 @@ class Call(Scope):
 
     def since_arrival(self, now: float) -> float:
         """The seconds since it first asked to be admitted."""
-        return now - self.started + self._delayed_by
+        return now - self._arrived_at
 
     def time_until_late(self) -> float:
         """For a call that cannot be interrupted, what is left of `call_timeout`, or infinity."""
         timeout, lateness = self.settings.call_timeout, self.lateness
         if timeout is None or lateness is None:
             return math.inf
-        return float(lateness.at - lateness.allowed + timeout - self.gate.clock())
+        waiting_since = lateness.at - lateness.allowed
+        return float(waiting_since + timeout - self.gate.clock())
 
     def must_go(self) -> bool:
         """Whether the self-tuned rules must let it go.
 
         They must if it is not `refusable`, or if its request changes things and has already had an
-        answer from this breaker. Only the first of those outranks settings and overrides too.
+        answer from this breaker. One that is not `refusable` also passes `max_concurrency` and
+        any open circuit.
         """
         if not self.refusable:
             return True
@@ -198,11 +200,12 @@ class Call(Scope):
         error = kind(gate.name, self.settings.call_timeout, key=gate.key)
         for scope in open_scopes():
             scope.saw_timeout = True
-        is_news, self.has_timed_out = not self.has_timed_out, True
+        is_first_timeout = not self.has_timed_out
+        self.has_timed_out = True
         if not self.done:
             self.failure = failure_in(error)
         gate.settle(self, IGNORED if self.was_held_up(late_by) else FAILURE, error)
-        if is_news:
+        if is_first_timeout:
             annotate_span(error)
         return error
 
@@ -226,7 +229,7 @@ class Call(Scope):
             self.lateness.answered(now)
         if self.answered_at is None:
             self.answered_at, self.prompt_until = now, -math.inf
-            self.note_answer_and_free_thread()
+            self.note_answer()
         self.gate.note_stream_item(now)
 
     def asked_again(self) -> None:
@@ -247,7 +250,6 @@ class Call(Scope):
     def start_clock_at(self, now: float) -> None:
         """Say that it is being sent only now. What it has waited is no part of its time."""
         started = now - self.connected_in
-        self._delayed_by += started - self.started
         self.prompt_until += started - self.started
         if self.lateness is not None:
             self.lateness.at += started - self.started
@@ -258,8 +260,8 @@ class Call(Scope):
         if self.thread is not None:
             self.thread.release(self)
 
-    def note_answer_and_free_thread(self) -> None:
-        """Tell its request that this breaker has answered, and stop holding the thread.
+    def note_answer(self) -> None:
+        """Tell its request that this breaker has answered, and free or reserve the thread.
 
         If the request changes things, its later calls must go, and the thread is reserved for them.
         """

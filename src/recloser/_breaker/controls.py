@@ -124,7 +124,7 @@ class Controls(Observable):
         return others.with_others(snapshot) if others and gate.family is None else snapshot
 
     def _read(self, shared: Stats | None, *, with_keys: bool = False) -> Snapshot:
-        self._gate.count_familys_answers()
+        self._gate.count_pending_of_all_keys()
         return read(self._gate, shared)
 
     def _listen(self, kind: Kind, listener: Listener, *, wanted: bool) -> None:

@@ -40,6 +40,10 @@ REVIEW_EVERY = 1.0  # There is a review this often, in seconds, while calls are 
 _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 
+def _no_members() -> "Iterable[Gate]":
+    return ()
+
+
 class Gate:
     """A healthy call takes the lock twice: `_decide` admits it, and `_end` counts it.
 
@@ -74,7 +78,7 @@ class Gate:
     ) -> None:
         self.name, self.key, self.clock = name, key, clock
         self.family: Gate | None = family
-        self.members: Callable[[], Iterable[Gate]] = tuple
+        self.members: Callable[[], Iterable[Gate]] = _no_members
         self.lock: Lock = family.lock if family else Lock()
         self.recorder: Recorder = family.recorder if family else Recorder()
         self.error_log: ErrorLog = family.error_log if family else ErrorLog(clock)
@@ -136,7 +140,7 @@ class Gate:
         if by_route and call.request is not None:
             operation = call.request.with_route(operation)
         try:
-            if call.started >= self._review_at and (joining := self._joining(call)):
+            if call.started >= self._review_at and (joining := self._first_store_wait(call)):
                 joining.block()
                 call.start_clock_at(self.clock())
             if connected is None:
@@ -148,7 +152,7 @@ class Gate:
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
         except BaseException:
             call.done = True
-            self._give_up(call)
+            self._free_unstarted(call)
             raise
         if obstacle is None:
             return call
@@ -172,7 +176,7 @@ class Gate:
         if by_route and call.request is not None:
             operation = call.request.with_route(operation)
         try:
-            if call.started >= self._review_at and (joining := self._joining(call)):
+            if call.started >= self._review_at and (joining := self._first_store_wait(call)):
                 await joining.sleep()
                 call.start_clock_at(self.clock())
             if connected is None:
@@ -184,7 +188,7 @@ class Gate:
                 obstacle = self.lock.run(self._decide_again, call, obstacle)
         except BaseException:
             call.done = True
-            self._give_up(call)
+            self._free_unstarted(call)
             raise
         if obstacle is None:
             return call
@@ -194,7 +198,7 @@ class Gate:
         finally:
             del obstacle  # Its traceback holds this frame, which would make a cycle.
 
-    def _joining(self, call: Call) -> StoreWait | None:
+    def _first_store_wait(self, call: Call) -> StoreWait | None:
         """The wait for the store's first answer, if that has yet to come."""
         return self.replica.join() if self.replica and call.refusable else None
 
@@ -210,15 +214,15 @@ class Gate:
             call.number = self._last_number = self._last_number + 1
             call.operation = self.operations.named(operation, now)
             call.standing = self.circuits.usual_standing
-            if call.parent is not None and self.admission.try_as_part_of_parent(call, call.parent):
-                self.in_flight.unplaced.add(call)
+            if call.parent and self.admission.admit_as_part_of_parent(call, call.parent):
+                self.in_flight.unplaced.add(call)  # Its parent holds the place and the thread.
                 return None
             obstacle = None if self._is_calm else self._ask_rules(now, call, may_probe)
             if obstacle is None:
                 obstacle = self.limit.take_place(now, call)
             if obstacle is None:
                 return self._mark_admitted(now, call)
-            return self._delay_or_refuse(now, call, obstacle)
+            return self._handle_obstacle(now, call, obstacle)
         finally:
             try:  # noqa: SIM105
                 mutex.release()
@@ -228,14 +232,16 @@ class Gate:
                 self.lock.run_put_off_work()
 
     def _ask_rules(self, now: float, call: Call, may_probe: bool) -> BreakerError | Pause | None:
-        """Ask the rules that a calm gate need not: the circuit's, and then queueing and silence."""
+        """Ask the circuit, and then the rules for queueing and silence. A calm gate skips this."""
         obstacle = self.admission.ask(now, call, may_probe)
         if obstacle is None and self.circuits.deciding().is_unforced(CLOSED):
             return self.limit.ask_queueing_and_silence(now, call)
         return obstacle
 
     def _mark_admitted(self, now: float, call: Call) -> StoreWait | None:
+        """Make the call a probe or a trial if it is one, and give any wait for a probe's slot."""
         if self._is_calm:
+            # Its success can be counted later if it has no parent, and cannot be late by then.
             within = call.operation.prompt_within
             if call.parent is None and (call.lateness is None or within < call.lateness.allowed):
                 call.prompt_until = call.started + within
@@ -248,11 +254,14 @@ class Gate:
             self._review(now)
         return wait
 
-    def _delay_or_refuse(self, now: float, call: Call, obstacle: BreakerError | Pause) -> Obstacle:
-        """In shadow mode a refusal is only counted, and the call goes with no say in the state."""
+    def _handle_obstacle(self, now: float, call: Call, obstacle: BreakerError | Pause) -> Obstacle:
+        """Have the call wait, or refuse it.
+
+        In shadow mode a refusal is only counted, and the call goes with no say in the state.
+        """
         if isinstance(obstacle, Pause):
             return obstacle
-        if self.limit.has_news:
+        if self.limit.is_unannounced:  # A review logs the new limit.
             self._review(now)
         if not self.settings.shadow:
             return self._count_rejection(now, call, obstacle)
@@ -275,7 +284,7 @@ class Gate:
             obstacle = self._decide(now, call, call.operation.name)
         elif not self.update(self.admission.confirm_probe, call, waited_for.answered):
             # It asked the store for a probe's slot, and did not get it.
-            self._withdraw(now, call)
+            self._undo_admission(now, call)
             obstacle = self._decide(now, call, call.operation.name, may_probe=False)
         if obstacle is None:
             call.start_clock_at(now)
@@ -285,15 +294,16 @@ class Gate:
         """A database call was admitted to connect. Now that its statement is known, judge that."""
         now = self.clock()
         if call in self.in_flight.placed and not call.is_probe and call.outcome is None:
-            self._withdraw(now, call)
+            self._undo_admission(now, call)
             call.start_clock_at(now)
             return self._decide(now, call, operation)
+        # A probe, a late call or one with no place stays admitted. Only its operation changes.
         call.operation, call.prompt_until = self.operations.named(operation, now), -math.inf
         call.free_thread()
         self.limit.hold_thread(call)
         return None
 
-    def _withdraw(self, now: float, call: Call) -> None:
+    def _undo_admission(self, now: float, call: Call) -> None:
         """Undo the admission of a call that has not been sent after all."""
         call.prompt_until = -math.inf
         self.in_flight.remove(call)
@@ -301,17 +311,17 @@ class Gate:
         self.admission.forget(call)
         self.limit.forget(call)
 
-    def _give_up(self, call: Call) -> None:
+    def _free_unstarted(self, call: Call) -> None:
         """Free whatever a call holds that was interrupted or revoked before it could begin."""
         self.in_flight.remove(call)
         call.free_thread()
         if call.is_probe:
-            self.update(self._withdraw, call)
+            self.update(self._undo_admission, call)
 
     def revoke(self, call: Call) -> BreakerError:
         """Turn a call that cannot be started after all into a rejection."""
         call.done = True
-        self._give_up(call)
+        self._free_unstarted(call)
         annotate_span(error := BulkheadFullError(self.name, key=self.key))
         return self.update(self._count_rejection, call, error)
 
@@ -375,6 +385,7 @@ class Gate:
         self.in_flight.remove(call)
 
     def reclaim(self, call: Call) -> None:
+        """The thread of an abandoned call has ended, so free its place."""
         for gate in (self, self.family or self):
             gate.in_flight.abandoned.discard(call)
 
@@ -401,7 +412,7 @@ class Gate:
         """Whether there are successes that wait for the next `refresh` to be counted."""
         return bool(self.tally.pending or self.circuits.successes)
 
-    def count_familys_answers(self) -> None:
+    def count_pending_of_all_keys(self) -> None:
         """Put the latest successes of every key of its family into the totals that they share."""
         for key in (self.family or self).members():
             if key.tally.pending:
@@ -475,6 +486,10 @@ class Gate:
 
         self.share_through(None)
         self.lock.afterwards(partial(self.lock.run, step))
+
+    @property
+    def is_family(self) -> bool:
+        return self.members is not _no_members
 
     def rename(self, name: str) -> None:
         self.name = self.audience.name = name

@@ -49,7 +49,7 @@ class Tally:
 
     def note_prompt_answer(self, now: float, call: Call) -> None:
         call.outcome = SUCCESS
-        call.note_answer_and_free_thread()
+        call.note_answer()
         self._last_answer_at = now
         if call.number > self._highest_number:
             self._highest_number = call.number
@@ -127,7 +127,7 @@ class Tally:
     ) -> None:
         call.outcome, call.prompt_until = outcome, -math.inf
         if outcome is SUCCESS:
-            call.note_answer_and_free_thread()
+            call.note_answer()
         elif outcome is FAILURE:
             call.note_failure_in_request()
         parent = call.parent if call.standing.is_part_of_parent else None

@@ -79,4 +79,7 @@ class Silence:
     def follow(self, now: float, heard_at: float) -> None:
         """End the silence at an answer, or when the last trial is too old to prove anything."""
         if heard_at >= self.began or now - self.tried_at > 2 * MOST_APART:
-            self.began = math.inf
+            self.end()
+
+    def end(self) -> None:
+        self.began = math.inf

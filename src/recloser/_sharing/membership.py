@@ -119,7 +119,7 @@ class Membership:
             gate.circuits.follow_fleet(None)
             self._identify(gate)
             if gate.family is None:  # Drop the counts from before a fork or a change of store.
-                gate.count_familys_answers()
+                gate.count_pending_of_all_keys()
                 gate.recorder.take_unsent()
                 gate.incidents.forget_unsent()
                 gate.incidents.name_host(self._host or socket.gethostname())
@@ -302,7 +302,7 @@ def _channels_to_read(replica: Replica, announced: str) -> Sequence[Channel[Any]
 def _report_on(gate: Gate) -> BreakerReport | None:
     """What the other workers are to know of a gate, if anything. It takes no lock."""
     circuit, now = gate.circuits.own, gate.clock()
-    is_busy = gate.in_flight or gate.members is not tuple
+    is_busy = gate.in_flight or gate.is_family
     is_tripped = circuit.state is not CLOSED or circuit.override or gate.circuits.fleet
     trouble, conflict = gate.watch.worst(now), gate.configuration.conflict
     if not (is_busy or is_tripped or gate.limit.active or trouble or conflict):

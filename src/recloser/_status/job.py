@@ -13,7 +13,7 @@ LOOK_AGAIN = 0.01
 
 
 class Job(Generic[T]):
-    """Work that an adapter waits for like a `Wait`. Afterwards it has a `result`.
+    """Work that an adapter can block for or await. Afterwards it has a `result`.
 
     Args:
         turn: The running job holds this lock, so that many requests need only one thread.

@@ -40,7 +40,7 @@ class Admission:
 
     # Deciding
 
-    def try_as_part_of_parent(self, call: Call, parent: Call) -> bool:
+    def admit_as_part_of_parent(self, call: Call, parent: Call) -> bool:
         """Let a call go as part of the one that it is inside, if that one's admission holds."""
         standing, generation = parent.standing, self._circuits.own.generation
         is_still_spared = standing.is_spared and not self._circuits.deciding().override

@@ -41,7 +41,7 @@ class ActiveLimit:
         return f"{self.calls} at a time: {self.why}; it refused {refused}"
 
     def has_ended(self, now: float) -> bool:
-        """Whether it is one of the limits that end with time alone, and has."""
+        """True for a pool's or a bulkhead's limit that has refused nothing for some time."""
         return self.why in (CROWDING, BULKHEAD) and now - self.at > SHOWN_FOR
 
 
@@ -55,7 +55,7 @@ class Limit:
 
     Attributes:
         active: The limit that has lately refused calls, for the status and the log.
-        has_news: Whether `active` has begun since the last review.
+        is_unannounced: Whether `active` has begun since the last review.
         is_limiting: Whether the rule for silence or the one for queueing is in force.
         heard_at: When the dependency last answered.
     """
@@ -79,7 +79,7 @@ class Limit:
         self._sparing: Sparing[Call] = Sparing(-math.inf)  # Each silence has a new one.
         self._next_look = -math.inf  # Silence cannot begin before this time.
         self.active: ActiveLimit | None = None
-        self.has_news = self.is_limiting = False
+        self.is_unannounced = self.is_limiting = False
 
     # Before a call
 
@@ -116,19 +116,20 @@ class Limit:
         if request is None or (thread := request.pool_thread(call.blocks)) is None:
             return None
         call.thread = thread
-        must_go = request.may_change_things and call.must_go()
+        must_go = request.may_change_things and call.must_go()  # The first test only saves time.
         kind = call.operation, request.page(), must_go
         description = self.timings.descriptions.get(kind)
         if description is None:
             description = self.timings.describe(*kind, thread.pool)
-        if thread.hold(call, description) or must_go:
+        has_room = thread.hold(call, description)
+        if has_room or must_go:
             return None
-        verdict = thread.ask(call, description)  # The pool is crowded.
+        verdict = thread.ask(call, description)
         if verdict is REFUSE:
             return self._refuse(now, call, thread.pool.unrestricted_threads, CROWDING)
         if verdict is WAIT and not call.settings.shadow:
             return Pause(thread.waited(), thread.pool.sleep)
-        if verdict is WAIT:
+        if verdict is WAIT:  # In shadow nothing waits, so take back the row that `ask` released.
             thread.hold(call, description)
         return None
 
@@ -157,8 +158,8 @@ class Limit:
 
     def _passes_queueing(self, now: float, call: Call) -> bool:
         recent = 2 * self._queueing.timeout
-        sent = sum(now - each.started < recent for each in self._unanswered())
-        if sent < int(self._queueing.limit) or call.must_go():
+        unanswered = sum(now - each.started < recent for each in self._unanswered())
+        if unanswered < int(self._queueing.limit) or call.must_go():
             return True
         self._queueing.needed_at = now
         return False
@@ -176,7 +177,7 @@ class Limit:
         return call.is_paced
 
     def _refuse(self, now: float, call: Call, calls: int, why: str) -> BulkheadFullError:
-        self.has_news |= self.active is None
+        self.is_unannounced |= self.active is None
         since = self.active.since if self.active else now
         page = call.request.page() if call.request else None
         self.active = ActiveLimit(calls, why, since, now, call.operation.name, page)
@@ -243,7 +244,8 @@ class Limit:
         """
         self.timings.forget_descriptions()
         if not may_limit:
-            self._silence.began, self._queueing.needed_at = math.inf, now
+            self._silence.end()
+            self._queueing.needed_at = now
             self._next_look, self._may_limit_since = now + silence.QUIET, now
         self._silence.follow(now, self.heard_at)
         if now >= self._next_look and not self._silence:
@@ -251,10 +253,16 @@ class Limit:
             self._sparing = Sparing(now)
         self.is_limiting = bool(self._silence or self._queueing)
         self.timings.is_queueing = bool(self._queueing)
-        if active := self.active:
-            lasts = {QUEUEING: bool(self._queueing), SILENCE: bool(self._silence)}
-            self.active = active if lasts.get(active.why, not active.has_ended(now)) else None
-        self.has_news = False
+        if self.active is not None and not self._still_binds(now, self.active):
+            self.active = None
+        self.is_unannounced = False
+
+    def _still_binds(self, now: float, limit: ActiveLimit) -> bool:
+        if limit.why == QUEUEING:
+            return bool(self._queueing)
+        if limit.why == SILENCE:
+            return bool(self._silence)
+        return not limit.has_ended(now)
 
     def _look_for_silence(self, now: float) -> float:
         """Begin a silence if it is time to, and say when to look again."""

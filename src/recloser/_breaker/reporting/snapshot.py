@@ -64,7 +64,7 @@ def activity_of(gate: Gate) -> Activity:
     """A gate's activity, including that of its keys if it is a family. It needs no lock."""
     members, now = list(gate.members()), gate.clock()
     activity = IDLE
-    if gate.members is not tuple:
+    if gate.is_family:
         activity = Activity(keys=len(members), tripped=len(tripped_circuits(members, now)))
     for each in (gate, *members):
         if (limit := each.limit.active) and not limit.has_ended(now):
