@@ -1,14 +1,14 @@
 """Guards an OpenAI or Anthropic client, blocking or async. The two SDKs have the same shape."""
 
 import ssl
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
 from .._breaker import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
 from .._runtime import names
+from .._runtime.context_variables import set_within
 from .._runtime.hooks import Method, hook, require
 from ._call import ClientCall
 from ._deadline import current, shorten
@@ -97,17 +97,6 @@ def _shorten_planned_sleep(
     return shorten(seconds), *rest
 
 
-@contextmanager
-def _using(http: object) -> Iterator[None]:
-    outer = used_by_sdk.get()
-    used_by_sdk.set(http)
-    try:
-        yield
-    finally:
-        if used_by_sdk.get() is http:  # If not, its coroutine is being collected elsewhere.
-            used_by_sdk.set(outer)
-
-
 @cache
 def _errors(sdk: Any, httpx: Any) -> Errors:
     faults = (sdk.APIError, httpx.HTTPError, ssl.SSLError)
@@ -123,13 +112,13 @@ class _Call(ClientCall):
 
     def run(self) -> Any:
         http = self.client._client
-        with _using(http):
+        with set_within(used_by_sdk, http):
             if self.deadline.seconds is None or obeys_deadline(http, self.client.base_url):
                 return self.send()
             return self.deadline.run_on_helper(self.send, self.discard)
 
     async def run_async(self) -> Any:
-        with _using(self.client._client):
+        with set_within(used_by_sdk, self.client._client):
             return await self.send()
 
     def conclude(self, result: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 import grpc._channel  # type: ignore[import-untyped]
 
+from ..._runtime.context_variables import set_within
 from ..._runtime.hooks import Method, hook, require
 
 _RELEASES = "grpcio 1.53 and later"
@@ -37,11 +38,8 @@ class GeneratedCall:
         self._messages = iter(messages)
 
     def __next__(self) -> Any:
-        token = _being_read.set(self)
-        try:
+        with set_within(_being_read, self):
             return next(self._messages)
-        finally:
-            _being_read.reset(token)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._messages, name)

@@ -11,6 +11,7 @@ from requests.auth import HTTPDigestAuth
 from requests.sessions import SessionRedirectMixin
 
 from ..._errors.error_readers import lineage
+from ..._runtime.context_variables import set_within
 from ..._runtime.hooks import Method, hook
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
@@ -65,11 +66,8 @@ def _send(unguarded: Method, session: Any, guard: Guard, /, request: Any, **opti
         return unguarded(request, **options)
 
     def work() -> Any:
-        token = _sending.set(session)
-        try:
+        with set_within(_sending, session):
             return as_one_call(partial(unguarded, request, **options))
-        finally:
-            _sending.reset(token)
 
     call = _Request(breaker, request.method or "", path_of(request.url), work)
     call.prepare(session, request, options.get("stream", session.stream))

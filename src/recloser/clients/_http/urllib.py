@@ -7,6 +7,7 @@ from http.client import HTTPException, HTTPResponse, IncompleteRead
 from typing import Any
 from urllib.error import HTTPError, URLError
 
+from ..._runtime.context_variables import set_within
 from ..._runtime.hooks import Method, Table, hook, require
 from .._deadline import connect, current, shorten
 from .._errors import Errors
@@ -53,14 +54,12 @@ def _open(
     def work() -> Any:
         if failed:  # This is a retry, so the caller will never get that one.
             failed.pop().close()
-        token = _opening.set(opener)
         try:
-            return send()
+            with set_within(_opening, opener):
+                return send()
         except HTTPError as error:
             failed.append(error)
             raise
-        finally:
-            _opening.reset(token)
 
     body = getattr(fullurl, "data", None) if data is None else data
     usual = "GET" if body is None else "POST"

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from urllib3 import HTTPConnectionPool, Timeout, connectionpool
 
+from ..._runtime.context_variables import set_within
 from ..._runtime.hooks import Method, require
 from .._deadline import connect, note_queued, shorten
 from .._parts import hook_part
@@ -20,11 +21,8 @@ inside_a_call = ContextVar("recloser_inside_urllib3", default=False)
 
 def as_one_call(send: Callable[[], T]) -> T:
     """Run `send` so that the urllib3 requests that it makes are not guarded a second time."""
-    token = inside_a_call.set(True)
-    try:
+    with set_within(inside_a_call, True):
         return send()
-    finally:
-        inside_a_call.reset(token)
 
 
 def hook_urllib3() -> None:

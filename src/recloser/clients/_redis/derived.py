@@ -1,12 +1,13 @@
 """The wrappers for the pipelines, subscriptions and locks that a guarded client makes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.errors import BreakerError, CallTimeoutError
+from ..._runtime.context_variables import set_within
 from ..._runtime.hooks import Method, Table
 from .calls import Batch, Command, Housekeeping, redis_of, releasing
 from .commands import blocking_time_of, is_read, name_of, word
@@ -190,21 +191,11 @@ ASYNC_SUBSCRIPTION: dict[str, Method] = {
 # Locks
 
 
-@contextmanager
-def _releasing() -> Iterator[None]:
-    token = releasing.set(True)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # The coroutine may be collected in another context.
-            releasing.reset(token)
-
-
 def release(original: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
-    with _releasing():
+    with set_within(releasing, True):
         original(expected_token)
 
 
 async def release_async(original: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
-    with _releasing():
+    with set_within(releasing, True):
         await original(expected_token)

@@ -4,6 +4,7 @@ import sys
 from contextvars import ContextVar
 from typing import Any
 
+from ..._runtime.context_variables import set_within
 from ..._runtime.hooks import Method, hook
 
 _migrating = ContextVar("recloser_migrating", default=False)
@@ -21,8 +22,5 @@ def is_migrating() -> bool:
 
 
 def _run(run: Method, _context: object, _found: object, /, **kwargs: Any) -> Any:
-    token = _migrating.set(True)
-    try:
+    with set_within(_migrating, True):
         return run(**kwargs)
-    finally:
-        _migrating.reset(token)
