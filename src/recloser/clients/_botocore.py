@@ -162,6 +162,7 @@ class _Call(ClientCall):
     def prepare(self, model: Any, params: dict[str, Any]) -> None:
         name = model.name
         self.repeatable = model.http.get("method") in ("GET", "HEAD") or name.startswith(_READS)
+        self.changes_things = not self.repeatable
         self.refusable = name not in _CLEAN_UPS
         if name in _LONG_POLLS:
             asked = params.get("WaitTimeSeconds")

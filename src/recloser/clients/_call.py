@@ -25,6 +25,8 @@ class ClientCall:
     Attributes:
         name: The operation, which is the breaker's name for this kind of call, such as "GET".
         repeatable: Whether sending it twice is known to be harmless, so that it may be retried.
+        changes_things: Whether it may make a change that lasts. If so, a timed call around it is
+            allowed to finish.
         refusable: False if it continues something that has begun, such as a transaction.
         interruptible: False if the caller must learn how it ends. No deadline then stops it.
         cancellable: False if its adapter has a better way to end it than cancelling its task.
@@ -37,7 +39,7 @@ class ClientCall:
 
     errors: Errors
     repeatable = False
-    refusable = interruptible = cancellable = True
+    changes_things = refusable = interruptible = cancellable = True
     blocks_for = 0.0
     request: Any = None
     connected: Call | None = None
@@ -60,10 +62,6 @@ class ClientCall:
         """Return the caller's result. Settle the call now, or else when its stream ends."""
         self.settle(judge_result(self.attempt.settings, result), result)
         return result
-
-    def is_unsafe_to_repeat(self) -> bool:
-        """Whether it may change something. If so, a timed call around it is allowed to finish."""
-        return not self.repeatable
 
     def discard(self, result: Any) -> None:
         """Free a result that the caller will not get."""
@@ -256,7 +254,7 @@ class ClientCall:
 
     def _begin(self, attempt: Call) -> CallDeadline:
         in_timed_work = innermost_work.get() is not None
-        if in_timed_work and self.is_unsafe_to_repeat() and not self.gate.only_observes:
+        if in_timed_work and self.changes_things and not self.gate.only_observes:
             note_change()
         if self.blocks_for:
             attempt.mark_long_poll()

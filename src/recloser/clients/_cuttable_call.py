@@ -34,7 +34,7 @@ class CuttableCall(ClientCall, ABC):
     Attributes:
         owner: The library's object for the server, such as SQLAlchemy's dialect.
         connection: The driver's connection, if the call has one when it starts.
-        changes_things: Whether it makes a change that lasts, as a COMMIT of writes does.
+        changes_things: True only for the call that makes a change last, as a COMMIT of writes does.
         was_cut: Whether the latest attempt's connection was cut.
     """
 
@@ -54,9 +54,6 @@ class CuttableCall(ClientCall, ABC):
     def using_connection(self) -> AbstractContextManager[object]:
         """Return a block that lasts for as long as the connection may be cut."""
         return nullcontext()
-
-    def is_unsafe_to_repeat(self) -> bool:
-        return self.changes_things
 
     def perform(self) -> Any:
         return self.call()

@@ -109,6 +109,7 @@ class _Call(ClientCall):
         self.errors = _errors(sdk, httpx := httpx_of(client._client))
         self.request = httpx.Request(options.method, client.base_url.join(options.url.lstrip("/")))
         self.repeatable = options.method.upper() == "GET"
+        self.changes_things = not self.repeatable
 
     def run(self) -> Any:
         http = self.client._client

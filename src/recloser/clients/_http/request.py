@@ -35,10 +35,8 @@ class GuardedRequest(ClientCall, ABC):
     ) -> None:
         method = (method.decode() if isinstance(method, bytes) else method).upper()
         super().__init__(gate_of(breaker), names.of_request(method, path), send)
-        self.repeatable = self._is_idempotent = method in IDEMPOTENT
-
-    def is_unsafe_to_repeat(self) -> bool:
-        return not self._is_idempotent
+        self.repeatable = method in IDEMPOTENT
+        self.changes_things = not self.repeatable
 
     # Methods that an adapter supplies for its client
 

@@ -41,8 +41,7 @@ class RedisCall(ClientCall):
 class Housekeeping(RedisCall):
     """A call, such as SUBSCRIBE, that changes no data and has no reply for `fail_if` to see."""
 
-    def is_unsafe_to_repeat(self) -> bool:
-        return False
+    changes_things = False
 
     def conclude(self, result: Any) -> Any:
         self.finish()
@@ -59,20 +58,12 @@ class Command(RedisCall):
     ) -> None:
         super().__init__(owner, breaker, name_of(words), send)
         self.refusable = not releasing.get()
-        self._only_reads = bool(words) and is_read(words)
+        self.changes_things = not (words and is_read(words))
         if words:
             self.repeatable, self.blocks_for = word(words[0]) in READS, blocking_time_of(words)
 
-    def is_unsafe_to_repeat(self) -> bool:
-        return not self._only_reads
-
 
 class Batch(RedisCall):
-    only_reads = False
-
-    def is_unsafe_to_repeat(self) -> bool:
-        return not self.only_reads
-
     def conclude(self, result: Any) -> Any:
         for reply in result:  # With `raise_on_error=False`, errors are among the replies.
             if isinstance(reply, self.errors.faults) and self.judge_error(reply) is FAILURE:

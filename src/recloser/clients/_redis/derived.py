@@ -39,7 +39,7 @@ def _command(pipeline: Any, breaker: CircuitBreaker, send: Method, words: Any) -
 def _batch(pipeline: Any, breaker: CircuitBreaker, send: Method, atomic: bool) -> Batch:
     batch = Batch(pipeline, breaker, "pipeline", send)
     batch.refusable = not pipeline.watching
-    batch.only_reads = all(is_read(words) for words, _options in pipeline.command_stack)
+    batch.changes_things = not all(is_read(words) for words, _options in pipeline.command_stack)
     if not (atomic or pipeline.explicit_transaction):  # No command blocks inside MULTI.
         batch.blocks_for = sum(
             blocking_time_of(words) for words, _options in pipeline.command_stack
