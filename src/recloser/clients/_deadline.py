@@ -15,6 +15,7 @@ from .._databases.connecting import ConnectingThread
 from .._errors.errors import BreakerError, CallTimeoutError
 from .._errors.outcomes import IGNORED
 from .._runtime import real_time
+from .._runtime.hooks import Method
 from ._errors import blend
 
 T = TypeVar("T")
@@ -186,6 +187,14 @@ _helper_deadline: ContextVar[CallDeadline | None] = ContextVar("recloser_helping
 
 def shorten(own_timeout: float | None) -> float | None:
     return own_timeout if (deadline := current.get()) is None else deadline.shorten(own_timeout)
+
+
+def shorten_sleep(
+    seconds_of: Method, _owner: object, _found: object, /, *args: Any, **kwargs: Any
+) -> float | None:
+    """Wrap a method that gives a client's sleep between its own retries, as part of the call."""
+    seconds = seconds_of(*args, **kwargs)
+    return None if seconds is None else shorten(seconds)
 
 
 def note_queued(queued: bool) -> None:

@@ -11,7 +11,7 @@ from .._runtime import names
 from .._runtime.context_variables import set_within
 from .._runtime.hooks import Method, hook, require
 from ._call import ClientCall
-from ._deadline import current, shorten
+from ._deadline import current, shorten, shorten_sleep
 from ._errors import Errors
 from ._guarded import guard_copies, guard_result, guarded, hook_client
 from ._http.event_stream import watch_for_errors
@@ -35,7 +35,7 @@ def adapt(client: Any, _breaker: CircuitBreaker, _sdk: object) -> Any:
     hook_client(client, "with_options", guard_result, _RELEASES)
     guard_copies(kind)
     if blocking:  # The client's own retries are part of the call, and so are its sleeps.
-        hook(kind, "_calculate_retry_timeout", _shorten_sleep, guarded.get, _RELEASES)
+        hook(kind, "_calculate_retry_timeout", shorten_sleep, guarded.get, _RELEASES)
         if hasattr(kind, "_retry_plan"):  # It may take its delay straight from the server.
             hook(kind, "_retry_plan", _shorten_planned_sleep, guarded.get, _RELEASES)
     return client
@@ -82,12 +82,6 @@ def _build_request(build: Method, http: Any, _: bool, /, *args: Any, **kwargs: A
     if (deadline := current.get()) is not None and deadline.seconds is not None:
         time_pool_wait(http, request, isinstance(http, httpx_of(http).Client))
     return request
-
-
-def _shorten_sleep(
-    calculate: Method, _client: Any, _: object, /, *args: Any, **kwargs: Any
-) -> float | None:
-    return shorten(calculate(*args, **kwargs))
 
 
 def _shorten_planned_sleep(

@@ -6,7 +6,7 @@ from typing import Any
 from urllib3 import HTTPConnectionPool, PoolManager, Retry, exceptions
 
 from ..._runtime.hooks import Method, hook
-from .._deadline import current, shorten
+from .._deadline import current, shorten_sleep
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
 from .._parts import hook_part
@@ -31,19 +31,11 @@ def hook_library(_library: object) -> None:
 def _hook_parts() -> None:
     hook_urllib3()
     for name in ("get_backoff_time", "get_retry_after"):
-        hook(Retry, name, _shorten_sleep, _deadline_of_retries, RELEASES)
+        hook(Retry, name, shorten_sleep, _deadline_of_retries, RELEASES)
 
 
 def _deadline_of_retries(_retry: object) -> object:
     return current.get() if inside_a_call.get() else None
-
-
-def _shorten_sleep(
-    original: Method, _retry: object, _deadline: object, /, *args: Any
-) -> float | None:
-    """urllib3's own retries are part of the call, and so are its sleeps between them."""
-    seconds = original(*args)
-    return None if seconds is None else shorten(seconds)
 
 
 def _send_by_manager(

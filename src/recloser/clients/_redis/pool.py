@@ -4,7 +4,7 @@ import socket
 from typing import Any
 
 from ..._runtime.hooks import Method, require
-from .._deadline import connect, current, note_queued, shorten, wait_on
+from .._deadline import connect, current, note_queued, shorten, shorten_sleep, wait_on
 from .._parts import hook_part, hooked_parts
 
 RELEASES = "redis-py 4.6 to 8, and valkey-py 6"
@@ -115,11 +115,7 @@ def _behind_cache(connection: Any) -> Any:
 
 def _shorten_backoff(connection: Any) -> None:
     """The client's own retries are part of the call, and so are its sleeps between them."""
-    hook_part(connection.retry._backoff, RELEASES, compute=_sleep_for)
-
-
-def _sleep_for(compute: Method, _backoff: Any, _: bool, /, failures: int) -> float | None:
-    return shorten(compute(failures))
+    hook_part(connection.retry._backoff, RELEASES, compute=shorten_sleep)
 
 
 def _open(original: Method, connection: Any, _: bool) -> Any:
