@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from types import FrameType
+from traceback import walk_stack
 from typing import Any, Unpack
 
 from ._errors.errors import breaker_error
@@ -113,7 +113,5 @@ def _path_within(scope: Any) -> str:
 
 
 def _is_starlette_building() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "build_middleware_stack":
-        frame = frame.f_back
-    return frame is not None
+    frames = walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "build_middleware_stack" for frame, _line in frames)

@@ -5,13 +5,12 @@ mail may still do all the rest. Each later message on the connection is a call o
 """
 
 import smtplib
-import socket
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from .._breaker import Gate, gate_of
+from .._databases.cancelling import hang_up
 from .._databases.drivers import copy_socket
 from .._errors.outcomes import FAILURE
 from .._rules.operations import CONNECTING
@@ -129,11 +128,7 @@ class _CutTimer(Alarm):
 
     def __init__(self, seconds: float, sock: Any) -> None:
         self._copy = copy_socket(sock)
-        super().__init__(seconds, self._shut_down)
-
-    def _shut_down(self) -> None:
-        with suppress(OSError):
-            self._copy.shutdown(socket.SHUT_RDWR)
+        super().__init__(seconds, partial(hang_up, self._copy))
 
     def cancel(self) -> bool:
         with self._copy:

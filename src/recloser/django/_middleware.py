@@ -7,6 +7,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from .._breaker import Gate, Request
+from .._databases.lending.loan import is_abandoned
 from .._errors.errors import BreakerError, breaker_error
 from .._http.wsgi.request import BlockingRequest
 from .._status.route import StatusRoute, status_route
@@ -14,7 +15,6 @@ from .._threads.serving import join_pool_early
 from . import _guarded_route, _settings, _uncaught
 from ._databases import guard_databases
 from ._responses import answer_status, refuse, unlogged
-from ._timed_view import is_abandoned
 
 
 class CircuitBreakerMiddleware:

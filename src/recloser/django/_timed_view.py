@@ -20,7 +20,6 @@ from django.http import HttpRequest, HttpResponseBase
 
 from .._breaker import Call, Gate
 from .._calling.helper_thread import run_blocking
-from .._databases.lending.loan import open_loans
 from .._errors.errors import CallTimeoutError
 from .._http.wsgi.environ import lend
 from .._runtime import stacks
@@ -61,11 +60,6 @@ async def run_async(
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> HttpResponseBase:
     return await sync_to_async(run)(gate, call, request, async_to_sync(get_response))
-
-
-def is_abandoned() -> bool:
-    """Whether this code is part of a call that has timed out, and that its caller has left."""
-    return any(loan.revoked and loan.caller for loan in open_loans())
 
 
 def _has_async_view(request: HttpRequest) -> bool:

@@ -21,7 +21,7 @@ from .. import bulk, drivers
 from ..attempts import is_in_django_transaction
 from . import django_half_done as half_done
 from .hooks import Method, close_stream, connect, hook, hook_uses, pausing_uses
-from .loan import Borrowed, Use, helpers_loan, open_loans, using
+from .loan import Borrowed, Use, helpers_loan, is_abandoned, open_loans, using
 
 # What `atomic()` and similar blocks change on the way in, and an abandoned call cannot change back.
 _BLOCK_STATE = (
@@ -193,7 +193,7 @@ def _find_database(method: Method, handler: Any, alias: str) -> Any:
             )
         if (database := caller.found[key]) is None:
             database = method(handler, alias)
-        elif any(each.revoked and each.caller for each in open_loans()):
+        elif is_abandoned():
             raise _Database.refusal()
     hook_backend(database.__class__)
     for each in open_loans():
@@ -206,7 +206,7 @@ def hook_backend(backend: type) -> None:
     """Hook the methods that each backend defines for itself."""
     hook(backend, "get_new_connection", _connect)
     hook(backend, "chunked_cursor", _open_stream)
-    hook_uses(backend, _Database, _itself, {Use.STATEMENT: "is_usable"})
+    hook_uses(backend, _Database, {Use.STATEMENT: "is_usable"})
     _hook_debug_cursors()
 
 
@@ -243,10 +243,6 @@ def _run_commit_hooks(method: Method, database: Any) -> None:
         method(database)
 
 
-def _itself(resource: object) -> object:
-    return resource
-
-
 hook(ConnectionHandler, "__getitem__", _find_database)
 hook(BaseDatabaseWrapper, "close", _close)
 hook(CursorWrapper, "__getattr__", _find_on_cursor)
@@ -257,18 +253,14 @@ hook(BaseDatabaseWrapper, "run_and_clear_commit_hooks", _run_commit_hooks)
 hook_uses(
     BaseDatabaseWrapper,
     _Database,
-    _itself,
     {Use.STATEMENT: "connect", Use.ROLLBACK: "rollback set_autocommit", Use.COMMIT: "commit"},
 )
 hook_uses(
-    CursorWrapper,
-    _Database,
-    attrgetter("db"),
-    {Use.STATEMENT: "execute executemany callproc"},
+    CursorWrapper, _Database, {Use.STATEMENT: "execute executemany callproc"}, find=attrgetter("db")
 )
 hook_uses(
     Atomic,
     _Database,
-    lambda block: connections[block.using or DEFAULT_DB_ALIAS],
     {Use.CHANGE: "__enter__ __exit__"},
+    find=lambda block: connections[block.using or DEFAULT_DB_ALIAS],
 )

@@ -40,7 +40,10 @@ def _hooked(method: Method, handler: Method) -> Method:
 
 
 def hook_uses(
-    owner: type, kind: type[Borrowed], find: Callable[[Any], object], uses: dict[Use, str]
+    owner: type,
+    kind: type[Borrowed],
+    uses: dict[Use, str],
+    find: Callable[[Any], object] = lambda itself: itself,
 ) -> None:
     """Report calls of these methods as uses of the resource that `find` gives for their `self`."""
 

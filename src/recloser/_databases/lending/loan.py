@@ -295,6 +295,11 @@ def open_loans(resource: object = None) -> list[Loan]:
     return loans[::-1]
 
 
+def is_abandoned() -> bool:
+    """Whether this code is part of a call that has timed out, and that its caller has left."""
+    return any(loan.revoked and loan.caller for loan in open_loans())
+
+
 def helpers_loan() -> Loan | None:
     """Return the loan of the call that this thread was started for, if it is a helper thread."""
     me = threading.get_ident()

@@ -239,10 +239,6 @@ def _in_callers_scope(method: Method, registry: Any, *args: Any) -> Any:
     return loan.caller.ask(look_up, _Session.refusal)
 
 
-def _itself(resource: object) -> object:
-    return resource
-
-
 _HAS = ScopedRegistry.has, ThreadLocalRegistry.has
 _SESSION_METHODS = """
     add add_all begin begin_nested bulk_insert_mappings bulk_save_objects bulk_update_mappings close
@@ -252,12 +248,12 @@ _SESSION_METHODS = """
 
 hook(Session, "__init__", partial(_made, _Session))
 hook(InstanceState, "_modified_event", _edit)
-hook_uses(Session, _Session, _itself, {Use.CHANGE: _SESSION_METHODS})
+hook_uses(Session, _Session, {Use.CHANGE: _SESSION_METHODS})
 hook_uses(
     SessionTransaction,
     _Session,
-    attrgetter("session"),
     {Use.CHANGE: "__enter__ __exit__ commit rollback close"},
+    find=attrgetter("session"),
 )
 for _listeners in (_CompoundListener, _EmptyListener):
     hook(_listeners, "__call__", _tell_listeners)
@@ -266,14 +262,14 @@ hook(Connection, "execute exec_driver_sql scalar", _execute)
 hook(BufferedRowCursorFetchStrategy, "_buffer_rows fetchmany fetchall", _fetch)
 hook(CursorFetchStrategy, "fetchone fetchmany fetchall", _fetch)
 hook(CursorResult, "_soft_close", _close_result)
-hook_uses(Connection, _Connection, _itself, {Use.CHANGE: "begin begin_nested close invalidate"})
+hook_uses(Connection, _Connection, {Use.CHANGE: "begin begin_nested close invalidate"})
 hook_uses(
     Transaction,
     _Connection,
-    attrgetter("connection"),
     {Use.CHANGE: "__enter__ __exit__", Use.ROLLBACK: "rollback close"},
+    find=attrgetter("connection"),
 )
 hook(Engine, "raw_connection", _check_out)
-hook_uses(RootTransaction, _Connection, attrgetter("connection"), {Use.COMMIT: "commit"})
+hook_uses(RootTransaction, _Connection, {Use.COMMIT: "commit"}, find=attrgetter("connection"))
 for _registry in (ScopedRegistry, ThreadLocalRegistry):
     hook(_registry, "__call__ has set clear", _in_callers_scope)

@@ -10,6 +10,7 @@ from django.db import Error, OperationalError
 from ..._breaker import Gate
 from ..._databases import drivers, statements
 from ..._databases.lending.django import in_use
+from ..._databases.lending.loan import is_abandoned
 from ..._databases.sqlite import LockWait
 from ..._errors.outcomes import IGNORED, Outcome
 from ..._rules.operations import CONNECTING
@@ -18,7 +19,6 @@ from ...clients._cuttable_call import ConnectedCall, CuttableCall, CutTimer, Sen
 from ...clients._errors import Errors
 from ...clients._sql.transaction import ConnectionState, TransactionGuard
 from .. import _settings
-from .._timed_view import is_abandoned
 from .opening import open_in_time
 
 
