@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import copy
+import dataclasses
 import gc
 import inspect
 import weakref
@@ -192,3 +193,18 @@ def test_a_dropped_task_does_not_take_away_the_deadline_of_another_call(registry
     with httpx.Client(event_hooks={"request": [drop_the_other]}) as client:
         guard(client, registry.register("b", call_timeout=30)).get(f"{server.url}/200")
     assert time_for_a_wait[0] < 31
+
+
+def test_a_frozen_error_from_the_apps_own_hook_reaches_its_caller(registry, server):
+    @dataclasses.dataclass(frozen=True)
+    class DeclinedError(Exception):
+        code: int
+
+    def decline(response, **_):
+        response.close()
+        raise DeclinedError(response.status_code)
+
+    with guard(requests.Session(), registry.register("api")) as session:
+        session.trust_env = False
+        with pytest.raises(DeclinedError):
+            session.get(f"{server.url}/402", hooks={"response": decline})

@@ -8,7 +8,7 @@ from typing import Any
 from .._breaker import gate_of
 from .._calling.circuit_breaker import CircuitBreaker
 from .._runtime import names
-from .._runtime.context_variables import set_within
+from .._runtime.context_variables import SetWithin
 from .._runtime.hooks import Method, hook, require
 from ._call import ClientCall
 from ._deadline import current, shorten, shorten_sleep
@@ -107,13 +107,13 @@ class _Call(ClientCall):
 
     def run(self) -> Any:
         http = self.client._client
-        with set_within(used_by_sdk, http):
+        with SetWithin(used_by_sdk, http):
             if self.deadline.seconds is None or obeys_deadline(http, self.client.base_url):
                 return self.send()
             return self.deadline.run_on_helper(self.send, self.discard)
 
     async def run_async(self) -> Any:
-        with set_within(used_by_sdk, self.client._client):
+        with SetWithin(used_by_sdk, self.client._client):
             return await self.send()
 
     def conclude(self, result: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 import grpc._channel  # type: ignore[import-untyped]
 
-from ..._runtime.context_variables import set_within
+from ..._runtime.context_variables import SetWithin
 from ..._runtime.hooks import Method, hook, require
 
 _RELEASES = "grpcio 1.53 and later"
@@ -38,7 +38,7 @@ class GeneratedCall:
         self._messages = iter(messages)
 
     def __next__(self) -> Any:
-        with set_within(_being_read, self):
+        with SetWithin(_being_read, self):
             return next(self._messages)
 
     def __getattr__(self, name: str) -> Any:

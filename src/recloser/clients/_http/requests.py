@@ -11,7 +11,7 @@ from requests.auth import HTTPDigestAuth
 from requests.sessions import SessionRedirectMixin
 
 from ..._errors.error_readers import lineage
-from ..._runtime.context_variables import set_within
+from ..._runtime.context_variables import SetWithin
 from ..._runtime.hooks import Method, hook
 from .._errors import Errors
 from .._guarded import Guard, breaker_for, guard_copies, guard_of, hook_client
@@ -66,7 +66,7 @@ def _send(unguarded: Method, session: Any, guard: Guard, /, request: Any, **opti
         return unguarded(request, **options)
 
     def work() -> Any:
-        with set_within(_sending, session):
+        with SetWithin(_sending, session):
             return as_one_call(partial(unguarded, request, **options))
 
     call = _Request(breaker, request.method or "", path_of(request.url), work)

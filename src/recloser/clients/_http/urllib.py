@@ -7,7 +7,7 @@ from http.client import HTTPException, HTTPResponse, IncompleteRead
 from typing import Any
 from urllib.error import HTTPError, URLError
 
-from ..._runtime.context_variables import set_within
+from ..._runtime.context_variables import SetWithin
 from ..._runtime.hooks import Method, Table, hook, require
 from .._deadline import connect, current, shorten
 from .._errors import Errors
@@ -55,7 +55,7 @@ def _open(
         if failed:  # This is a retry, so the caller will never get that one.
             failed.pop().close()
         try:
-            with set_within(_opening, opener):
+            with SetWithin(_opening, opener):
                 return send()
         except HTTPError as error:
             failed.append(error)

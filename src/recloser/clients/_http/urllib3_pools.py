@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from urllib3 import HTTPConnectionPool, Timeout, connectionpool
 
-from ..._runtime.context_variables import set_within
+from ..._runtime.context_variables import SetWithin
 from ..._runtime.hooks import Method, require
 from .._deadline import connect, note_queued, shorten
 from .._parts import hook_part
@@ -21,7 +21,7 @@ inside_a_call = ContextVar("recloser_inside_urllib3", default=False)
 
 def as_one_call(send: Callable[[], T]) -> T:
     """Run `send` so that the urllib3 requests that it makes are not guarded a second time."""
-    with set_within(inside_a_call, True):
+    with SetWithin(inside_a_call, True):
         return send()
 
 

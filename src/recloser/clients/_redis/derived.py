@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._calling.circuit_breaker import CircuitBreaker
 from ..._errors.errors import BreakerError, CallTimeoutError
-from ..._runtime.context_variables import set_within
+from ..._runtime.context_variables import SetWithin
 from ..._runtime.hooks import Method, Table
 from .calls import Batch, Command, Housekeeping, redis_of, releasing
 from .commands import blocking_time_of, is_read, name_of, word
@@ -192,10 +192,10 @@ ASYNC_SUBSCRIPTION: dict[str, Method] = {
 
 
 def release(original: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
-    with set_within(releasing, True):
+    with SetWithin(releasing, True):
         original(expected_token)
 
 
 async def release_async(original: Method, _lock: Any, _found: bool, /, expected_token: Any) -> None:
-    with set_within(releasing, True):
+    with SetWithin(releasing, True):
         await original(expected_token)

@@ -4,7 +4,7 @@ import sys
 from contextvars import ContextVar
 from typing import Any
 
-from ..._runtime.context_variables import set_within
+from ..._runtime.context_variables import SetWithin
 from ..._runtime.hooks import Method, hook
 
 _migrating = ContextVar("recloser_migrating", default=False)
@@ -22,5 +22,5 @@ def is_migrating() -> bool:
 
 
 def _run(run: Method, _context: object, _found: object, /, **kwargs: Any) -> Any:
-    with set_within(_migrating, True):
+    with SetWithin(_migrating, True):
         return run(**kwargs)
