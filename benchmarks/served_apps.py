@@ -30,6 +30,7 @@ from recloser.starlette import CircuitBreakerMiddleware
 WORK = 0.00015  # seconds
 CALLS, ROUNDS = 200, 21
 BARE = "no breaker"
+URL = "http://bench/items/7"
 
 logging.disable()
 registry = Registry()
@@ -109,11 +110,11 @@ def blocking_calls() -> dict[str, dict[str, Callable[[], object]]]:
         with plain:
             work()
 
-    def client(breaker: str | None, **options: Any) -> httpx.Client:
-        made = httpx.Client(**options)
-        return guard(made, registry.register(breaker)) if breaker else made
+    def fetching(breaker: str | None = None) -> Callable[[], object]:
+        client = httpx.Client(transport=httpx.MockTransport(respond))
+        client = guard(client, registry.register(breaker)) if breaker else client
+        return lambda: client.get(URL)
 
-    mock = httpx.MockTransport(respond)
     return {
         "A call": {
             BARE: from_function(work),
@@ -131,10 +132,10 @@ def blocking_calls() -> dict[str, dict[str, Callable[[], object]]]:
             **{f"{name}'s rejection": rejecting(make()) for name, make in PEERS.items()},
         },
         "A mock": {
-            BARE: partial(client(None, transport=mock).get, "http://bench/items/7"),
-            "A request of a guarded httpx client": partial(
-                client("mock", transport=mock).get, "http://bench/items/7"
-            ),
+            BARE: fetching(),
+            "A request of a guarded httpx client": fetching("mock"),
+            "A decorator around such a request": registry.register("around")(fetching()),
+            "interlock-cb around such a request": PEERS["interlock-cb"]()(fetching()),
         },
     }
 
@@ -149,8 +150,15 @@ def async_calls() -> dict[str, dict[str, Callable[[], Awaitable[object]]]]:
         async with plain:
             work()
 
-    mock = httpx.MockTransport(respond)
-    guarded = guard(httpx.AsyncClient(transport=mock), registry.register("mock"))
+    def fetching(breaker: str | None = None) -> Callable[[], Awaitable[object]]:
+        client = httpx.AsyncClient(transport=httpx.MockTransport(respond))
+        client = guard(client, registry.register(breaker)) if breaker else client
+
+        async def fetch() -> object:
+            return await client.get(URL)
+
+        return fetch
+
     awaiting = {name: make for name, make in PEERS.items() if name != "pybreaker"}
     return {
         "A call": {
@@ -164,8 +172,10 @@ def async_calls() -> dict[str, dict[str, Callable[[], Awaitable[object]]]]:
             **{name: make()(work_async) for name, make in awaiting.items()},
         },
         "A mock": {
-            BARE: partial(httpx.AsyncClient(transport=mock).get, "http://bench/items/7"),
-            "A request of a guarded httpx client": partial(guarded.get, "http://bench/items/7"),
+            BARE: fetching(),
+            "A request of a guarded httpx client": fetching("mock"),
+            "A decorator around such a request": registry.register("around")(fetching()),
+            "interlock-cb around such a request": PEERS["interlock-cb"]()(fetching()),
         },
     }
 
