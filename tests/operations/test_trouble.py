@@ -147,6 +147,12 @@ def test_a_call_inside_another_is_neither_a_second_call_nor_a_hang(registry, clo
     assert len(reports.status(detail=True)["incidents"]) == 1
 
 
+def test_nor_is_it_a_second_call_once_another_inside_has_failed(registry):
+    with (search := registry.register("search")):
+        fail(search)
+        assert search.call(activity, search) == (1, 0, None)
+
+
 def test_a_call_within_its_timeout_is_no_hang(registry, clock):
     with hang(report := registry.register("report", slow_call=60)):
         clock.advance(42)

@@ -11,8 +11,8 @@ class InFlight:
 
     Attributes:
         placed: The calls that take a place in the bulkhead.
-        unplaced: Those that take none: calls inside another, calls that cannot be refused, and
-            calls that a breaker in shadow would have refused.
+        unplaced: Those that take none: calls inside another, and calls that a breaker in shadow
+            would have refused.
         abandoned: Those whose caller has left while their thread runs on. They keep their place.
         next_late: No call becomes late before this time, not even one that has yet to begin.
     """
@@ -29,12 +29,12 @@ class InFlight:
         return bool(self.placed or self.unplaced or self.abandoned)
 
     def running(self) -> list[Call]:
-        """The calls that somebody waits for, but not those that are part of another.
+        """The calls that somebody waits for, apart from those inside one of them.
 
         It needs no lock.
         """
-        calls = self.placed.copy() | self.unplaced.copy()
-        return [call for call in calls if not (call.done or call.standing.is_part_of_parent)]
+        calls = {call for call in self.placed.copy() | self.unplaced.copy() if not call.done}
+        return [call for call in calls if call.parent not in calls]
 
     def has_room(self, places: int) -> bool:
         """Whether one of these places is free, or is held by a call that was never settled."""

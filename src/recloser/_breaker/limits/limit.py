@@ -98,12 +98,16 @@ class Limit:
         """Put the call among those in flight, or say what keeps it out.
 
         With `max_concurrency` it needs room in the bulkhead, and otherwise among a pool's threads.
-        A call inside another needs neither, and nor does one that cannot be refused.
+        A call inside another takes no place. One that cannot be refused takes one even if none is
+        free, so that it keeps new work out.
         """
-        if call.parent is not None or not call.refusable:
+        if call.parent is not None:
             self.go_without_place(call)
             return None
-        if call.settings.max_concurrency is None:
+        if not call.refusable:
+            self.hold_thread(call)
+            obstacle = None
+        elif call.settings.max_concurrency is None:
             obstacle = self._ask_pool(now, call)
         else:
             obstacle = self._ask_bulkhead(now, call)
