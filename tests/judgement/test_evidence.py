@@ -85,6 +85,41 @@ def test_so_is_that_of_a_caller_whose_operation_has_never_been_answered(breaker,
     assert (breaker.state, counted(breaker)["ignored"]) == ("closed", 5)
 
 
+def time_out_early(steady, times):
+    for _ in range(times):
+        with pytest.raises(TimeoutError):
+            steady(0.05, TimeoutError())
+
+
+def test_a_function_of_many_requests_whose_first_always_times_out_does_open_it(breaker, steady):
+    time_out_early(steady, 15)
+    assert counted(breaker) == {"success": 10, "ignored": 10, "failure": 5}
+    assert breaker.state == "open"
+
+
+def test_a_function_that_is_answered_now_and_then_is_always_excused(breaker, steady):
+    for _ in range(3):
+        time_out_early(steady, 10)
+        steady()
+    assert counted(breaker) == {"success": 13, "ignored": 30}
+
+
+def test_so_is_a_guarded_client_and_a_function_that_has_never_been_answered(breaker, clock):
+    def answer(request):
+        clock.advance(min(0.3, request.extensions["timeout"]["read"]))
+        if request.extensions["timeout"]["read"] < 0.3:
+            raise httpx.ReadTimeout("")
+        return httpx.Response(200)
+
+    with guard(httpx.Client(transport=httpx.MockTransport(answer)), breaker) as client:
+        client.get("http://dep/")
+        for _ in range(30):
+            with pytest.raises(httpx.ReadTimeout):
+                client.get("http://dep/", timeout=0.05)
+    fail(breaker, 30, TimeoutError())
+    assert counted(breaker) == {"success": 1, "ignored": 60}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [httpx.Client, requests.Session])
 def test_one_callers_50_ms_timeout_does_not_open_a_300_ms_service(make, monkeypatch):

@@ -111,11 +111,11 @@ class Tally:
             return failure._replace(could_connect=False)
         if failure is None or call.has_timed_out or call.answered_at is not None:
             return failure
-        is_clients_timeout = failure.is_timeout and failure.could_connect
-        seconds = call.duration(now)
-        if is_clients_timeout and self._operations.is_sooner_than_usual(call.operation, seconds):
-            return None
-        return failure
+        if not (failure.is_timeout and failure.could_connect):
+            return failure
+        operation, seconds = call.operation, call.duration(now)
+        is_excused = self._operations.excuses_timeout(operation, seconds, call.is_one_request)
+        return None if is_excused else failure
 
     def _count(
         self,

@@ -14,6 +14,8 @@ SEVERAL = 3  # An operation counts as working after this many answers in a row.
 # An operation stops counting as working this many seconds after its last answer.
 REMEMBERED_FOR = 600.0
 TIMER_GRAIN = 0.01  # Timers cannot tell times apart that differ by fewer seconds than this.
+# A function's early timeouts are excused this many times with no answer between.
+MOST_EXCUSED = 10
 
 # Each figure of a `Timing` covers about this many of the latest calls.
 USUAL_CALLS, BATCH, LATELY_CALLS = 1000, 200, 20
@@ -78,6 +80,7 @@ class Operation:
 
     Attributes:
         streak: How many of its calls have been answered since one last failed.
+        early_timeouts: How many since its last answer have come sooner than it usually takes.
         prompt_within: An answer within this many seconds counts as prompt, once there is a record.
     """
 
@@ -86,12 +89,14 @@ class Operation:
     successes: int = 0
     failures: int = 0
     streak: int = 0
+    early_timeouts: int = 0
     answered_at: float = -math.inf
     failed_at: float = -math.inf
     prompt_within: float = -math.inf
 
     def succeeded(self, now: float, calls: int, *, is_probe: bool = False) -> None:
         self.successes += calls
+        self.early_timeouts = 0
         if is_probe:  # If probes made it count as working, its next call would be spared instead.
             return
         if now - self.answered_at > REMEMBERED_FOR:
@@ -173,8 +178,18 @@ class Operations:
         known = [operation] if operation.timing.answers else self.all()
         return min((each.timing.usual for each in known if each.timing.answers), default=0.0)
 
-    def is_sooner_than_usual(self, operation: Operation, seconds: float) -> bool:
-        return seconds + TIMER_GRAIN < self.usual_or_quickest(operation)
+    def excuses_timeout(self, operation: Operation, seconds: float, is_one_request: bool) -> bool:
+        """Whether a client's timeout after these seconds came too soon to show any trouble.
+
+        A function may make many requests, each with a timeout that is shorter than the whole. So
+        one that has been answered before, and now only times out, is not excused for long.
+        """
+        if seconds + TIMER_GRAIN >= self.usual_or_quickest(operation):
+            return False
+        if is_one_request or not operation.timing.answers:
+            return True
+        operation.early_timeouts += 1
+        return operation.early_timeouts <= MOST_EXCUSED
 
     def _forget_a_quarter(self, now: float) -> None:
         """A flood of names that are each used once must not push out the everyday ones."""
