@@ -283,3 +283,34 @@ def test_the_command_lists_them_and_keeps_users_text_as_text(registry, site, clo
     listed = run("incidents", site.url)
     assert line in listed
     assert r": reset ([bold]fixed\x1b[2J)" in listed
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda dice: 0.3 if dice.random() < 0.9 else dice.uniform(6, 8),
+        lambda dice: min(15, dice.lognormvariate(0.7, 0.8)),
+    ],
+    ids=["one in ten is long", "a long tail"],
+)
+def test_a_dependency_whose_times_are_always_uneven_has_none_until_it_hangs(registry, clock, draw):
+    dice, ask = random.Random(1), (model := registry.register("model"))(clock.advance)
+    for _ in range(200):
+        ask(draw(dice))
+    while_learning = len(incidents(model))
+    for _ in range(3000):
+        ask(draw(dice))
+    assert len(incidents(model)) == while_learning <= 5
+    ask(60)
+    assert len(incidents(model)) == while_learning + 1
+
+
+def test_long_answers_in_a_row_are_not_taken_for_uneven_times(registry, clock):
+    @(search := registry.register("search"))
+    def ask(seconds):
+        clock.advance(seconds)
+        return search.status()["trouble"]
+
+    for _ in range(500):
+        ask(0.02)
+    assert {ask(20) for _ in range(50)} == {"hanging"}

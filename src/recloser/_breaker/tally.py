@@ -77,7 +77,7 @@ class Tally:
     ) -> None:
         """Count the end of a call that was not a prompt answer."""
         self.count_pending()
-        self._watch.ended(now, call)
+        self._watch.ended(now, call, outcome)
         if is_late := call.lateness is not None and call.lateness.at <= now:
             self.count_late(call)
         if call.has_timed_out:

@@ -16,6 +16,8 @@ REMEMBERED_FOR = 600.0
 TIMER_GRAIN = 0.01  # Timers cannot tell times apart that differ by fewer seconds than this.
 # A function's early timeouts are excused this many times with no answer between.
 MOST_EXCUSED = 10
+# This many lone long answers, within `USUAL_CALLS` answers, show that an operation is uneven.
+LONE_ANSWERS = 5
 
 # Each figure of a `Timing` covers about this many of the latest calls.
 USUAL_CALLS, BATCH, LATELY_CALLS = 1000, 200, 20
@@ -81,6 +83,9 @@ class Operation:
     Attributes:
         streak: How many of its calls have been answered since one last failed.
         early_timeouts: How many since its last answer have come sooner than it usually takes.
+        lone_answers: The latest very long answers that came alone, with quicker ones between. Each
+            has the count of `successes` at that time, and its seconds.
+        last_long_answer: The count of `successes` at the latest very long answer, alone or not.
         prompt_within: An answer within this many seconds counts as prompt, once there is a record.
     """
 
@@ -92,6 +97,8 @@ class Operation:
     early_timeouts: int = 0
     answered_at: float = -math.inf
     failed_at: float = -math.inf
+    lone_answers: tuple[tuple[int, float], ...] = ()
+    last_long_answer: int = 0
     prompt_within: float = -math.inf
 
     def succeeded(self, now: float, calls: int, *, is_probe: bool = False) -> None:
@@ -107,6 +114,17 @@ class Operation:
     def failed(self, now: float) -> None:
         self.failures += 1
         self.streak, self.failed_at = 0, now
+
+    def note_long_answer(self, seconds: float) -> None:
+        """Long answers in a row are a slowdown, and teach nothing about what is normal."""
+        if self.successes > self.last_long_answer + 1:
+            self.lone_answers = (*self.lone_answers, (self.successes, seconds))[-LONE_ANSWERS:]
+        self.last_long_answer = self.successes
+
+    def usual_when_long(self) -> float:
+        """How long its long answers take if it often has one, as a language model does, or 0."""
+        times = [seconds for at, seconds in self.lone_answers if self.successes - at < USUAL_CALLS]
+        return min(times) if len(times) == LONE_ANSWERS else 0.0
 
     def is_working(self, now: float) -> bool:
         """Whether it has answered several times lately, and has not failed since."""

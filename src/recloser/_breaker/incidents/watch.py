@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..._errors.outcomes import SUCCESS, Outcome
 from ..._rules.circuit import CLOSED, OUT_OF_DATE_AFTER, Circuit
 from ..._rules.incidents import Trouble, worst_first
 from ..._rules.operations import SLOWER, Operations
@@ -96,11 +97,15 @@ class Watch:
             self._note(sign, now)
         self._log.claim_refusals(now)
 
-    def ended(self, now: float, call: Call) -> None:
+    def ended(self, now: float, call: Call, outcome: Outcome) -> None:
         """Take the end of a call, before its operation has learnt from its time."""
-        if (seconds := call.duration(now)) >= HUNG_AFTER and self.is_hung(call, now):
+        if (seconds := call.duration(now)) < HUNG_AFTER:
+            return
+        if self.is_hung(call, now):
             answered_at = call.started + seconds
             self._note(Sign(Trouble.HANGING, call.started, now, call.operation.name), answered_at)
+        if outcome is SUCCESS and call.is_timed:
+            call.operation.note_long_answer(seconds)
 
     def failed(self, now: float, call: Call, error: str) -> None:
         """Take a failure, before the recorder does."""
@@ -135,7 +140,8 @@ class Watch:
         allowed = max(HUNG_AFTER, settings.slow_call or settings.call_timeout or 0)
         if age < allowed or not call.is_timed:
             return False
-        usual = self._operations.usual_or_quickest(call.operation)
+        operation = call.operation
+        usual = max(self._operations.usual_or_quickest(operation), operation.usual_when_long())
         if self._key is not None:  # A key may have had few answers, so use the family's mean too.
             total = self._recorder.stats.total
             usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))
