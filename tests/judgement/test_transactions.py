@@ -16,14 +16,14 @@ class Database:
         self._engine = guard(sqlalchemy.create_engine(f"sqlite:///{path}/db", pool_size=9), breaker)
 
     def transact(self, between=lambda: None, inside_second=lambda: None):
-        """Serve a request that makes two statements."""
+        """Serve a request that makes two statements of one operation."""
         request = Request()
         try:
             with self._engine.begin() as connection:
-                connection.connection.create_function("work", 0, inside_second)
-                connection.exec_driver_sql("SELECT 1")
+                connection.connection.create_function("work", 1, lambda n: n and inside_second())
+                connection.exec_driver_sql("SELECT work(0)")
                 between()
-                connection.exec_driver_sql("SELECT work()")
+                connection.exec_driver_sql("SELECT work(1)")
         finally:
             request.end()
 
@@ -81,6 +81,6 @@ def test_later_statements_that_get_no_answer_are_a_silence(database, clock):
     for _ in range(10):
         db.transact()
     with db.hanging_in_second_statement(6):
-        clock.advance(700)  # By now no operation is spared for having worked lately.
+        clock.advance(6)
         with pytest.raises(BulkheadFullError):
             db.transact()
