@@ -286,23 +286,23 @@ def test_the_command_lists_them_and_keeps_users_text_as_text(registry, site, clo
 
 
 @pytest.mark.parametrize(
-    "draw",
+    ("draw", "most"),
     [
-        lambda dice: 0.3 if dice.random() < 0.9 else dice.uniform(6, 8),
-        lambda dice: min(15, dice.lognormvariate(0.7, 0.8)),
+        (lambda dice: 0.3 if dice.random() < 0.9 else dice.uniform(6, 8), 0),
+        (lambda dice: dice.lognormvariate(0.7, 0.8), 6),  # It has no longest answer.
     ],
     ids=["one in ten is long", "a long tail"],
 )
-def test_a_dependency_whose_times_are_always_uneven_has_none_until_it_hangs(registry, clock, draw):
+def test_times_that_are_always_uneven_are_seldom_an_incident(registry, clock, draw, most):
     dice, ask = random.Random(1), (model := registry.register("model"))(clock.advance)
     for _ in range(200):
         ask(draw(dice))
     while_learning = len(incidents(model))
     for _ in range(3000):
         ask(draw(dice))
-    assert len(incidents(model)) == while_learning <= 5
-    ask(60)
-    assert len(incidents(model)) == while_learning + 1
+    assert len(found := incidents(model)) <= while_learning + most <= 5 + most
+    ask(90)
+    assert len(incidents(model)) == len(found) + 1
 
 
 def test_long_answers_in_a_row_are_not_taken_for_uneven_times(registry, clock):

@@ -124,7 +124,7 @@ class Operation:
     def usual_when_long(self) -> float:
         """How long its long answers take if it often has one, as a language model does, or 0."""
         times = [seconds for at, seconds in self.lone_answers if self.successes - at < USUAL_CALLS]
-        return min(times) if len(times) == LONE_ANSWERS else 0.0
+        return sum(times) / len(times) if len(times) == LONE_ANSWERS else 0.0
 
     def is_working(self, now: float) -> bool:
         """Whether it has answered several times lately, and has not failed since."""
