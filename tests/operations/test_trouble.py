@@ -1,6 +1,7 @@
 """What the status says in each kind of trouble: in code, as JSON, in the command and as metrics."""
 
 import json
+import threading
 import time
 from datetime import datetime
 
@@ -12,7 +13,7 @@ from click.testing import CliRunner
 from examples.serve import news
 from examples.stage import Stage
 from harness.servers import wait_for
-from recloser import CircuitBreaker, cli
+from recloser import CallTimeoutError, CircuitBreaker, cli
 from recloser.clients import guard
 from tests.operations.scenes import TOKEN, brown_out, fail, hang, relapse, samples, succeed
 
@@ -151,6 +152,23 @@ def test_nor_is_it_a_second_call_once_another_inside_has_failed(registry):
     with (search := registry.register("search")):
         fail(search)
         assert search.call(activity, search) == (1, 0, None)
+
+
+def test_nor_once_the_caller_of_the_outer_one_has_left(registry):
+    search, may_end = registry.register("search", call_timeout=0.05), threading.Event()
+    is_inside = threading.Event()
+
+    def work():
+        with search:
+            is_inside.set()
+            may_end.wait(30)
+
+    with pytest.raises(CallTimeoutError):
+        search.call(work)
+    assert is_inside.wait(30)
+    in_flight = search.status()["in_flight"]
+    may_end.set()
+    assert in_flight == 1
 
 
 def test_a_call_within_its_timeout_is_no_hang(registry, clock):

@@ -29,12 +29,13 @@ class InFlight:
         return bool(self.placed or self.unplaced or self.abandoned)
 
     def running(self) -> list[Call]:
-        """The calls that somebody waits for, apart from those inside one of them.
+        """The calls that have not ended, apart from those inside another that is in flight.
 
         It needs no lock.
         """
         calls = {call for call in self.placed.copy() | self.unplaced.copy() if not call.done}
-        return [call for call in calls if call.parent not in calls]
+        parents = calls | self.abandoned.copy()
+        return [call for call in calls if call.parent not in parents]
 
     def has_room(self, places: int) -> bool:
         """Whether one of these places is free, or is held by a call that was never settled."""
