@@ -290,8 +290,9 @@ def test_the_command_lists_them_and_keeps_users_text_as_text(registry, site, clo
     [
         (lambda dice: 0.3 if dice.random() < 0.9 else dice.uniform(6, 8), 0),
         (lambda dice: dice.lognormvariate(0.7, 0.8), 6),  # It has no longest answer.
+        (lambda dice: dice.lognormvariate(3, 0.8), 6),
     ],
-    ids=["one in ten is long", "a long tail"],
+    ids=["one in ten is long", "a long tail", "the same, but ten times as slow"],
 )
 def test_times_that_are_always_uneven_are_seldom_an_incident(registry, clock, draw, most):
     dice, ask = random.Random(1), (model := registry.register("model"))(clock.advance)
@@ -301,7 +302,7 @@ def test_times_that_are_always_uneven_are_seldom_an_incident(registry, clock, dr
     for _ in range(3000):
         ask(draw(dice))
     assert len(found := incidents(model)) <= while_learning + most <= 5 + most
-    ask(90)
+    ask(3600)
     assert len(incidents(model)) == len(found) + 1
 
 

@@ -121,10 +121,10 @@ class Operation:
             self.lone_answers = (*self.lone_answers, (self.successes, seconds))[-LONE_ANSWERS:]
         self.last_long_answer = self.successes
 
-    def usual_when_long(self) -> float:
-        """How long its long answers take if it often has one, as a language model does, or 0."""
+    def longest_if_uneven(self) -> float:
+        """The longest of its lone answers if it often has one, as a language model does, or 0."""
         times = [seconds for at, seconds in self.lone_answers if self.successes - at < USUAL_CALLS]
-        return sum(times) / len(times) if len(times) == LONE_ANSWERS else 0.0
+        return max(times) if len(times) == LONE_ANSWERS else 0.0
 
     def is_working(self, now: float) -> bool:
         """Whether it has answered several times lately, and has not failed since."""

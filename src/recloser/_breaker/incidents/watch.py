@@ -104,7 +104,7 @@ class Watch:
         if self.is_hung(call, now):
             answered_at = call.started + seconds
             self._note(Sign(Trouble.HANGING, call.started, now, call.operation.name), answered_at)
-        if outcome is SUCCESS and call.is_timed:
+        if outcome is SUCCESS and call.is_timed and seconds > call.operation.timing.usual:
             call.operation.note_long_answer(seconds)
 
     def failed(self, now: float, call: Call, error: str) -> None:
@@ -141,7 +141,7 @@ class Watch:
         if age < allowed or not call.is_timed:
             return False
         operation = call.operation
-        usual = max(self._operations.usual_or_quickest(operation), operation.usual_when_long())
+        usual = max(self._operations.usual_or_quickest(operation), operation.longest_if_uneven())
         if self._key is not None:  # A key may have had few answers, so use the family's mean too.
             total = self._recorder.stats.total
             usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))
