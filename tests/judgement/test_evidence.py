@@ -91,9 +91,16 @@ def time_out_early(steady, times):
             steady(0.05, TimeoutError())
 
 
-def test_a_function_of_many_requests_whose_first_always_times_out_does_open_it(breaker, steady):
-    time_out_early(steady, 15)
-    assert counted(breaker) == {"success": 10, "ignored": 10, "failure": 5}
+def test_a_function_that_now_only_times_out_early_is_shown_as_failing_but_goes_on(breaker, steady):
+    time_out_early(steady, 100)
+    assert counted(breaker) == {"success": 10, "ignored": 10, "failure": 90}
+    assert (breaker.state, breaker.status()["trouble"]) == ("closed", "failing")
+
+
+def test_it_does_open_a_circuit_that_has_a_threshold(breaker, steady):
+    breaker.configure(failure_threshold=3)
+    time_out_early(steady, 13)
+    assert counted(breaker) == {"success": 10, "ignored": 10, "failure": 3}
     assert breaker.state == "open"
 
 

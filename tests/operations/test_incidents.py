@@ -315,3 +315,21 @@ def test_long_answers_in_a_row_are_not_taken_for_uneven_times(registry, clock):
     for _ in range(500):
         ask(0.02)
     assert {ask(20) for _ in range(50)} == {"hanging"}
+
+
+@pytest.mark.parametrize(
+    ("scares", "apart", "hung_after"),
+    [([[30]] * 5, 7 * 24 * 3600, 6), ([[30] * 3] * 5, 60, 6), ([[6]] * 4 + [[600]], 60, 19)],
+    ids=["a week apart", "slowdowns", "one of them was a hang"],
+)
+def test_earlier_scares_do_not_hide_a_hang(registry, clock, scares, apart, hung_after):
+    @(search := registry.register("search"))
+    def ask(seconds):
+        clock.advance(seconds)
+        return search.status()["trouble"]
+
+    for scare in scares:
+        for seconds in [0.05] * 150 + scare:
+            ask(seconds)
+        clock.advance(apart)
+    assert ask(hung_after) == "hanging"

@@ -80,7 +80,7 @@ class Call(Scope):
         tied_to: A weak reference to the stream whose collection ends it. See `tie_to`.
         outcome: What the gate has counted it as. A late call has one before it is done.
         failure: What its holder said went wrong, whatever the gate counted it as.
-        is_one_request: Whether that failure came from a guarded client, and not from a function.
+        failed_in_client: Whether that failure is a guarded client's, and not a function's.
         has_timed_out: Whether it ran out of `call_timeout`.
     """
 
@@ -91,7 +91,7 @@ class Call(Scope):
     connected_in = 0.0
     answered_at: float | None = None
     failure: Failure | None = None
-    is_paced = is_long_poll = is_one_request = has_timed_out = False
+    is_paced = is_long_poll = failed_in_client = has_timed_out = False
     tied_to: object = None
 
     def __init__(self, gate: CallsGate, interruptible: bool, blocks: bool) -> None:
@@ -183,10 +183,12 @@ class Call(Scope):
         if not self.done:
             self.settle(judge_error(self.settings, error), error)
 
-    def settle(self, outcome: Outcome, cause: object = None, is_one_request: bool = False) -> None:
+    def settle(
+        self, outcome: Outcome, cause: object = None, failed_in_client: bool = False
+    ) -> None:
         """End the call. `cause` is the error or the response behind a failure."""
         if outcome is FAILURE and not self.done:
-            self.failure, self.is_one_request = failure_in(cause), is_one_request
+            self.failure, self.failed_in_client = failure_in(cause), failed_in_client
         self.gate.settle(self, outcome, cause if isinstance(cause, BaseException) else None)
 
     def timed_out(

@@ -291,7 +291,7 @@ class Gate:
         return obstacle
 
     def _decide_statement(self, call: Call, operation: str) -> Obstacle:
-        """A database call was admitted to connect. Now that its statement is known, judge that."""
+        """A database or mail call was admitted to connect. Now judge what it goes on to send."""
         now = self.clock()
         if call in self.in_flight.placed and not call.is_probe and call.outcome is None:
             self._undo_admission(now, call)

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 from .._errors.failures import SLOW_CALL, Failure
 from .._errors.outcomes import FAILURE, IGNORED, SUCCESS, Outcome
 from .._rules.backoff import RetryBudget
-from .._rules.operations import CONNECTING, Operation, Operations
+from .._rules.operations import CONNECTING, MOST_EARLY_TIMEOUTS, Operation, Operations
 from .call import Call
 from .circuit.circuits import Circuits
 from .events import Audience
@@ -111,11 +112,28 @@ class Tally:
             return failure._replace(could_connect=False)
         if failure is None or call.has_timed_out or call.answered_at is not None:
             return failure
-        if not (failure.is_timeout and failure.could_connect):
-            return failure
-        operation, seconds = call.operation, call.duration(now)
-        is_excused = self._operations.excuses_timeout(operation, seconds, call.is_one_request)
-        return None if is_excused else failure
+        is_clients_timeout = failure.is_timeout and failure.could_connect
+        seconds = call.duration(now)
+        if is_clients_timeout and self._operations.is_sooner_than_usual(call.operation, seconds):
+            return failure if self._count_early_timeout(call) else None
+        return failure
+
+    def _count_early_timeout(self, call: Call) -> bool:
+        """Note a timeout that came sooner than usual, and say whether it is a failure after all.
+
+        A function may make many requests, each with a timeout that is shorter than the whole. So
+        one that used to be answered, and now only times out, must not go unseen. But its callers
+        may only be impatient, and such calls fill no threads, so they open no self-tuned circuit.
+        """
+        operation = call.operation
+        if call.failed_in_client or not operation.timing.answers:
+            return False
+        operation.early_timeouts += 1
+        if operation.early_timeouts <= MOST_EARLY_TIMEOUTS:
+            return False
+        if call.settings.is_self_tuned:
+            call.standing = replace(call.standing, affects_state=False)
+        return True
 
     def _count(
         self,

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from .long_answers import NO_LONG_ANSWERS, LongAnswers
+
 MOST_OPERATIONS, MOST_FOR_A_KEY = 256, 16
 LONGEST_NAME = 120
 NOTABLE = 5  # The status lists this many each of the busiest, slowest and failing operations.
@@ -14,10 +16,7 @@ SEVERAL = 3  # An operation counts as working after this many answers in a row.
 # An operation stops counting as working this many seconds after its last answer.
 REMEMBERED_FOR = 600.0
 TIMER_GRAIN = 0.01  # Timers cannot tell times apart that differ by fewer seconds than this.
-# A function's early timeouts are excused this many times with no answer between.
-MOST_EXCUSED = 10
-# This many lone long answers, within `USUAL_CALLS` answers, show that an operation is uneven.
-LONE_ANSWERS = 5
+MOST_EARLY_TIMEOUTS = 10  # This many of a function's are ignored, with no answer between.
 
 # Each figure of a `Timing` covers about this many of the latest calls.
 USUAL_CALLS, BATCH, LATELY_CALLS = 1000, 200, 20
@@ -82,10 +81,8 @@ class Operation:
 
     Attributes:
         streak: How many of its calls have been answered since one last failed.
-        early_timeouts: How many since its last answer have come sooner than it usually takes.
-        lone_answers: The latest very long answers that came alone, with quicker ones between. Each
-            has the count of `successes` at that time, and its seconds.
-        last_long_answer: The count of `successes` at the latest very long answer, alone or not.
+        early_timeouts: Its timeouts since its last answer that came sooner than its usual time.
+        long_answers: Its answers that took seconds, and longer than usual.
         prompt_within: An answer within this many seconds counts as prompt, once there is a record.
     """
 
@@ -97,8 +94,7 @@ class Operation:
     early_timeouts: int = 0
     answered_at: float = -math.inf
     failed_at: float = -math.inf
-    lone_answers: tuple[tuple[int, float], ...] = ()
-    last_long_answer: int = 0
+    long_answers: LongAnswers = NO_LONG_ANSWERS
     prompt_within: float = -math.inf
 
     def succeeded(self, now: float, calls: int, *, is_probe: bool = False) -> None:
@@ -114,17 +110,6 @@ class Operation:
     def failed(self, now: float) -> None:
         self.failures += 1
         self.streak, self.failed_at = 0, now
-
-    def note_long_answer(self, seconds: float) -> None:
-        """Long answers in a row are a slowdown, and teach nothing about what is normal."""
-        if self.successes > self.last_long_answer + 1:
-            self.lone_answers = (*self.lone_answers, (self.successes, seconds))[-LONE_ANSWERS:]
-        self.last_long_answer = self.successes
-
-    def longest_if_uneven(self) -> float:
-        """The longest of its lone answers if it often has one, as a language model does, or 0."""
-        times = [seconds for at, seconds in self.lone_answers if self.successes - at < USUAL_CALLS]
-        return max(times) if len(times) == LONE_ANSWERS else 0.0
 
     def is_working(self, now: float) -> bool:
         """Whether it has answered several times lately, and has not failed since."""
@@ -196,18 +181,8 @@ class Operations:
         known = [operation] if operation.timing.answers else self.all()
         return min((each.timing.usual for each in known if each.timing.answers), default=0.0)
 
-    def excuses_timeout(self, operation: Operation, seconds: float, is_one_request: bool) -> bool:
-        """Whether a client's timeout after these seconds came too soon to show any trouble.
-
-        A function may make many requests, each with a timeout that is shorter than the whole. So
-        one that has been answered before, and now only times out, is not excused for long.
-        """
-        if seconds + TIMER_GRAIN >= self.usual_or_quickest(operation):
-            return False
-        if is_one_request or not operation.timing.answers:
-            return True
-        operation.early_timeouts += 1
-        return operation.early_timeouts <= MOST_EXCUSED
+    def is_sooner_than_usual(self, operation: Operation, seconds: float) -> bool:
+        return seconds + TIMER_GRAIN < self.usual_or_quickest(operation)
 
     def _forget_a_quarter(self, now: float) -> None:
         """A flood of names that are each used once must not push out the everyday ones."""

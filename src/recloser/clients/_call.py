@@ -89,7 +89,7 @@ class ClientCall:
     def settle(self, outcome: Outcome, cause: object = None) -> None:
         if outcome is SUCCESS and self.attempt.settings.call_timeout and not self.attempt.done:
             self.deadline.note_answer()
-        self.attempt.settle(outcome, cause, is_one_request=True)
+        self.attempt.settle(outcome, cause, failed_in_client=True)
 
     def finish(self) -> None:
         """Count a success, as when a stream has ended or the caller has read all that it wants."""

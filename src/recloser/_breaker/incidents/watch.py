@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..._errors.outcomes import SUCCESS, Outcome
 from ..._rules.circuit import CLOSED, OUT_OF_DATE_AFTER, Circuit
 from ..._rules.incidents import Trouble, worst_first
+from ..._rules.long_answers import Answer
 from ..._rules.operations import SLOWER, Operations
 from ..call import Call
 from ..circuit.circuits import Circuits
@@ -101,11 +102,13 @@ class Watch:
         """Take the end of a call, before its operation has learnt from its time."""
         if (seconds := call.duration(now)) < HUNG_AFTER:
             return
+        operation = call.operation
         if self.is_hung(call, now):
             answered_at = call.started + seconds
-            self._note(Sign(Trouble.HANGING, call.started, now, call.operation.name), answered_at)
-        if outcome is SUCCESS and call.is_timed and seconds > call.operation.timing.usual:
-            call.operation.note_long_answer(seconds)
+            self._note(Sign(Trouble.HANGING, call.started, now, operation.name), answered_at)
+        if outcome is SUCCESS and call.is_timed and seconds > operation.timing.usual:
+            answer = Answer(operation.successes, now, seconds)
+            operation.long_answers = operation.long_answers.plus(answer)
 
     def failed(self, now: float, call: Call, error: str) -> None:
         """Take a failure, before the recorder does."""
@@ -135,13 +138,17 @@ class Watch:
         return is_fresh and min(evidence.error_rates) >= HOST_FAILING_SHARE
 
     def is_hung(self, call: Call, now: float) -> bool:
-        """Compare with the usual time. With the longest, one slow answer would excuse the rest."""
+        """Compare with the usual time, or with the long answers of an uneven operation.
+
+        With the longest answer of any operation, one slow answer would excuse the rest.
+        """
         age, settings = call.duration(now), call.settings
         allowed = max(HUNG_AFTER, settings.slow_call or settings.call_timeout or 0)
         if age < allowed or not call.is_timed:
             return False
         operation = call.operation
-        usual = max(self._operations.usual_or_quickest(operation), operation.longest_if_uneven())
+        if_uneven = operation.long_answers.normal_seconds(now, operation.successes)
+        usual = max(self._operations.usual_or_quickest(operation), if_uneven)
         if self._key is not None:  # A key may have had few answers, so use the family's mean too.
             total = self._recorder.stats.total
             usual = max(usual, total.seconds / (sum(total.latency.copy().values()) or 1))

@@ -10,7 +10,7 @@ class InFlight:
     """A call is added under the gate's lock. One that was interrupted may be removed without it.
 
     Attributes:
-        placed: The calls that take a place in the bulkhead.
+        placed: The calls that count towards `max_concurrency`, silence and queueing.
         unplaced: Those that take none: calls inside another, and calls that a breaker in shadow
             would have refused.
         abandoned: Those whose caller has left while their thread runs on. They keep their place.
