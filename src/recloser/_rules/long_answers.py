@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # An operation is uneven if it has had this many lone answers, within this many answers and seconds.
 LONE_ANSWERS, WITHIN_ANSWERS, WITHIN_SECONDS = 5, 1000, 24 * 3600.0
-KEPT = 10
+KEPT = 10  # This many of the latest lone answers are remembered.
 
 
 class Answer(NamedTuple):

@@ -11,7 +11,7 @@ class InFlight:
 
     Attributes:
         placed: The calls that count towards `max_concurrency`, silence and queueing.
-        unplaced: Those that take none: calls inside another, and calls that a breaker in shadow
+        unplaced: Those that do not: calls inside another, and calls that a breaker in shadow
             would have refused.
         abandoned: Those whose caller has left while their thread runs on. They keep their place.
         next_late: No call becomes late before this time, not even one that has yet to begin.
