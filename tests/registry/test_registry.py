@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -56,11 +57,13 @@ def lines_run_by(work):
         return count
 
     tracer = sys.gettrace()
+    gc.disable()  # Otherwise the finalizers of earlier tests' objects may be counted.
     sys.settrace(count)
     try:
         work()
     finally:
         sys.settrace(tracer)
+        gc.enable()
     return lines
 
 
