@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from .._breaker import Call, Gate, open_scopes
 from .._errors.outcomes import IGNORED
 from .._runtime.alarm import Alarm
+from .._runtime.context_variables import SetWithin
 from ._call import ClientCall
 
 STATEMENT_WAIT = 0.1  # A call that has connected waits this many seconds for a statement.
@@ -68,14 +69,12 @@ class CuttableCall(ClientCall, ABC):
             self._first_part = None  # A retry gets all of its time.
             self.deadline.continue_from(first_part.deadline, first_part.took)
         self.was_cut = False
-        with self.using_connection():
-            token = running.set(self)
+        with self.using_connection(), SetWithin(running, self):
             try:
                 self.watch(self.connection)
                 result = self.send()
             finally:
                 self.watch(None)
-                running.reset(token)
         if self.was_cut:
             self.discard(result)
             raise TimeoutError("the connection was cut just as the server answered")
